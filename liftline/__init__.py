@@ -1,0 +1,1 @@
+"""Uplift modelling and debiased recommendation on Apache Beam and TensorFlow."""

@@ -1,0 +1,23 @@
+"""The one error that is the user's to fix."""
+
+import difflib
+from collections.abc import Iterable
+
+LISTED_NAMES = 20
+
+
+class UsageError(ValueError):
+    """A mistake in the options or the data. The message names the cause and the fix."""
+
+
+def listed(names: Iterable[str]) -> str:
+    """Quote names for a message, cutting a long list short."""
+    quoted = [repr(name) for name in names]
+    more = len(quoted) - LISTED_NAMES
+    return ", ".join(quoted[:LISTED_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+def suggestion(wrong: str, choices: Iterable[str]) -> str:
+    """A "did you mean" sentence with a leading space, or nothing if no choice is close."""
+    close = difflib.get_close_matches(wrong, list(choices), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

@@ -1,0 +1,56 @@
+"""Stable 64-bit keys for units, and the independent draws that are made from them.
+
+Stored runs depend on these values: changing a constant changes every split.
+"""
+
+import enum
+
+import numpy as np
+
+
+class Salt(enum.IntEnum):
+    """Each use of a key has its own salt, so that no draw says anything about another."""
+
+    SPLIT = 1
+    BUCKET = 2
+    SAMPLE = 3
+    FOLD = 4
+
+
+_GOLDEN = 0x9E3779B97F4A7C15
+_LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], dtype=np.uint64)
+
+
+def mix(keys: np.ndarray, salt: int = 0) -> np.ndarray:
+    """Scramble integers with the SplitMix64 finaliser, which is one-to-one."""
+    mixed = keys.astype(np.uint64)
+    mixed += np.uint64((int(salt) + 1) * _GOLDEN % 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
+
+
+def pair_keys(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A key for each ordered pair of integers. A side of length one is broadcast."""
+    return mix(mix(first) ^ second.astype(np.uint64))
+
+
+def text_keys(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """A key for each string, where string `i` is the bytes `data[offsets[i]:offsets[i + 1]]`."""
+    padded = np.concatenate([data[offsets[0] : offsets[-1]], np.zeros(8, np.uint8)])
+    word_at = np.ndarray((len(padded) - 7,), "<u8", padded, strides=(1,))
+    position, left = offsets[:-1].astype(np.int64) - offsets[0], np.diff(offsets)
+    keys = mix(left)
+    unfinished = np.arange(len(keys))
+    while len(unfinished):
+        keys[unfinished] = mix(keys[unfinished] ^ (word_at[position] & _LOW_BYTES[np.minimum(left, 8)]))
+        longer = left > 8
+        unfinished, position, left = unfinished[longer], position[longer] + 8, left[longer] - 8
+    return keys
+
+
+def uniform(keys: np.ndarray, salt: Salt) -> np.ndarray:
+    """A draw from [0, 1) for each key."""
+    return (mix(keys, salt) >> np.uint64(11)).view(np.int64) * 2.0**-53

@@ -1,0 +1,93 @@
+"""Clustered, paired intervals from sums that are kept by a hash bucket of the unit.
+
+A figure is computed on the whole and again with each bucket left out (the grouped jackknife). Units never
+straddle buckets, so repeated rows count once, and figures from the same rows subtract bucket by bucket.
+"""
+
+import dataclasses
+import math
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from liftline.stats.hashing import Salt, mix
+
+BUCKETS = 256
+ALPHA = 0.05
+
+
+def buckets(keys: np.ndarray) -> np.ndarray:
+    """The resampling bucket of each unit key."""
+    return (mix(keys, Salt.BUCKET) % np.uint64(BUCKETS)).view(np.int64)
+
+
+def replicates(by_bucket: np.ndarray, used: np.ndarray) -> np.ndarray:
+    """Along the first axis: the total over all buckets, then the total without each `used` bucket."""
+    total = by_bucket.sum(axis=0, keepdims=True)
+    return np.concatenate([total, total - by_bucket[used]])
+
+
+def ratio(numerator: Any, denominator: Any) -> np.ndarray:
+    """Division in which anything over zero is NaN: not estimable."""
+    return np.asarray(numerator / np.where(denominator == 0, np.nan, denominator))
+
+
+def t_quantile(probability: float, degrees: int) -> float:
+    """Student's t quantile: exact for 1 and 2 degrees of freedom, a Cornish-Fisher series above."""
+    if degrees < 1:
+        return math.nan
+    if degrees == 1:
+        return math.tan(math.pi * (probability - 0.5))
+    if degrees == 2:
+        return (2 * probability - 1) / math.sqrt(2 * probability * (1 - probability))
+    z = NormalDist().inv_cdf(probability)
+    terms = (
+        z,
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    )
+    return sum(term / degrees**power for power, term in enumerate(terms))
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """A figure, or an array of them, with its standard error. NaN means not estimable."""
+
+    value: Any
+    error: Any = math.nan
+    degrees: int = 0
+
+    @classmethod
+    def of(cls, figures: np.ndarray) -> "Estimate":
+        """From a figure that was computed on each of the `replicates`."""
+        value, left_out = figures[0], figures[1:]
+        count = len(left_out)
+        if count < 2:
+            return cls(value, value * np.nan)
+        return cls(value, np.sqrt((count - 1) * left_out.var(axis=0)), count - 1)
+
+    def margin(self, alpha: float = ALPHA) -> Any:
+        """Half the width of the interval that misses with chance `alpha`."""
+        return t_quantile(1 - alpha / 2, self.degrees) * self.error
+
+    @property
+    def low(self) -> Any:
+        return self.value - self.margin()
+
+    @property
+    def high(self) -> Any:
+        return self.value + self.margin()
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """One row of metrics.csv."""
+
+    metric: str
+    estimate: Estimate
+    arm: str = ""
+    model: str = ""
+    slice: str = "all"

@@ -1,0 +1,1 @@
+"""TensorFlow layers, losses, models and training. Nothing here imports Beam."""

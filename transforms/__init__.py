@@ -1,0 +1,1 @@
+"""Reusable PTransforms over Arrow record batches."""
