@@ -1,0 +1,1 @@
+"""Relevance models for click logs, and the search among them."""

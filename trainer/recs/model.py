@@ -1,0 +1,83 @@
+"""The interface that every relevance model has."""
+
+import abc
+import dataclasses
+from typing import ClassVar
+
+import numpy as np
+
+from liftline.stats import clicks as click_stats
+from liftline.stats.clicks import Clicks
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factors:
+    """`users[u] @ items[i]` ranks the items by their relevance to `u`. Biases are columns like any other."""
+
+    users: np.ndarray
+    items: np.ndarray
+    fallback: np.ndarray  # stands in for a user without clicks
+    state: tuple[np.ndarray, ...] = ()  # what a warm start needs besides; serving does not
+
+    @classmethod
+    def of(
+        cls, users: np.ndarray, items: np.ndarray, clicks: Clicks, state: tuple[np.ndarray, ...] = ()
+    ) -> "Factors":
+        """Check a fit, and give users without clicks the mean of the others."""
+        users, items = np.array(users, np.float32), np.asarray(items, np.float32)
+        if not (np.isfinite(users).all() and np.isfinite(items).all()):
+            raise FloatingPointError("Training diverged: some factors are not finite.")
+        active = clicks.degrees > 0
+        fallback = (active / max(active.sum(), 1)).astype(np.float32) @ users
+        users[~active] = fallback
+        return cls(users, items, fallback, state)
+
+
+@dataclasses.dataclass(frozen=True)
+class Model(abc.ABC):
+    """An algorithm with its settings, which are the fields."""
+
+    name: ClassVar[str]
+
+    @abc.abstractmethod
+    def fit(
+        self,
+        clicks: Clicks,
+        *,
+        propensities: np.ndarray | None = None,
+        start: Factors | None = None,
+        seed: int = 0,
+    ) -> Factors:
+        """Learn from `clicks`.
+
+        `propensities`, one for each item, replace those that popularity implies. `start` is an earlier fit
+        of this algorithm with as many factors; users and items may have been added at the end since.
+        """
+
+    def obstacle(self, clicks: Clicks) -> str | None:
+        """Why this model cannot be fitted to `clicks`, if it cannot."""
+        return None
+
+    @property
+    def settings(self) -> dict[str, float]:
+        return dataclasses.asdict(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Debiased(Model):
+    """A model that corrects for each item's propensity to be seen."""
+
+    eta: float = 0.5
+    clip: float = 0.3
+
+    def theta(self, clicks: Clicks, given: np.ndarray | None) -> np.ndarray:
+        """The given propensities, or else those of popularity, floored at `clip`."""
+        if given is None:
+            return click_stats.propensities(clicks.clickers, self.eta, self.clip).astype(np.float32)
+        return np.maximum(given / given.max(), self.clip).astype(np.float32)
+
+
+def resumed(fresh: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """`fresh` starting values, overwritten for the rows that an earlier fit had."""
+    fresh[: len(earlier)] = earlier
+    return fresh
