@@ -101,9 +101,20 @@ def propensities(clickers: np.ndarray, eta: float, clip: float) -> np.ndarray:
 
     An item that nobody clicked counts as clicked once, so that every inverse is finite.
     """
+    check_settings(eta, clip)
+    counts = np.maximum(clickers, 1)
+    return np.maximum((counts / counts.max(initial=1)) ** eta, clip)
+
+
+def relative(given: np.ndarray, clip: float) -> np.ndarray:
+    """The user's own propensities over their largest, floored at `clip`."""
+    if not (np.isfinite(given) & (given > 0)).all():
+        raise UsageError("Some of the given propensities are blank, zero or negative. Each must be above 0.")
+    return np.asarray(np.maximum(given / given.max(), clip))
+
+
+def check_settings(eta: float, clip: float) -> None:
     if not 0 <= eta < np.inf:
         raise UsageError(f"eta is {eta}, but it must be 0 or more. 0.5 is usual, and 0 turns debiasing off.")
     if not 0 <= clip <= 1:
         raise UsageError(f"clip is {clip}, but it is a floor for propensities: give a value from 0 to 1.")
-    counts = np.maximum(clickers, 1)
-    return np.maximum((counts / counts.max(initial=1)) ** eta, clip)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from liftline.errors import UsageError
 from liftline.stats.clicks import Clicks
-from liftline.trainer.recs import als
+from liftline.trainer.recs import als, linalg
 from liftline.trainer.recs.blocks import MATRIX, SCALAR
 from liftline.trainer.recs.model import Factors, Model
 
@@ -95,7 +95,7 @@ def _solve(
     """The new factors, and how many of each row's pairs were seen in expectation."""
     scores = tf.matmul(own, fixed, transpose_b=True)
     seen = seen_chance(clicked, scores, exposure, precision)
-    solution = als.conjugate_gradient(
+    solution = linalg.conjugate_gradient(
         lambda step: (seen * tf.matmul(step, fixed, transpose_b=True)) @ fixed + ridge * step,
         own,
         (clicked - seen * scores) @ fixed - ridge * own,

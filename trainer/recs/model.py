@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,12 +17,10 @@ class Factors:
     users: np.ndarray
     items: np.ndarray
     fallback: np.ndarray  # stands in for a user without clicks
-    state: tuple[np.ndarray, ...] = ()  # what a warm start needs besides; serving does not
+    state: Any = None  # what a warm start needs besides; serving does not
 
     @classmethod
-    def of(
-        cls, users: np.ndarray, items: np.ndarray, clicks: Clicks, state: tuple[np.ndarray, ...] = ()
-    ) -> "Factors":
+    def of(cls, users: np.ndarray, items: np.ndarray, clicks: Clicks, state: Any = None) -> "Factors":
         """Check a fit, and give users without clicks the mean of the others."""
         users, items = np.array(users, np.float32), np.asarray(items, np.float32)
         if not (np.isfinite(users).all() and np.isfinite(items).all()):
@@ -58,8 +56,11 @@ class Model(abc.ABC):
         """Why this model cannot be fitted to `clicks`, if it cannot."""
         return None
 
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{key}={value:g}' for key, value in self.settings.items())})"
+
     @property
-    def settings(self) -> dict[str, float]:
+    def settings(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
 
@@ -74,7 +75,7 @@ class Debiased(Model):
         """The given propensities, or else those of popularity, floored at `clip`."""
         if given is None:
             return click_stats.propensities(clicks.clickers, self.eta, self.clip).astype(np.float32)
-        return np.maximum(given / given.max(), self.clip).astype(np.float32)
+        return click_stats.relative(given, self.clip).astype(np.float32)
 
 
 def resumed(fresh: np.ndarray, earlier: np.ndarray) -> np.ndarray:

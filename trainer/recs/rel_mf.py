@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from liftline.stats.clicks import Clicks
-from liftline.trainer.recs import als
+from liftline.trainer.recs import als, linalg
 from liftline.trainer.recs.blocks import INDICES, MATRIX, SCALAR
 from liftline.trainer.recs.model import Debiased, Factors
 
@@ -67,4 +67,4 @@ def _solve(
             for half in (slice(None, middle), slice(middle, None))
         ]
     )
-    return row_weights * (sums @ tf.cast(tf.linalg.inv(als.ridge_gram(fixed, ridge)), tf.float32))
+    return row_weights * (sums @ tf.cast(tf.linalg.inv(linalg.ridge_gram(fixed, ridge)), tf.float32))

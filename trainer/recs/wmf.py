@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from liftline.stats.clicks import Clicks
-from liftline.trainer.recs import als
+from liftline.trainer.recs import als, linalg
 from liftline.trainer.recs.blocks import BLOCKS, MATRIX, SCALAR, Blocks, padded, scores_of, weighted_sum
 from liftline.trainer.recs.model import Factors, Model
 
@@ -53,7 +53,7 @@ def _solve(
     own: tf.Tensor, fixed: tf.Tensor, blocks: Blocks, confidence: tf.Tensor, ridge: tf.Tensor
 ) -> tf.Tensor:
     # Whitened by the Gram matrix, each row's system is the identity plus its few clicks: two steps suffice.
-    root = tf.linalg.cholesky(als.ridge_gram(fixed, ridge))
+    root = tf.linalg.cholesky(linalg.ridge_gram(fixed, ridge))
     inverse = tf.cast(tf.linalg.inv(root), tf.float32)
     whitened, current = padded(tf.matmul(fixed, inverse, transpose_b=True)), own @ tf.cast(root, tf.float32)
     extra = confidence - 1
@@ -61,7 +61,7 @@ def _solve(
     def solve_block(rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
         clicked, solution = tf.gather(whitened, columns), tf.gather(current, rows)
         residual = weighted_sum(clicked, confidence - extra * scores_of(clicked, solution)) - solution
-        return als.conjugate_gradient(
+        return linalg.conjugate_gradient(
             lambda step: step + weighted_sum(clicked, extra * scores_of(clicked, step)),
             solution,
             residual,

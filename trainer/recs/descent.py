@@ -1,0 +1,119 @@
+"""Fits the logistic models, by damped Newton steps on users and items in turn.
+
+A variational fit keeps a Gaussian posterior for each parameter and takes its slopes at a draw from it. What a
+few clicks cannot pin down is then averaged over rather than fitted, which matters most on sparse logs.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from liftline.stats.clicks import Clicks
+from liftline.trainer.recs.blocks import Blocks
+from liftline.trainer.recs.linalg import relative_change
+from liftline.trainer.recs.model import resumed
+from liftline.trainer.recs.rel_mf import RelMF
+from liftline.trainer.recs.slopes import BIAS, EXPOSURE, FACTORS, PairLoss, sample_columns, slopes_of
+
+RATE, MOMENTUM = 0.15, 0.6
+SAMPLED_COLUMNS = 384
+WINDOW = 10  # Steps are noisy, so convergence is judged on means over this many.
+FIXED = 1e-8  # a prior variance that holds a parameter at its prior mean
+
+
+@dataclasses.dataclass(eq=False)
+class Side:
+    """The users' or the items' parameters, in the columns that `slopes` names, and their Gaussian prior."""
+
+    mean: np.ndarray
+    prior_mean: np.ndarray  # one row, or a row for each
+    prior_variance: np.ndarray
+    learned: np.ndarray  # the columns whose prior variance is fitted too
+
+    @classmethod
+    def of(
+        cls, factors: np.ndarray, bias: float, spreads: tuple[float, float, float], exposure: np.ndarray
+    ) -> "Side":
+        """At a start, with prior standard deviations for the exposure, the bias and each factor."""
+        mean = np.column_stack([exposure, np.full(len(factors), bias), factors]).astype(np.float32)
+        prior_mean = np.zeros_like(mean)
+        prior_mean[:, EXPOSURE], prior_mean[:, BIAS] = exposure, bias
+        variance = np.maximum(np.repeat(np.square(spreads), [1, 1, factors.shape[1]]), FIXED)
+        return cls(mean, prior_mean, variance.astype(np.float32), np.zeros(len(variance), bool))
+
+    def resume(self, earlier: "Side") -> None:
+        self.mean = resumed(self.mean, earlier.mean)
+        self.prior_variance = np.where(self.learned, earlier.prior_variance, self.prior_variance)
+        self.mean = np.where(self.prior_variance <= FIXED, self.prior_mean, self.mean)
+
+
+def spectral_start(clicks: Clicks, factors: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """User and item factors along the log's main directions, scaled so that scores spread by about 0.7."""
+    fit = RelMF(clip=0, factors=factors, regularization=0.3, sweeps=4).fit(clicks, seed=seed)
+    users, items = fit.users / np.sqrt(clicks.degrees + 1, dtype=np.float32)[:, None], fit.items
+    users, items = users - users.mean(axis=0), items - items.mean(axis=0)
+    return 0.7 * users / (users.std(axis=0) + 1e-6), items / (np.linalg.norm(items.std(axis=0)) + 1e-6)
+
+
+def descend(
+    loss: PairLoss,
+    clicks: Clicks,
+    users: Side,
+    items: Side,
+    *,
+    prior_weight: float,
+    variational: bool,
+    steps: int,
+    tolerance: float,
+    seed: int,
+) -> None:
+    """Move both sides to their fit: the mean of the later half of the steps that were taken."""
+    rng, slopes = np.random.default_rng(seed), slopes_of(loss)
+    walks = _Walk(users, clicks), _Walk(items, clicks.transposed)
+    windows: list[list[np.ndarray]] = []
+    for count in range(1, max(steps // WINDOW, 1) + 1):
+        means = [np.zeros_like(walk.draw) for walk in walks]
+        for _ in range(WINDOW):
+            for own, fixed, mean in zip(walks, walks[::-1], means, strict=True):
+                sample = sample_columns(fixed.degrees, SAMPLED_COLUMNS, rng)
+                gradient, curvature = slopes(own.draw, fixed.draw, own.blocks, *sample)
+                own.step(gradient.numpy(), curvature.numpy(), prior_weight, rng if variational else None)
+                mean += own.side.mean / WINDOW
+        windows.append(means)
+        moved = [[mean[:, FACTORS] for mean in window] for window in windows[-2:]]
+        converged = count > 1 and relative_change(*moved) < tolerance
+        windows = windows[-((count + 1) // 2) :]
+        if converged:
+            break
+    users.mean, items.mean = (np.mean(side, axis=0) for side in zip(*windows, strict=True))
+
+
+class _Walk:
+    """One side on its way."""
+
+    def __init__(self, side: Side, clicks: Clicks) -> None:
+        self.side, self.blocks, self.degrees = side, Blocks.of(clicks), clicks.degrees
+        self.draw, self.velocity = side.mean, np.zeros_like(side.mean)
+
+    def step(
+        self,
+        gradient: np.ndarray,
+        curvature: np.ndarray,
+        prior_weight: float,
+        rng: np.random.Generator | None,
+    ) -> None:
+        side, pull = self.side, prior_weight / self.side.prior_variance
+        curvature += pull
+        gradient += pull * (side.mean - side.prior_mean)
+        gradient /= curvature
+        # Where the loss is flat a Newton step is far too long, so none is longer than 1.
+        self.velocity *= MOMENTUM
+        self.velocity -= RATE * gradient.clip(-1, 1, out=gradient)
+        self.draw = side.mean = side.mean + self.velocity
+        if rng is None:
+            return
+        variance = prior_weight / curvature
+        self.draw = side.mean + np.sqrt(variance) * rng.standard_normal(variance.shape, np.float32)
+        if side.learned.any():
+            spread = (np.square(side.mean - side.prior_mean) + variance).mean(axis=0)
+            side.prior_variance = np.where(side.learned, spread, side.prior_variance)

@@ -1,0 +1,101 @@
+"""The likelihood of `click = sigmoid(exposure) * sigmoid(score)`, fitted variationally.
+
+Unlike inverse weights, a likelihood adds no variance in the tail. Each user and item has an exposure term.
+Clicks only weakly tell an item's exposure from its appeal, so the ranking discounts just a part of it, `eta`.
+"""
+
+import dataclasses
+
+import numpy as np
+import tensorflow as tf
+
+from liftline.stats.clicks import Clicks
+from liftline.trainer.recs.descent import Side, descend, spectral_start
+from liftline.trainer.recs.model import Debiased, Factors
+from liftline.trainer.recs.slopes import BIAS, EXPOSURE, FACTORS, PairLoss
+
+USER_BIAS_SPREAD, ITEM_BIAS_SPREAD, EXPOSURE_SPREAD = 0.3, 0.7, 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class ExposureMF(Debiased):
+    """Its propensity is the learned exposure, relative to the largest, to the power `eta`."""
+
+    name = "exposure-mf"
+    eta: float = 0.4
+    clip: float = 0.0
+    factors: int = 32
+    level: float = -2.5  # the log odds that a typical user likes a typical item
+    taste: float = 1.5  # the prior spread of the personal part of those log odds
+    prune: bool = True  # learn each factor's spread instead, so that those without support fade
+    regularization: float = 0.95  # the weight of the prior; 1 is Bayes' rule
+    steps: int = 90
+    tolerance: float = 0.1
+
+    def fit(
+        self,
+        clicks: Clicks,
+        *,
+        propensities: np.ndarray | None = None,
+        start: Factors | None = None,
+        seed: int = 0,
+    ) -> Factors:
+        given = None if propensities is None else np.log(self.theta(clicks, propensities))
+        users, items = self._sides(clicks, given, seed)
+        if start is not None:
+            users.resume(start.state[0])
+            items.resume(start.state[1])
+        descend(
+            LIKELIHOOD,
+            clicks,
+            users,
+            items,
+            prior_weight=self.regularization,
+            variational=True,
+            steps=self.steps if start is None else self.steps * 2 // 3,
+            tolerance=self.tolerance,
+            seed=seed,
+        )
+        log_exposure = -np.logaddexp(0, -items.mean[:, EXPOSURE])
+        theta = np.maximum(np.exp(self.eta * (log_exposure - log_exposure.max())), self.clip)
+        appeal = items.mean[:, BIAS] + log_exposure - (np.log(theta) if given is None else given)
+        return Factors.of(
+            np.c_[users.mean[:, FACTORS], np.ones(clicks.n_users, np.float32)],
+            np.c_[items.mean[:, FACTORS], appeal - appeal.mean()],
+            clicks,
+            (users, items),
+        )
+
+    def _sides(self, clicks: Clicks, log_propensities: np.ndarray | None, seed: int) -> tuple[Side, Side]:
+        user_factors, item_factors = spectral_start(clicks, self.factors, seed)
+        activity, popularity = (np.log((n + 1) / (n.mean() + 1)) for n in (clicks.degrees, clicks.clickers))
+        popularity += np.log((len(clicks) + 1) / clicks.n_users / clicks.n_items) - self.level - 0.5
+        users = Side.of(user_factors, 0, (EXPOSURE_SPREAD, USER_BIAS_SPREAD, 1), activity)
+        items = Side.of(item_factors, self.level, (EXPOSURE_SPREAD, ITEM_BIAS_SPREAD, 0), popularity)
+        items.prior_variance[FACTORS] = self.taste**2 * item_factors.var(axis=0) + 1e-4
+        users.learned[EXPOSURE], items.learned[FACTORS] = True, self.prune
+        users.prior_mean[:, EXPOSURE], items.prior_mean[:, EXPOSURE] = activity.mean(), popularity.mean()
+        if log_propensities is not None:
+            items.prior_mean[:, EXPOSURE] += log_propensities - log_propensities.mean()
+        return users, items
+
+
+def _chances(score: tf.Tensor, exposure: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The chances of a dislike and of not being seen, and the odds of a click."""
+    liked, seen = tf.sigmoid(score), tf.sigmoid(exposure)
+    click = liked * seen
+    return 1 - liked, 1 - seen, click / (1.0001 - click)
+
+
+def _unclicked(score: tf.Tensor, exposure: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    disliked, unseen, odds = _chances(score, exposure)
+    by_score, by_exposure = odds * disliked, odds * unseen
+    return by_score, by_exposure, by_score * disliked, by_exposure * unseen  # the Fisher information
+
+
+def _click(score: tf.Tensor, exposure: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    disliked, unseen, odds = _chances(score, exposure)
+    return (1 + odds) * disliked, (1 + odds) * unseen
+
+
+LIKELIHOOD = PairLoss(_unclicked, _click)

@@ -1,0 +1,184 @@
+"""Picks a model: the one that was named, or for `auto` the winner of a bounded search."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from liftline.errors import UsageError, listed, suggestion
+from liftline.stats import clicks as click_stats
+from liftline.stats.clicks import Clicks
+from liftline.stats.intervals import Estimate
+from liftline.trainer.recs.blend import Blend
+from liftline.trainer.recs.expomf import ExpoMF
+from liftline.trainer.recs.exposure_mf import ExposureMF
+from liftline.trainer.recs.model import Factors, Model
+from liftline.trainer.recs.popularity import Popularity
+from liftline.trainer.recs.rel_mf import RelMF
+from liftline.trainer.recs.rel_mf_log import RelMFLog
+from liftline.trainer.recs.validation import Validation
+from liftline.trainer.recs.wmf import WMF
+
+MODELS: dict[str, Callable[[], Model]] = {
+    model.name: model for model in (ExposureMF, RelMF, RelMFLog, WMF, ExpoMF, Popularity)
+}
+
+# Each candidate, and the largest log that it is tried on, as measured by `_size`.
+SMALL, MEDIUM, ANY = 500_000, 3_000_000, math.inf
+CANDIDATES: tuple[tuple[Model, float], ...] = (
+    (Popularity(), ANY),
+    (WMF(), ANY),
+    (WMF(confidence=3, regularization=0.8), MEDIUM),
+    (WMF(confidence=20, regularization=0.4), MEDIUM),
+    (RelMF(), ANY),
+    (RelMF(regularization=0.8), MEDIUM),
+    (RelMF(regularization=1.15), MEDIUM),
+    (RelMF(eta=0.25, clip=0), MEDIUM),
+    (RelMFLog(), SMALL),
+    (ExpoMF(), ANY),
+    (ExpoMF(regularization=0.35), SMALL),
+    (ExposureMF(), ANY),
+    (ExposureMF(level=-3, prune=False, regularization=1), MEDIUM),
+    (ExposureMF(level=-2, regularization=1), SMALL),
+)
+PARTNER_WEIGHTS = (0.25, 0.5)
+SURE = 1.5  # standard errors by which a candidate must beat the favourite
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """A candidate and its `validation.METRIC`, which is NaN without validation clicks."""
+
+    model: Model
+    score: Estimate
+    seconds: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Choice:
+    model: Model
+    fits: dict[str, Factors]  # by model name: the winner, and the best of each other family
+    trials: list[Trial]
+    notes: list[str]
+    seed: int
+
+    @property
+    def factors(self) -> Factors:
+        return self.fits[self.model.name]
+
+
+def choose(
+    train: Clicks,
+    validation: Clicks,
+    model: str = "auto",
+    *,
+    eta: float | None = None,
+    clip: float | None = None,
+    factors: int | None = None,
+    propensities: np.ndarray | None = None,
+    seed: int = 0,
+    on_candidate: Callable[[Trial], None] | None = None,
+) -> Choice:
+    """Fit on `train` and judge on `validation`. A setting that is given holds for each model that has it."""
+    if model != "auto" and model not in MODELS:
+        names = ["auto", *MODELS]
+        raise UsageError(
+            f"There is no model {model!r}.{suggestion(model, names)} Use one of {listed(names)}."
+        )
+    if factors is not None and factors < 1:
+        raise UsageError(f"factors is {factors}, but a model needs at least 1. Leave it out for the default.")
+    if not len(train):
+        raise UsageError("There are no clicks to train on. Give a log of at least 1,000 clicks.")
+    click_stats.check_settings(eta or 0, clip or 0)
+    given = {"eta": eta, "clip": clip, "factors": factors}
+    contest = _Contest(train, Validation(train, validation, propensities, seed), on_candidate)
+
+    def enter(candidate: Model) -> None:
+        contest.enter(candidate, lambda: candidate.fit(train, propensities=propensities, seed=seed))
+
+    if model != "auto":
+        named = _with(MODELS[model](), given)
+        enter(named)
+        return Choice(named, {model: contest.fits[named]}, contest.trials, [], seed)
+
+    fitting = dict.fromkeys(_with(candidate, given) for candidate, most in CANDIDATES if _size(train) <= most)
+    notes = {}
+    for candidate in fitting:
+        if obstacle := candidate.obstacle(train):
+            notes[candidate.name] = f"{candidate.name} was skipped: {obstacle}."
+        else:
+            enter(candidate)
+    tried = {candidate.name for candidate in fitting}
+    notes |= {
+        name: f"{name} was skipped to save time on a log this large." for name in MODELS if name not in tried
+    }
+    winner = contest.winner(_enter_blends(contest))
+    best = {trial.model.name: contest.best(trial.model.name) for trial in contest.trials} | {
+        winner.name: winner
+    }
+    fits = {name: contest.fits[candidate] for name, candidate in best.items()}
+    return Choice(winner, fits, contest.trials, list(notes.values()), seed)
+
+
+def refit(choice: Choice, clicks: Clicks, propensities: np.ndarray | None = None) -> Factors:
+    """The chosen model on all `clicks`, from a warm start. New users and items must come after the old."""
+    return choice.model.fit(clicks, propensities=propensities, start=choice.factors, seed=choice.seed)
+
+
+class _Contest:
+    """The candidates so far, with their fits and paired validation figures."""
+
+    def __init__(self, train: Clicks, validation: Validation, report: Callable[[Trial], None] | None) -> None:
+        self.train, self._validation, self._report = train, validation, report
+        self.trials: list[Trial] = []
+        self.fits: dict[Model, Factors] = {}
+        self._figures: dict[Model, np.ndarray] = {}
+
+    def enter(self, model: Model, fit: Callable[[], Factors]) -> None:
+        started = time.perf_counter()
+        self.fits[model] = fit()
+        self._figures[model] = self._validation.figures(self.fits[model])
+        self.trials.append(Trial(model, Estimate.of(self._figures[model]), time.perf_counter() - started))
+        if self._report:
+            self._report(self.trials[-1])
+
+    def blend(self, parts: tuple[Model, ...], weights: tuple[float, ...]) -> Blend:
+        blend = Blend(parts, weights)
+        self.enter(blend, lambda: blend.combine([self.fits[part] for part in parts], self.train))
+        return blend
+
+    def best(self, *names: str) -> Model:
+        return max((model for model in self.fits if model.name in names), key=lambda m: self._figures[m][0])
+
+    def winner(self, favourite: Model) -> Model:
+        """The candidate that is surest to beat `favourite`, if any is: noise alone picks nothing."""
+
+        def sure_gain(model: Model) -> float:
+            gain = Estimate.of(self._figures[model] - self._figures[favourite])
+            return float(np.nan_to_num(gain.value - SURE * gain.error))
+
+        return max([favourite, *self.fits], key=sure_gain)
+
+
+def _enter_blends(contest: _Contest) -> Model:
+    """Try the mean of the likelihood models, alone and with the best other model. Returns the favourite."""
+    core = tuple(model for model in contest.fits if model.name == ExposureMF.name)
+    favourite = contest.blend(core, (1 / len(core),) * len(core)) if len(core) > 1 else core[0]
+    partner = contest.best(RelMF.name, WMF.name, ExpoMF.name)
+    for weight in PARTNER_WEIGHTS:
+        contest.blend((*core, partner), (*[(1 - weight) / len(core)] * len(core), weight))
+    return favourite
+
+
+def _with(model: Model, given: dict[str, Any]) -> Model:
+    return dataclasses.replace(
+        model, **{key: value for key, value in given.items() if value is not None and key in model.settings}
+    )
+
+
+def _size(clicks: Clicks) -> int:
+    """The work of a fit, in clicks. A user or an item costs about as much as 20."""
+    return len(clicks) + 20 * (clicks.n_users + clicks.n_items)

@@ -1,0 +1,37 @@
+"""The one metric by which all candidates are judged, whatever their own propensities."""
+
+import numpy as np
+
+from liftline.stats import clicks as click_stats
+from liftline.stats.clicks import Clicks
+from liftline.stats.intervals import BUCKETS, buckets, ratio, replicates
+from liftline.stats.ranking import PLAIN, user_terms
+from liftline.stats.topk import Catalogue
+from liftline.trainer.recs.model import Factors
+
+K, ETA, CLIP = 50, 0.75, 0.05
+METRIC = f"NDCG@{K}, weighted by inverse propensity (eta {ETA}, clip {CLIP})"
+MOST_USERS = 10_000
+
+
+class Validation:
+    """Scores fits on the held-out clicks of one fixed sample of users."""
+
+    def __init__(self, train: Clicks, held_out: Clicks, propensities: np.ndarray | None, seed: int) -> None:
+        self._users = np.random.default_rng(seed).permutation(np.flatnonzero(held_out.degrees))[:MOST_USERS]
+        self._seen, self._relevant = train.take(self._users), held_out.take(self._users)
+        if propensities is None:
+            self._weights = 1 / click_stats.propensities(train.clickers, ETA, CLIP)
+        else:
+            self._weights = 1 / click_stats.relative(propensities, CLIP)
+
+    def figures(self, fit: Factors) -> np.ndarray:
+        """The metric on each of the `intervals.replicates`, so that two fits subtract in pairs."""
+        lists, _ = Catalogue(fit.items).top(fit.users[self._users], K, self._seen)
+        sums = np.zeros((BUCKETS, 2))
+        np.add.at(
+            sums,
+            buckets(self._users),
+            user_terms(lists, self._relevant, self._weights)[:, PLAIN.index("ndcg")],
+        )
+        return ratio(*replicates(sums, sums[:, 1] > 0).T)
