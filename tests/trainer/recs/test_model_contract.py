@@ -1,0 +1,87 @@
+"""What every model promises."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from liftline.stats.clicks import Clicks
+from liftline.stats.topk import Catalogue
+from liftline.trainer.recs.blend import Blend
+from liftline.trainer.recs.popularity import Popularity
+from liftline.trainer.recs.rel_mf import RelMF
+from liftline.trainer.recs.search import MODELS
+from liftline.trainer.recs.wmf import WMF
+
+USERS, ITEMS = 120, 60
+ALL = [make() for make in MODELS.values()] + [Blend((WMF(), RelMF(), Popularity()), (0.5, 0.4, 0.1))]
+PERSONAL = [model for model in ALL if model.name != "popularity"]
+
+
+def each(models):
+    return pytest.mark.parametrize("model", models, ids=lambda model: model.name)
+
+
+def two_tastes(n_users=USERS, n_items=ITEMS):
+    """Even users click even items and odd users odd ones. User 0 and item 0 have no clicks."""
+    users, items = np.nonzero(np.random.default_rng(0).random((USERS, ITEMS)) < 0.5)
+    kept = ((users + items) % 2 == 0) & (users > 0) & (items > 0)
+    return Clicks.from_pairs(users[kept], items[kept], n_users, n_items)
+
+
+def share_to_taste(fit, clicks):
+    users = np.arange(1, USERS)
+    lists, _ = Catalogue(fit.items).top(fit.users[users], 3, clicks.take(users))
+    return np.mean((lists + users[:, None]) % 2 == 0)
+
+
+@each(ALL)
+def test_factors_are_complete_and_seeded(model):
+    fit, again = model.fit(two_tastes(), seed=3), model.fit(two_tastes(), seed=3)
+    width = len(fit.fallback)
+    assert (fit.users.shape, fit.items.shape) == ((USERS, width), (ITEMS, width))
+    assert {fit.users.dtype, fit.items.dtype, fit.fallback.dtype} == {np.dtype(np.float32)}
+    np.testing.assert_array_equal(fit.users @ fit.items.T, again.users @ again.items.T)
+    np.testing.assert_array_equal(fit.users[0], fit.fallback)
+    assert (fit.items @ fit.fallback).argmax() != 0
+
+
+@each(PERSONAL)
+def test_tastes_are_found(model):
+    assert share_to_taste(model.fit(two_tastes()), two_tastes()) > 0.95
+
+
+@each(PERSONAL)
+def test_a_warm_start_takes_new_users_and_items_and_leaves_the_start_alone(model):
+    start = model.fit(two_tastes())
+    before = start.users.copy(), start.items.copy()
+    grown = two_tastes(USERS + 1, ITEMS + 2) | Clicks.from_pairs(
+        [USERS] * 14, range(1, 29, 2), USERS + 1, ITEMS
+    )
+    fit = model.fit(grown, start=start)
+    assert share_to_taste(fit, grown) > 0.95
+    assert (fit.items @ fit.users[USERS]).argmax() % 2 == 1
+    np.testing.assert_equal((start.users, start.items), before)
+
+
+@each([model for model in PERSONAL if model.name != "blend"])
+def test_a_warm_start_is_used(model):
+    start = model.fit(two_tastes())
+    brief = dataclasses.replace(model, **({"sweeps": 1} if "sweeps" in model.settings else {"steps": 1}))
+    warm, cold = (brief.fit(two_tastes(), start=earlier, seed=1) for earlier in (start, None))
+    scores = [(fit.users @ fit.items.T).ravel() for fit in (start, warm, cold)]
+    assert np.linalg.norm(scores[1] - scores[0]) < np.linalg.norm(scores[2] - scores[0])
+
+
+@each(ALL)
+@pytest.mark.parametrize("shape", [(1, 1), (1, 30), (30, 1), (4, 4)])
+def test_a_log_with_nothing_to_learn_gives_finite_factors(model, shape):
+    fit = model.fit(Clicks.from_pairs(*np.ones(shape).nonzero(), *shape))
+    assert np.isfinite(fit.users @ fit.items.T).all()
+
+
+@each([model for model in ALL if "eta" in model.settings])
+def test_given_propensities_lift_the_items_that_were_seldom_seen(model):
+    seldom = np.arange(ITEMS) >= 45
+    fit = model.fit(two_tastes(), propensities=np.where(seldom, 0.01, 0.02))
+    assert seldom[Catalogue(fit.items).top(fit.users, 3)[0]].mean() > 0.8
