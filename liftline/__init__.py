@@ -1,1 +1,16 @@
 """Uplift modelling and debiased recommendation on Apache Beam and TensorFlow."""
+
+from liftline import lazy
+
+__getattr__, __all__ = lazy.exports(
+    __name__,
+    {
+        "demonstration": "demo",
+        "errors": "UsageError",
+        "features": "Feature Kind",
+        "result": "Result",
+        "simulate": "simulate",
+        "trial": "Trial",
+        "uplift": "uplift",
+    },
+)

@@ -60,6 +60,14 @@ class Estimate:
     error: Any = math.nan
     degrees: int = 0
 
+    def __post_init__(self) -> None:
+        for name in (
+            "value",
+            "error",
+        ):  # a single figure is a plain float, which JSON's null stands for if NaN
+            if np.ndim(figure := getattr(self, name)) == 0:
+                object.__setattr__(self, name, math.nan if figure is None else float(figure))
+
     @classmethod
     def of(cls, figures: np.ndarray) -> "Estimate":
         """From a figure that was computed on each of the `replicates`."""

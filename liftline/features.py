@@ -1,0 +1,49 @@
+"""What a feature is: the description that the reader, the trainer and a stored model share."""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+
+
+class Kind(enum.StrEnum):
+    NUMBER = "number"  # booleans too
+    TIME = "time"  # days since 1970
+    CATEGORY = "category"
+    NUMBER_LIST = "number list"
+    CATEGORY_LIST = "category list"
+    WEIGHTED_CATEGORIES = "weighted categories"  # a sparse vector: a map from key to number
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature:
+    name: str
+    kind: Kind
+    width: int = 0  # of a number list whose rows are all equally long, such as an embedding
+    flag_missing: bool = True  # give the model a 0/1 input that says whether the value was missing
+
+    @property
+    def is_list(self) -> bool:
+        return self.kind in (Kind.NUMBER_LIST, Kind.CATEGORY_LIST, Kind.WEIGHTED_CATEGORIES)
+
+    @property
+    def is_categorical(self) -> bool:
+        return self.kind in (Kind.CATEGORY, Kind.CATEGORY_LIST, Kind.WEIGHTED_CATEGORIES)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelInput:
+    """One raw tensor that a model takes."""
+
+    key: str  # safe inside a TensorFlow graph, whatever the column is called
+    name: str  # as a caller passes it
+    text: bool
+    ragged: bool
+
+
+def model_inputs(features: Sequence[Feature]) -> list[ModelInput]:
+    inputs = []
+    for number, feature in enumerate(features):
+        inputs.append(ModelInput(f"x{number}", feature.name, feature.is_categorical, feature.is_list))
+        if feature.kind is Kind.WEIGHTED_CATEGORIES:
+            inputs.append(ModelInput(f"x{number}_weights", f"{feature.name}.weights", False, True))
+    return inputs

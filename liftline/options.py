@@ -1,0 +1,90 @@
+"""Options, defined once as dataclass fields and filled from the command line, a TOML file or Python."""
+
+import csv
+import dataclasses
+import os
+import tomllib
+import typing
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from liftline.errors import UsageError, suggestion
+
+Data = Any  # a file, folder or glob; in Python also a pandas or Arrow table
+Names = tuple[str, ...]
+
+S = TypeVar("S")
+
+_KNOWN: set[str] = set()
+
+
+def option(
+    help: str, metavar: str = "", default: Any = dataclasses.MISSING, *, positional: bool = False
+) -> Any:
+    return dataclasses.field(
+        default=default, metadata={"help": help, "metavar": metavar, "positional": positional}
+    )
+
+
+@typing.dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(option,))
+def settings(cls: type[S]) -> type[S]:
+    made = dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+    _KNOWN.update(field.name for field in fields(made))
+    return made
+
+
+def fields(cls: Any) -> list[dataclasses.Field[Any]]:
+    """Positional options first, then the required ones."""
+    return sorted(
+        dataclasses.fields(cls), key=lambda field: (not field.metadata["positional"], not required(field))
+    )
+
+
+def required(field: dataclasses.Field[Any]) -> bool:
+    return field.default is dataclasses.MISSING
+
+
+def spelled(field: dataclasses.Field[Any]) -> str:
+    """As it is written on the command line."""
+    return field.metadata["metavar"] if field.metadata["positional"] else "--" + field.name.replace("_", "-")
+
+
+def build(cls: type[S], given: Mapping[str, Any], config: str | os.PathLike[str] | None = None) -> S:
+    """Settings from `given`, over those in the file `config`. The file may serve other commands too."""
+    own = {field.name: field for field in fields(cls)}
+    stored = {name: value for name, value in _read(config).items() if name in own or name not in _KNOWN}
+    values = stored | {name: value for name, value in given.items() if value is not None}
+    for name in values.keys() - own.keys():
+        raise UsageError(f"There is no option {name!r}.{suggestion(name, own)}")
+    if missing := [spelled(field) for name, field in own.items() if required(field) and name not in values]:
+        raise UsageError(f"Missing {', '.join(missing)}. See --help.")
+    return cls(**{name: _converted(own[name], value) for name, value in values.items()})
+
+
+def _read(config: str | os.PathLike[str] | None) -> dict[str, Any]:
+    if config is None:
+        return {}
+    try:
+        with open(config, encoding="utf-8-sig") as file:
+            return {key.replace("-", "_"): value for key, value in tomllib.loads(file.read()).items()}
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read the config file {config}: {error}") from error
+
+
+def _converted(field: dataclasses.Field[Any], value: Any) -> Any:
+    import pydantic  # not at the top, to keep --help quick
+
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if field.type == Names:
+        names = next(csv.reader([value], skipinitialspace=True), []) if isinstance(value, str) else value
+        names = names if hasattr(names, "__iter__") else [names]
+        value = tuple(str(name) for name in names if name != "")
+    elif field.type in (str, str | None) and not hasattr(value, "__len__"):
+        value = str(value)  # a label such as 0 or False
+    if required(field) and isinstance(value, tuple | str) and not value:
+        raise UsageError(f"{spelled(field)} is empty.")
+    try:
+        return pydantic.TypeAdapter(field.type).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise UsageError(f"{spelled(field)} cannot be {value!r}. {error.errors()[0]['msg']}.") from error

@@ -1,0 +1,54 @@
+"""run.json: what was run, on what, and with what result."""
+
+import dataclasses
+import datetime
+import importlib.metadata
+import platform
+from typing import Any
+
+from liftline import storage
+from liftline.errors import UsageError
+from liftline.stored import FORMAT_VERSION, from_json
+
+RECORD = "run.json"
+PACKAGES = (
+    "liftline",
+    "apache-beam",
+    "tensorflow",
+    "tf-keras",
+    "tensorflow-transform",
+    "tfx-bsl",
+    "pyarrow",
+    "numpy",
+)
+
+
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {
+        name: importlib.metadata.version(name) for name in PACKAGES
+    }
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
+@dataclasses.dataclass(kw_only=True)
+class Record:
+    format_version: int = FORMAT_VERSION
+    command: str
+    started: str = dataclasses.field(default_factory=_now)
+    verdict: str = ""
+    settings: dict[str, Any]
+    inputs: list[storage.File] = dataclasses.field(default_factory=list)
+    versions: dict[str, str] = dataclasses.field(default_factory=_versions)
+    rows: dict[str, int] = dataclasses.field(default_factory=dict)
+    unseen: dict[str, int] = dataclasses.field(default_factory=dict)  # scored rows with a new category
+    timings: dict[str, float] = dataclasses.field(default_factory=dict)  # seconds
+
+
+def read_record(folder: str) -> Record:
+    path = storage.join(folder, RECORD)
+    if not storage.exists(path):
+        raise UsageError(f"{folder} holds no finished run: it has no {RECORD}.")
+    return from_json(Record, storage.read(path), path)

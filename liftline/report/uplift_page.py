@@ -1,0 +1,111 @@
+"""The uplift report: the answer, then plots, then the checks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from liftline.checks import Checks
+from liftline.record import Record
+from liftline.report import page
+from liftline.report.figures import Figures
+from liftline.stats.evaluation import DECILES
+from liftline.trial import Trial
+
+PLOTTED_POINTS = 250
+
+Curves = Sequence[Mapping[str, Any]]
+
+
+def render(
+    answer: Sequence[str],
+    trial: Trial,
+    figures: Figures,
+    checks: Checks | None,
+    curves: Curves,
+    losses: Sequence[Mapping[str, float]],
+    record: Record,
+) -> str:
+    plots = {}
+    for arm in trial.arms if curves else ():
+        of_arm = [curve for curve in curves if curve["arm"] == arm]
+        plots[arm] = (
+            _uplift_curve(of_arm, trial.outcome),
+            _deciles(of_arm, figures, predicted=checks is not None),
+        )
+    return page.render(
+        "uplift.html",
+        title=f"The effect of {trial.treatment} on {trial.outcome}",
+        answer=answer,
+        trial=trial,
+        figures=figures,
+        checks=checks,
+        plots=plots,
+        learning=_learning(losses) if losses else None,
+        record=record,
+    )
+
+
+def _uplift_curve(curves: Curves, outcome: str) -> Markup:
+    with page.axes("Share treated, highest scores first", f"Extra {outcome}") as plot:
+        for index, curve in enumerate(curves):
+            known = np.flatnonzero(~np.isnan(curve["incremental"]))
+            shown = known[np.unique(np.linspace(0, len(known) - 1, PLOTTED_POINTS).round().astype(int))]
+            x, colour = curve["fraction"][shown], page.colour(index)
+            plot.fill_between(
+                x, curve["low"][shown], curve["high"][shown], color=colour, alpha=0.15, linewidth=0
+            )
+            plot.plot(x, curve["incremental"][shown], color=colour)
+        plot.plot([0, 1], [0, curves[0]["incremental"][-1]], color=page.GREY, linestyle="--")
+        plot.legend(plot.lines, [*(curve["model"] for curve in curves), "random targeting"])
+        plot.xaxis.set_major_formatter(PercentFormatter(1))
+        return page.svg(plot)
+
+
+def _deciles(curves: Curves, figures: Figures, predicted: bool) -> Markup:
+    """Another tool's scores need not be effects, so they are drawn only if they are of the effects' size."""
+    deciles, width = np.arange(1, DECILES + 1), 0.8 / len(curves)
+    with page.axes("Tenths of the rows, highest scores first", f"Effect, {figures.unit}") as plot:
+        legend = {}
+        for index, curve in enumerate(curves):
+            x = deciles + (index - (len(curves) - 1) / 2) * width
+            observed, scores = (
+                [figures.get(metric, curve["arm"], curve["model"], f"decile_{decile}") for decile in deciles]
+                for metric in ("observed_uplift", "predicted_uplift")
+            )
+            height, margin, score = (
+                figures.scale
+                * np.array(
+                    [
+                        (seen.value, seen.margin(), said.value)
+                        for seen, said in zip(observed, scores, strict=True)
+                    ]
+                ).T
+            )
+            name = "observed" if len(curves) == 1 else curve["model"]
+            legend[name] = plot.bar(x, height, width, color=page.colour(index), alpha=0.55)
+            plot.errorbar(x, height, margin, fmt="none", ecolor=page.GREY, elinewidth=1)
+            if predicted or np.abs(score).max() <= 2 * np.nan_to_num(np.abs(height) + margin).max():
+                legend["predicted"] = plot.plot(x, score, "D", color="#1f2328", markersize=4)[0]
+        plot.axhline(0, color=page.GREY, linewidth=0.8)
+        plot.set_xticks(deciles)
+        plot.legend(legend.values(), legend.keys())
+        return page.svg(plot)
+
+
+def _learning(losses: Sequence[Mapping[str, float]]) -> Markup:
+    with page.axes("Epoch", "Loss") as plot:
+        for index, name in enumerate(losses[0]):
+            series = [epoch[name] for epoch in losses]
+            plot.plot(
+                range(1, len(losses) + 1),
+                series,
+                ".-",
+                color=page.colour(index),
+                label=name.replace("_", " "),
+            )
+        plot.xaxis.set_major_locator(MaxNLocator(integer=True))
+        plot.legend()
+        return page.svg(plot)

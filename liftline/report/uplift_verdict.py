@@ -1,0 +1,101 @@
+"""The answer, in plain words: does the treatment work, can it be targeted, and is the trial sound."""
+
+import math
+
+from liftline.checks import Checks
+from liftline.report.figures import Figures, number
+from liftline.stats.intervals import ALPHA, Estimate, Metric
+from liftline.trial import Trial
+
+
+def verdict(trial: Trial, figures: Figures, checks: Checks | None = None) -> list[str]:
+    """Paragraphs, the most important first."""
+    if checks and checks.stops:
+        return ["This trial cannot be analysed as it stands.", *checks.stops]
+    paragraphs = []
+    for arm in trial.arms:
+        paragraphs.append(_effect(trial, figures, arm))
+        paragraphs += [
+            _targeting(figures, gain, checks is None) for gain in figures.all("gain") if gain.arm == arm
+        ]
+    paragraphs += [_comparison(figures, difference) for difference in figures.all("gain_difference")]
+    if checks:
+        warnings = [finding.message for finding in checks.findings if finding.level == "warn"]
+        paragraphs.append(" ".join(["Take care.", *warnings]) if warnings else "The trial passed its checks.")
+    if figures.all("true_effect"):
+        paragraphs.append(_truth(figures, trial.arms[0]))
+    return paragraphs
+
+
+def direction(estimate: Estimate, comparisons: int) -> int:
+    """1 or -1 if the figure is surely above or below zero, allowing for the number of comparisons; else 0."""
+    beyond_rounding = abs(estimate.value) > max(estimate.margin(ALPHA / comparisons), 1e-12)
+    return int(math.copysign(1, estimate.value)) if beyond_rounding else 0
+
+
+def _named(trial: Trial, arm: str) -> str:
+    """A bare 1 or True says nothing without its column."""
+    return (
+        f'"{arm}"'
+        if any(map(str.isalpha, arm)) and arm.lower() not in ("true", "yes")
+        else f"{trial.treatment} = {arm}"
+    )
+
+
+def _effect(trial: Trial, figures: Figures, arm: str) -> str:
+    effect, name = figures.get("effect", arm), _named(trial, arm)
+    before, after = (figures.level(figures.get("mean_outcome", each)) for each in (trial.control, arm))
+    size = figures.change(effect, figures.unit, "95% interval ")
+    if sign := direction(effect, len(trial.arms)):
+        return f"{name} {'raised' if sign > 0 else 'lowered'} {trial.outcome} from {before} to {after}: a change of {size}."
+    text = f"No evidence that {name} changed {trial.outcome} on average: {after} against {before}, a difference of {size}."
+    smallest = figures.get("smallest_detectable", arm)
+    return text + (
+        f" The trial could reliably detect {figures.change(smallest)}." if smallest.value > 0 else ""
+    )
+
+
+def _targeting(figures: Figures, gain: Metric, named: bool) -> str:
+    subject = f'targeting by "{gain.model}"' if named else "targeting by the model"
+    sign = direction(gain.estimate, len(figures.all("gain")))
+    if sign <= 0:
+        reason = (
+            "It does worse than random."
+            if sign
+            else "The effect may be alike for all, or the trial too small to tell."
+        )
+        return f"No evidence that {subject} beats random. {reason}"
+    top, everyone = (figures.get(f"uplift_at_{percent}", gain.arm, gain.model) for percent in (30, 100))
+    return (
+        f"T{subject[1:]} beats random. In the 30% of {'rows' if named else 'held-out rows'} that it ranks highest, "
+        f"the effect is {figures.change(top, figures.unit)}, against {number(everyone.value * figures.scale, 2)} in all."
+    )
+
+
+def _comparison(figures: Figures, difference: Metric) -> str:
+    models = [gain.model for gain in figures.all("gain")]
+    first, second = next((a, b) for a in models for b in models if f"{a} - {b}" == difference.model)
+    arm = f' for "{difference.arm}"' if len({gain.arm for gain in figures.all("gain")}) > 1 else ""
+    sign = direction(difference.estimate, len(figures.all("gain_difference")))
+    if not sign:
+        return f'These rows cannot tell whether "{first}" or "{second}" targets better{arm}.'
+    better, worse = (first, second)[::sign]
+    return f'"{better}" targets better than "{worse}"{arm}.'
+
+
+def _truth(figures: Figures, arm: str) -> str:
+    effect, top, gain, best, correlation = (
+        figures.get(name, arm)
+        for name in (
+            "true_effect",
+            "true_uplift_at_30",
+            "true_gain",
+            "best_possible_gain",
+            "true_correlation",
+        )
+    )
+    return (
+        f"This trial is simulated, so the truth is known: the average effect is {figures.change(effect, figures.unit)}, "
+        f"and {figures.change(top)} in the model's top 30%. Its ranking earns {gain.value / best.value:.0%} of the best "
+        f"possible gain, and its predictions correlate {correlation.value:.2f} with the true effects."
+    )

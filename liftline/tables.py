@@ -1,0 +1,50 @@
+"""metrics.csv and curve.csv."""
+
+import io
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+
+from liftline.stats.intervals import Metric
+
+LABELS = ["metric", "arm", "model", "slice"]
+# A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first. -5 is only a number.
+FORMULA = r"(?=[=+\-@\t\r'])(?![+-]?\d+(\.\d+)?$)"
+
+
+def metrics_frame(metrics: Iterable[Metric]) -> pd.DataFrame:
+    rows = [
+        (
+            each.metric,
+            each.arm,
+            each.model,
+            each.slice,
+            each.estimate.value,
+            each.estimate.low,
+            each.estimate.high,
+        )
+        for each in metrics
+    ]
+    return pd.DataFrame(rows, columns=[*LABELS, "value", "low", "high"])
+
+
+def curve_frame(curves: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
+    return pd.concat(map(pd.DataFrame, curves), ignore_index=True)
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    """A figure that is not estimable is left blank."""
+    labels = {name: frame[name].map(_as_text) for name in frame.columns.intersection(LABELS)}
+    return frame.assign(**labels).to_csv(index=False, float_format="%.12g", lineterminator="\n")
+
+
+def from_csv(content: bytes) -> pd.DataFrame:
+    return pd.read_csv(
+        io.BytesIO(content), converters=dict.fromkeys(LABELS, lambda cell: cell.removeprefix("'"))
+    )
+
+
+def _as_text(label: str) -> str:
+    return "'" + label if re.match(FORMULA, label) else label

@@ -1,0 +1,50 @@
+"""A run on a simulated trial, beside the truth."""
+
+import dataclasses
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from liftline import options, simulate, storage
+from liftline.job import Job
+from liftline.result import Result
+from liftline.settings import Execution
+from liftline.stats.intervals import Estimate, Metric
+from liftline.transforms.units import Units
+from liftline.trial import Split
+from liftline.uplift import settings, study
+
+ROWS = 100_000
+
+
+def run(out: str, execution: Execution) -> Result:
+    trial = simulate.trial(ROWS)
+    given = vars(execution) | trial.options | {"data": trial.table, "out": out}
+    run_options = options.build(settings.Run, given)
+    job = Job("demo", out, run_options)
+    with job.running():
+        summary = study.run_in(job, run_options)
+        scored = pa.concat_tables(
+            pq.read_table(storage.open_input(file.path)) for file in storage.find(job.path("scores"))
+        )
+        predicted = scored.sort_by(summary.trial.id)["uplift"].to_numpy()
+        test = Units.of(trial.table.to_batches()[0], summary.trial).split(summary.trial) == Split.TEST
+        truth = {"true_effect": trial.uplift.mean(), **_truth(predicted[test], trial.uplift[test])}
+        metrics = [Metric(name, Estimate(value), summary.trial.arms[0]) for name, value in truth.items()]
+        dataclasses.replace(summary, metrics=summary.metrics + metrics).write(job)
+    return Result(out)
+
+
+def _truth(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
+    ranked = true[np.argsort(-predicted)]
+    return {
+        "true_uplift_at_30": ranked[: int(0.3 * len(true))].mean(),
+        "true_gain": _gain(ranked),
+        "best_possible_gain": _gain(np.sort(true)[::-1]),
+        "true_correlation": np.corrcoef(predicted, true)[0, 1],
+    }
+
+
+def _gain(ranked_effects: np.ndarray) -> float:
+    return float(np.cumsum(ranked_effects - ranked_effects.mean()).sum() / len(ranked_effects) ** 2)

@@ -1,0 +1,26 @@
+"""`uplift evaluate`."""
+
+from liftline.job import Job
+from liftline.pipelines import uplift_evaluate
+from liftline.result import Result
+from liftline.transforms.preview import Preview
+from liftline.uplift import settings
+from liftline.uplift.inputs import trial_of
+from liftline.uplift.summary import Summary
+
+
+def evaluate(options: settings.Evaluate) -> Result:
+    job = Job("uplift evaluate", options.out, options)
+    job.claim(["metrics.csv", "curve.csv", "report.html"])
+    with job.running():
+        table, trial = job.table(options.data), trial_of(options)
+        scores = table.expand(options.score, trial.columns)
+        Preview.of(table, [*trial.columns, *scores])
+        with job.stage("evaluate"):
+            evaluated = uplift_evaluate.run(job.engine, table, trial, {name: name for name in scores})
+        outcomes, tested = evaluated.outcomes, evaluated.evaluation
+        job.record.rows = outcomes.rows
+        Summary(
+            outcomes.trial, outcomes.binary, outcomes.metrics + tested.metrics, curves=tested.curves
+        ).write(job)
+    return Result(options.out)

@@ -1,0 +1,141 @@
+"""`uplift run`, and its stages one at a time."""
+
+import dataclasses
+
+from liftline import storage
+from liftline.checks import Checks
+from liftline.errors import UsageError
+from liftline.job import OUTPUTS, Job
+from liftline.options import fields
+from liftline.pipelines import uplift_check, uplift_evaluate
+from liftline.record import Record, read_record
+from liftline.result import Result
+from liftline.settings import Output, Training
+from liftline.stored import from_json, to_json
+from liftline.transforms.model_card import read_card
+from liftline.transforms.table import Table
+from liftline.uplift import settings
+from liftline.uplift.inputs import open_study
+from liftline.uplift.scoring import output_columns, score_table
+from liftline.uplift.summary import Summary
+
+CHECKS, PREPARED, MODEL_NAME = "checks.json", "prepared", "two_tower"
+
+
+def run(options: settings.Run) -> Result:
+    job = Job("uplift run", options.out, options)
+    with job.running():
+        run_in(job, options).write(job)
+    return Result(options.out)
+
+
+def run_in(job: Job, options: settings.Run) -> Summary:
+    table, checks = _check(job, options)
+    checks.raise_if_stopped()
+    _prepare(job, table, checks)
+    return _train(job, table, checks, job.path(PREPARED), options)
+
+
+def check(options: settings.Study) -> Result:
+    job = Job("uplift check", options.out, options)
+    with job.running():
+        _, checks = _check(job, options)
+        Summary(checks.trial, checks.binary, checks.metrics, checks).write(job)
+    result = Result(options.out)
+    checks.raise_if_stopped(f" See {result.report}.")
+    return result
+
+
+def prepare(options: settings.Study) -> Result:
+    job = Job("uplift prepare", options.out, options)
+    with job.running():
+        table, checks = _check(job, options, keep=True)
+        checks.raise_if_stopped()
+        _prepare(job, table, checks)
+        Summary(checks.trial, checks.binary, checks.metrics, checks).write(job)
+    return Result(options.out)
+
+
+def train(options: settings.Train) -> Result:
+    earlier, source = read_record(options.run), storage.join(storage.absolute(options.run), PREPARED)
+    if not storage.exists(source):
+        raise UsageError(f"{options.run} has no {PREPARED}/ folder. Run `liftline uplift prepare` first.")
+    job = Job("uplift train", options.run, options)
+    job.kept = (CHECKS, PREPARED, "input")
+    job.claim(OUTPUTS, continues=earlier.command == "uplift prepare")
+    job.record.settings = earlier.settings | job.record.settings
+    job.record.inputs, job.record.rows, job.record.timings = earlier.inputs, earlier.rows, earlier.timings
+    with job.running():
+        _train(job, _same_table(job, earlier), _stored_checks(job), source, options).write(job)
+    return Result(options.run)
+
+
+def _check(job: Job, options: settings.Study, keep: bool = False) -> tuple[Table, Checks]:
+    checked = _checked_earlier(job)
+    job.claim(OUTPUTS, continues=checked is not None)
+    table, trial, features = open_study(job, options, keep)
+    output_columns(trial.id, ())
+    if checked and checked.inputs == list(table.files):
+        checks, job.record.timings = _stored_checks(job), checked.timings
+    else:
+        with job.stage("check"):
+            checks = uplift_check.run(job.engine, table, trial, features)
+    job.write(CHECKS, to_json(checks))
+    job.record.rows |= checks.rows
+    return table, checks
+
+
+def _prepare(job: Job, table: Table, checks: Checks) -> None:
+    with job.stage("prepare", 2 * checks.rows["read"]):
+        from liftline.pipelines import uplift_prepare  # TensorFlow loads only once the trial is found sound
+
+        manifest = uplift_prepare.run(job.engine, table, checks, job.path(PREPARED))
+    job.record.rows |= {split: sum(by_arm) for split, by_arm in manifest.rows.items()}
+
+
+def _train(job: Job, table: Table, checks: Checks, source: str, training: Training) -> Summary:
+    with job.stage("train"):
+        from liftline.pipelines.uplift_score import HeldOut
+        from liftline.trainer import task
+
+        if not job.record.rows["test"]:
+            raise UsageError("There are no test rows to judge a model by. Give more rows.")
+        history = task.train(source, job.path(""), training)
+    held_out = HeldOut(checks.trial, job.scratch("test"))
+    score_table(job, table, job.path("model"), checks.trial.id, (), held_out, checks.rows["read"])
+    with job.stage("evaluate", 2 * job.record.rows["test"]):
+        models = {MODEL_NAME: read_card(job.path("model")).uplift_columns}
+        tested = uplift_evaluate.run(
+            job.engine, Table.at(held_out.folder), held_out.as_written, models
+        ).evaluation
+    losses = [dataclasses.asdict(epoch) for epoch in history]
+    return Summary(
+        checks.trial, checks.binary, checks.metrics + tested.metrics, checks, tested.curves, losses
+    )
+
+
+def _checked_earlier(job: Job) -> Record | None:
+    """The folder's record, if it holds only the check that this job begins with."""
+    earlier = job.earlier()
+    if earlier is None or earlier.command != "uplift check" or job.record.command == earlier.command:
+        return None
+    names = {field.name for field in fields(settings.Study)} - {field.name for field in fields(Output)}
+    return earlier if all(earlier.settings.get(name) == job.record.settings[name] for name in names) else None
+
+
+def _stored_checks(job: Job) -> Checks:
+    path = storage.join(job.out, CHECKS)
+    return from_json(Checks, storage.read(path), path)
+
+
+def _same_table(job: Job, earlier: Record) -> Table:
+    """The files that were prepared. Without --id the split goes by position, so they must be unchanged."""
+    files = []
+    for file in earlier.inputs:
+        in_folder = file.name.startswith("<")
+        path = storage.join(job.out, file.path) if in_folder else file.path
+        now = storage.find(path)[0] if storage.exists(path) else None
+        if now is None or now.size != file.size or (now.modified != file.modified and not in_folder):
+            raise UsageError(f"{file.name} is gone or has changed. Run `liftline uplift prepare` again.")
+        files.append(dataclasses.replace(file, path=path))
+    return Table(tuple(files))

@@ -1,0 +1,35 @@
+"""Write what a job found: metrics.csv, curve.csv, the verdict and the report."""
+
+import dataclasses
+from typing import Any
+
+from liftline import tables
+from liftline.checks import Checks
+from liftline.job import Job
+from liftline.report import uplift_page
+from liftline.report.figures import Figures
+from liftline.report.uplift_verdict import verdict
+from liftline.stats.intervals import Metric
+from liftline.trial import Trial
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    trial: Trial
+    binary: bool
+    metrics: list[Metric]
+    checks: Checks | None = None
+    curves: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    losses: list[dict[str, float]] = dataclasses.field(default_factory=list)
+
+    def write(self, job: Job) -> None:
+        figures = Figures(self.metrics, self.binary)
+        answer = verdict(self.trial, figures, self.checks)
+        job.record.verdict = "\n".join(answer)
+        job.write("metrics.csv", tables.to_csv(tables.metrics_frame(self.metrics)))
+        if self.curves:
+            job.write("curve.csv", tables.to_csv(tables.curve_frame(self.curves)))
+        page = uplift_page.render(
+            answer, self.trial, figures, self.checks, self.curves, self.losses, job.record
+        )
+        job.write("report.html", page)

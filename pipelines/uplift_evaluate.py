@@ -1,0 +1,12 @@
+"""The job behind `uplift evaluate`."""
+
+from liftline.pipelines.engine import Engine
+from liftline.transforms.evaluate import Evaluated, EvaluateUplift, Models, score_columns
+from liftline.transforms.read import read_twice
+from liftline.transforms.table import Table
+from liftline.trial import Trial
+
+
+def run(engine: Engine, table: Table, trial: Trial, models: Models) -> Evaluated:
+    columns = [*trial.columns, *score_columns(models)]
+    return engine.run(lambda job: read_twice(job, table, columns) | EvaluateUplift(trial, models))

@@ -1,0 +1,109 @@
+"""The parts of a two-tower network. Arms are numbered, and the control is arm 0."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+import tf_keras as keras
+
+from liftline.trainer.features import register
+
+INVERSE_LINKS = {"identity": tf.identity, "logit": tf.sigmoid, "log": tf.exp}
+
+
+def inverse_link(link: str, logits: tf.Tensor) -> tf.Tensor:
+    if link not in INVERSE_LINKS:
+        raise ValueError(f"The link must be one of {list(INVERSE_LINKS)}, not {link!r}.")
+    return INVERSE_LINKS[link](logits)
+
+
+@register
+class Towers(keras.layers.Layer):
+    """A shared backbone, then a tower for each arm. Gives a list with each tower's output."""
+
+    def __init__(
+        self, backbone: keras.layers.Layer, towers: Sequence[keras.layers.Layer], **options: Any
+    ) -> None:
+        super().__init__(**options)
+        self.backbone, self.towers = backbone, list(towers)
+
+    def call(self, inputs: Any, training: bool | None = None) -> list[tf.Tensor]:
+        shared = self.backbone(inputs, training=training)
+        return [tower(shared, training=training) for tower in self.towers]
+
+    def get_config(self) -> dict[str, Any]:
+        backbone, *towers = map(keras.saving.serialize_keras_object, [self.backbone, *self.towers])
+        return super().get_config() | {"backbone": backbone, "towers": towers}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Towers":
+        backbone, *towers = map(keras.layers.deserialize, [config["backbone"], *config["towers"]])
+        return cls(**config | {"backbone": backbone, "towers": towers})
+
+
+@register
+class LogitHeads(keras.layers.Layer):
+    """A linear head on each tower. Gives logits of shape [batch, arms].
+
+    With `offset`, a treated arm's head is added to the control's logit, so it learns only the difference.
+    `start` is the logit at which all arms begin, best set to that of the mean outcome.
+    """
+
+    def __init__(self, arms: int = 2, offset: bool = False, start: float = 0.0, **options: Any) -> None:
+        super().__init__(**options)
+        self.offset, self.start = offset, start
+        biases = [start] + [0.0 if offset else start] * (arms - 1)
+        self.heads = [
+            keras.layers.Dense(1, bias_initializer=keras.initializers.Constant(bias)) for bias in biases
+        ]
+
+    def call(self, towers: Sequence[tf.Tensor]) -> tf.Tensor:
+        control, *treated = (head(tower) for head, tower in zip(self.heads, towers, strict=True))
+        return tf.concat([control, *(control + logit if self.offset else logit for logit in treated)], axis=1)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"arms": len(self.heads), "offset": self.offset, "start": self.start}
+
+
+@register
+class InverseLink(keras.layers.Layer):
+    """From logits to `baseline` [batch], the outcome under control, and `uplift` [batch, treated arms]."""
+
+    def __init__(self, link: str = "logit", **options: Any) -> None:
+        super().__init__(**options)
+        self.link = link
+
+    def call(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+        predictions = inverse_link(self.link, logits)
+        return {"baseline": predictions[:, 0], "uplift": predictions[:, 1:] - predictions[:, :1]}
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"link": self.link}
+
+
+@register
+class TableDropout(keras.layers.Layer):
+    """Dropout in which each row draws one of many fixed masks.
+
+    On a CPU, a random number for every unit costs more than the rest of a small network's step.
+    """
+
+    MASKS = 1024
+
+    def __init__(self, rate: float, seed: int = 0, **options: Any) -> None:
+        super().__init__(**options)
+        self.rate, self.seed = rate, seed
+
+    def build(self, input_shape: tf.TensorShape) -> None:
+        with tf.init_scope():
+            draws = tf.random.stateless_uniform([self.MASKS, input_shape[-1]], [self.seed, 0])
+            self._masks = (tf.cast(draws >= self.rate, tf.float32) / (1 - self.rate)).numpy()
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        if not training:
+            return inputs
+        chosen = tf.random.uniform(tf.shape(inputs)[:-1], 0, self.MASKS, tf.int32, seed=self.seed)
+        return inputs * tf.gather(self._masks, chosen)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"rate": self.rate, "seed": self.seed}

@@ -1,0 +1,76 @@
+"""Train an uplift model from prepared shards: `python -m liftline.trainer.task PREPARED OUT`."""
+
+import argparse
+import dataclasses
+import os
+
+import numpy as np
+import tensorflow as tf
+import tf_keras as keras
+
+from liftline import prepared
+from liftline.errors import UsageError
+from liftline.stored import from_json
+from liftline.settings import Training
+from liftline.trainer.export import export
+from liftline.trainer.feed import Shards
+from liftline.trainer.loop import Epoch, fit
+from liftline.trainer.networks import TwoTower
+from liftline.trainer.outcome import Outcome
+
+FEWEST_ROWS = 10  # of each arm, in training
+
+
+def train(source: str, out: str, training: Training) -> list[Epoch]:
+    """Read the prepared folder `source`, and write `out/model` and `out/tensorboard`."""
+    path = os.path.join(source, prepared.MANIFEST)
+    with tf.io.gfile.GFile(path, "rb") as file:
+        manifest = from_json(prepared.Manifest, file.read(), path)
+    card, rows = manifest.card, manifest.rows["train"]
+    if min(rows) < FEWEST_ROWS or not sum(manifest.rows["validation"]):
+        raise UsageError(
+            f"There are too few rows to train on: the arm {card.labels[np.argmin(rows)]!r} has {min(rows)} "
+            f"training rows, and each arm needs {FEWEST_ROWS} or more, with some left for validation. "
+            "Give more rows, or leave a small arm out with --arms."
+        )
+    shards, validation = (Shards(os.path.join(source, split)) for split in ("train", "validation"))
+    first_chunk = next(shards.chunks(np.random.default_rng(training.seed)))
+    outcome = Outcome.of(first_chunk[prepared.OUTCOME].to_numpy(), card.binary)
+    keras.utils.set_random_seed(training.seed)
+    network = TwoTower(len(card.labels), manifest.tokens, outcome.start)
+    log = tf.summary.create_file_writer(os.path.join(out, "tensorboard"))
+
+    def write_log(number: int, epoch: Epoch) -> None:
+        with log.as_default(step=number):
+            for name, value in dataclasses.asdict(epoch).items():
+                tf.summary.scalar(name, value)
+
+    history = fit(
+        network,
+        outcome.loss,
+        shards,
+        validation,
+        rows=sum(rows),
+        epochs=training.epochs,
+        seed=training.seed,
+        on_epoch=write_log,
+    )
+    log.close()
+    export(network, outcome, card, os.path.join(source, prepared.TRANSFORM), os.path.join(out, "model"))
+    return history
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prepared")
+    parser.add_argument("out")
+    for field in dataclasses.fields(Training):
+        parser.add_argument(
+            f"--{field.name}", type=field.type, default=field.default, help=field.metadata["help"]
+        )
+    options = vars(parser.parse_args())
+    train(options.pop("prepared"), options.pop("out"), Training(**options))
+
+
+if __name__ == "__main__":
+    main()

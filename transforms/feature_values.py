@@ -1,0 +1,53 @@
+"""A feature's column in the one form that the checks, the preprocessing and the scorer all read."""
+
+import functools
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from liftline.features import Feature, Kind
+from liftline.transforms import values
+
+AS_CATEGORY = ", or name the column in --categorical if it holds labels"
+
+
+def feature_values(batch: pa.RecordBatch, feature: Feature) -> pa.Array:
+    """Floats with NaN for missing, text with "" for missing, or lists of those, with [] for missing."""
+    convert, expected, fix = {
+        Kind.NUMBER: (_floats, "numbers", AS_CATEGORY),
+        Kind.TIME: (lambda array: _floats(values.to_days(array)), "dates such as 2026-12-31", AS_CATEGORY),
+        Kind.CATEGORY: (values.to_text, "one UTF-8 label a row", ""),
+        Kind.NUMBER_LIST: (functools.partial(_lists, convert=_floats), "lists of numbers", ""),
+        Kind.CATEGORY_LIST: (functools.partial(_lists, convert=values.to_text), "lists of labels", ""),
+        Kind.WEIGHTED_CATEGORIES: (_entries, "maps from a label to a number", ""),
+    }[feature.kind]
+    return values.converted(batch, feature.name, convert, expected, fix)
+
+
+def _floats(array: pa.Array) -> pa.Array:
+    """An infinity, as from a division by zero, is as unknown as a blank."""
+    numbers = values.to_number(array).to_numpy(zero_copy_only=False)
+    infinite = np.abs(numbers) > np.finfo(np.float32).max
+    return pa.array(np.where(infinite, np.nan, numbers) if infinite.any() else numbers)
+
+
+def _lists(array: pa.Array, convert: values.Convert) -> pa.LargeListArray:
+    if values.is_list(array.type):
+        lengths, items = pc.list_value_length(array).fill_null(0), array.flatten()
+    else:  # a tf.Example list that happens to be short, or a column of nulls
+        lengths, items = array.is_valid().cast(pa.int8()), array.drop_null()
+    offsets = np.cumulative_sum(lengths.to_numpy(), dtype=np.int64, include_initial=True)
+    return pa.LargeListArray.from_arrays(offsets, convert(items))
+
+
+def _entries(array: pa.Array) -> pa.LargeListArray:
+    kind = pa.map_(pa.string(), pa.float64()) if pa.types.is_null(array.type) else array.type
+    if not pa.types.is_map(kind):
+        raise pa.ArrowInvalid("not a map")
+    return _lists(
+        array.cast(pa.large_list(pa.struct([kind.key_field, kind.item_field]))),
+        lambda entries: pa.StructArray.from_arrays(
+            [values.to_text(entries.field(0)), _floats(entries.field(1))], ["key", "weight"]
+        ),
+    )

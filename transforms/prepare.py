@@ -1,0 +1,143 @@
+"""Split a trial, fit tf.Transform on its training rows, and write shuffled shards for the trainer."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+import tensorflow_transform as tft
+import tensorflow_transform.beam as tft_beam
+
+from liftline import prepared, storage
+from liftline.checks import Checks
+from liftline.errors import UsageError
+from liftline.features import Feature
+from liftline.stored import FORMAT_VERSION, to_json
+from liftline.stats.hashing import Salt, uniform
+from liftline.transforms.preprocessing import VOCABULARY, preprocess
+from liftline.transforms.sums import Summarise
+from liftline.transforms.tensors import adapter_config, input_columns
+from liftline.transforms.units import TRAIN_SHARE, Units
+from liftline.transforms.write import WriteShards
+from liftline.trial import Split, Trial
+
+ANALYSED_ROWS = 1_000_000  # scaling and vocabularies come from a hash sample of about this many
+SPLIT = "split"
+PASSED = [
+    pa.field(prepared.ARM, pa.large_list(pa.int8())),
+    pa.field(prepared.OUTCOME, pa.large_list(pa.float32())),
+    pa.field(SPLIT, pa.large_list(pa.int8())),
+]
+
+
+class PrepareTrial(beam.PTransform):
+    """Write the trainer's input to `folder`, and give its `Manifest`.
+
+    Like `EvaluateUplift`, it takes one PCollection of record batches, or a pair that read the rows twice.
+    """
+
+    def __init__(self, checks: Checks, folder: str) -> None:
+        super().__init__()
+        self._checks, self._folder = checks, folder
+
+    def expand(
+        self, batches: beam.PCollection | tuple[beam.PCollection, beam.PCollection]
+    ) -> beam.PCollection:
+        first, second = batches if isinstance(batches, tuple) else (batches, batches)
+        trial, features = self._checks.trial, self._checks.features
+        config = adapter_config(features, PASSED)
+        rate = ANALYSED_ROWS / (TRAIN_SHARE * self._checks.rows["used"])
+        sample = first | "TrainingSample" >> beam.FlatMap(_training_sample, trial, features, rate)
+        units = second | "Units" >> beam.Map(Units.of, trial)
+        inputs = units | "Inputs" >> beam.FlatMap(_fitted_rows, trial, features)
+        temporary = storage.join(self._folder, "_tft")
+        with tft_beam.Context(temporary, passthrough_keys={field.name for field in PASSED}):
+            graph = (sample, config) | tft_beam.AnalyzeDataset(
+                functools.partial(preprocess, features=features)
+            )
+            transformed, _ = ((inputs, config), graph) | tft_beam.TransformDataset(
+                exclude_outputs=[prepared.UNSEEN], output_record_batches=True
+            )
+        rows = transformed | "Pack" >> beam.MapTuple(lambda batch, _: _packed(batch))
+        written = [graph | tft_beam.WriteTransformFn(self._folder)]
+        for split in (Split.TRAIN, Split.VALIDATION):
+            name = split.name.lower()
+            chosen = rows | f"Only {name}" >> beam.Map(_only, split)
+            written.append(chosen | f"Write {name}" >> WriteShards(storage.join(self._folder, name)))
+        waits = [beam.pvalue.AsIter(each) for each in written]
+        return (
+            units
+            | Summarise(_row_counts, trial)
+            | "Manifest" >> beam.Map(_write_manifest, self._checks, self._folder, temporary, *waits)
+        )
+
+
+def _training_sample(
+    batch: pa.RecordBatch, trial: Trial, features: Sequence[Feature], rate: float
+) -> Iterator[pa.RecordBatch]:
+    units = Units.of(batch, trial)
+    split = units.split(trial)
+    yield from _inputs(
+        units, split, (split == Split.TRAIN) & (uniform(units.keys, Salt.SAMPLE) < rate), trial, features
+    )
+
+
+def _fitted_rows(units: Units, trial: Trial, features: Sequence[Feature]) -> Iterator[pa.RecordBatch]:
+    split = units.split(trial)
+    yield from _inputs(units, split, split != Split.TEST, trial, features)
+
+
+def _inputs(
+    units: Units, split: np.ndarray, chosen: np.ndarray, trial: Trial, features: Sequence[Feature]
+) -> Iterator[pa.RecordBatch]:
+    if len(rows := np.flatnonzero(chosen)):
+        passed = [
+            pa.LargeListArray.from_arrays(
+                np.arange(len(rows) + 1), pa.array(each[rows], field.type.value_type)
+            )
+            for each, field in zip((units.numbered(trial.labels), units.outcome, split), PASSED, strict=True)
+        ]
+        batch = units.batch.select([feature.name for feature in features]).take(rows)
+        schema = adapter_config(features, PASSED).arrow_schema
+        yield pa.record_batch([*input_columns(batch, features), *passed], schema=schema)
+
+
+def _packed(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """tf.Transform gives every column as lists. Only the bags need to stay so."""
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    for field in PASSED:
+        columns[field.name] = columns[field.name].flatten()
+    for name in columns.keys() & {prepared.DENSE, prepared.CODES}:
+        flat = columns[name].flatten()
+        columns[name] = pa.FixedSizeListArray.from_arrays(flat, len(flat) // len(batch))
+    return pa.record_batch(dict(sorted(columns.items())))
+
+
+def _only(batch: pa.RecordBatch, split: Split) -> pa.RecordBatch:
+    return batch.drop_columns(SPLIT).take(np.flatnonzero(batch[SPLIT].to_numpy() == split))
+
+
+def _row_counts(units: Units, trial: Trial) -> np.ndarray:
+    arms = len(trial.labels)
+    cell = units.split(trial).astype(int) * arms + units.numbered(trial.labels)
+    return np.bincount(cell, minlength=len(Split) * arms).reshape(len(Split), arms)
+
+
+def _write_manifest(
+    counts: np.ndarray, checks: Checks, folder: str, temporary: str, *_: object
+) -> prepared.Manifest:
+    if not counts[Split.TRAIN].any():
+        raise UsageError(f"None of the {counts.sum():,} rows fell to training. A trial needs far more rows.")
+    trial, tokens = checks.trial, 1
+    if any(feature.is_categorical for feature in checks.features):
+        tokens += tft.TFTransformOutput(folder).vocabulary_size_by_name(VOCABULARY)
+    card = prepared.ModelCard(
+        FORMAT_VERSION, checks.features, trial.labels, trial.outcome, checks.binary, trial.id
+    )
+    manifest = prepared.Manifest(
+        card, tokens, {split.name.lower(): counts[split].tolist() for split in Split}
+    )
+    storage.write(storage.join(folder, prepared.MANIFEST), to_json(manifest))
+    storage.remove(temporary)
+    return manifest

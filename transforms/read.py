@@ -1,0 +1,86 @@
+"""Read a table with Beam, sharing large files among workers."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+
+import apache_beam as beam
+import pyarrow as pa
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+from liftline import progress, storage
+from liftline.threads import prefetch
+from liftline.transforms.formats import format_of
+from liftline.transforms.table import Piece, Table, reading
+
+PIECE_BYTES = 128 << 20
+
+
+class ReadTable(beam.PTransform):
+    """Arrow record batches with `columns`, and each row's file and row number.
+
+    `data` is a file, folder or glob. A file larger than `piece_bytes` is shared among workers. By default
+    the in-process runner reads files whole, since cutting costs a pass and it has no second worker.
+    """
+
+    def __init__(self, data: str | Table, columns: Sequence[str], piece_bytes: int | None = None) -> None:
+        super().__init__()
+        self._table = data if isinstance(data, Table) else Table.at(str(data))
+        self._columns = tuple(dict.fromkeys(columns))
+        self._piece_bytes = piece_bytes
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
+        alone = isinstance(begin.pipeline.runner, FnApiRunner)
+        size = self._piece_bytes or (2**62 if alone else PIECE_BYTES)
+        return (
+            begin
+            | beam.Create(list(enumerate(self._table.files)), reshuffle=False)
+            | "SpreadFiles" >> _Spread()
+            | "Cut" >> beam.FlatMap(_cut, size)
+            | "SpreadSpans" >> _Spread()
+            | "Count" >> beam.Map(_counted)
+            | "GatherFile" >> beam.GroupByKey()
+            | "Number" >> beam.FlatMap(_numbered)
+            | "SpreadPieces" >> _Spread()
+            | "Read" >> beam.FlatMap(_read, self._columns)
+        )
+
+
+def read_twice(job: beam.Pipeline, table: Table, columns: Sequence[str]) -> tuple[beam.PCollection, ...]:
+    """For a transform with two passes: reading again is cheaper than having the runner keep the rows."""
+    return tuple(job | f"Read {label}" >> ReadTable(table, columns) for label in ("first", "again"))
+
+
+class _Spread(beam.PTransform):
+    """Hand keyed elements to different workers. Unlike Reshuffle, it keeps a local run's order repeatable."""
+
+    def expand(self, keyed: beam.PCollection) -> beam.PCollection:
+        return keyed | beam.GroupByKey() | beam.FlatMapTuple(lambda key, values: [(key, v) for v in values])
+
+
+def _cut(numbered: tuple[int, storage.File], size: int) -> Iterator[tuple[str, Piece]]:
+    number, file = numbered
+    with reading(file):
+        for span in format_of(file).cut(file, size):
+            yield f"{number}/{span.start}", Piece(file, number, span)
+
+
+def _counted(keyed: tuple[str, Piece]) -> tuple[int, Piece]:
+    """Count a piece's rows if a later piece needs them to number its own."""
+    piece = keyed[1]
+    if piece.span.rows is None and piece.span.stop is not None:
+        rows = sum(map(len, piece.batches([])))
+        piece = dataclasses.replace(piece, span=dataclasses.replace(piece.span, rows=rows))
+    return piece.file_number, piece
+
+
+def _numbered(file: tuple[int, Iterable[Piece]]) -> Iterator[tuple[str, Piece]]:
+    row = 0
+    for piece in sorted(file[1], key=lambda piece: piece.span.start):
+        yield f"{piece.file_number}/{piece.span.start}", dataclasses.replace(piece, first_row=row)
+        row += piece.span.rows or 0
+
+
+def _read(keyed: tuple[str, Piece], columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    for batch in prefetch(keyed[1].batches(columns)):
+        yield batch
+        progress.advance(len(batch))

@@ -1,0 +1,87 @@
+"""Batch inference with an exported uplift model."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+from apache_beam.ml.inference.base import ModelHandler, RunInference
+from tfx_bsl.tfxio.tensor_adapter import TensorAdapter
+
+from liftline import prepared, storage
+from liftline.features import model_inputs
+from liftline.transforms.model_card import read_card
+from liftline.transforms.tensors import adapter_config, input_columns
+
+
+@dataclasses.dataclass(frozen=True)
+class Scored:
+    """A batch as it came, and row for row its scores."""
+
+    batch: pa.RecordBatch
+    scores: pa.RecordBatch
+    unseen: dict[str, int]  # for each feature, the rows with a category that training did not see
+
+
+class ScoreUplift(beam.PTransform):
+    """From record batches of raw columns to `Scored`. Each worker loads the folder `model` once."""
+
+    def __init__(self, model: str) -> None:
+        super().__init__()
+        self._model = storage.absolute(str(model))
+
+    def expand(self, batches: beam.PCollection) -> beam.PCollection:
+        return batches | RunInference(_Handler(self._model))
+
+
+class Scorer:
+    """A loaded model: the plain function behind `ScoreUplift`."""
+
+    def __init__(self, model: str) -> None:
+        self.card = read_card(model)
+        with storage.local_copy(model) as copy:
+            self._model = tf.saved_model.load(copy)
+        self._adapter = TensorAdapter(adapter_config(self.card.features))
+        self._inputs = model_inputs(self.card.features)
+
+    def __call__(self, batch: pa.RecordBatch) -> Scored:
+        columns = pa.record_batch(
+            input_columns(batch, self.card.features), [each.key for each in self._inputs]
+        )
+        tensors = self._adapter.ToBatchTensors(columns)
+        outputs = self._model({each.name: tensors[each.key] for each in self._inputs})
+        uplifts = {column: outputs[column].numpy() for column in self.card.uplift_columns.values()}
+        by_arm = np.stack(list(uplifts.values()))
+        best = by_arm.argmax(axis=0).astype(np.int8) if len(by_arm) > 1 else np.zeros(len(batch), np.int8)
+        scores = {
+            **uplifts,
+            "uplift": by_arm.max(axis=0),
+            "best_arm": pa.DictionaryArray.from_arrays(best, list(self.card.uplift_columns)),
+            "baseline": outputs["baseline"].numpy(),
+        }
+        names = [feature.name for feature in self.card.features if feature.is_categorical]
+        unseen = np.count_nonzero(outputs[prepared.UNSEEN].numpy(), axis=0).tolist() if names else []
+        return Scored(batch, pa.record_batch(scores), dict(zip(names, unseen, strict=True)))
+
+
+class _Handler(ModelHandler[pa.RecordBatch, Scored, Scorer]):
+    def __init__(self, model: str) -> None:
+        super().__init__()
+        self._model = model
+
+    def load_model(self) -> Scorer:
+        return Scorer(self._model)
+
+    def run_inference(
+        self, batch: Sequence[pa.RecordBatch], model: Scorer, inference_args: dict[str, Any] | None = None
+    ) -> Iterable[Scored]:
+        return [model(element) for element in batch]
+
+    def batch_elements_kwargs(self) -> dict[str, int]:
+        return {"min_batch_size": 1, "max_batch_size": 1}  # an element is a batch already
+
+    def get_num_bytes(self, batch: Sequence[pa.RecordBatch]) -> int:
+        return sum(element.nbytes for element in batch)  # the default pickles them to find out

@@ -1,0 +1,117 @@
+"""Write record batches. Beam's file sink keeps a retried bundle from losing or doubling rows."""
+
+import itertools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, BinaryIO
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from apache_beam.io.filebasedsink import FileBasedSink
+from apache_beam.io.filesystem import CompressionTypes
+
+from liftline import storage
+from liftline.prepared import PILES
+
+SEGMENT_BYTES = 32 << 20
+
+
+class WriteParquet(beam.PTransform):
+    """Record batches to `folder/part-*.parquet`. Gives the files' paths."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        self._sink = _Sink(folder, ".parquet", _ParquetFile)
+
+    def expand(self, batches: beam.PCollection) -> beam.PCollection:
+        return batches | beam.io.Write(self._sink)
+
+
+class WriteShards(beam.PTransform):
+    """Record batches to shuffled shards, as `liftline.prepared` describes them. Gives the files' paths."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        self._sink = _Sink(folder, ".arrow", _Shard)
+
+    def expand(self, batches: beam.PCollection) -> beam.PCollection:
+        return batches | beam.io.Write(self._sink)
+
+
+class _BatchFile:
+    """Gathers batches into segments, and encodes each on a thread while the next is made."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+        self._writer: Any = None
+        self._batches: list[pa.RecordBatch] = []
+        self._bytes = 0
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] = self._thread.submit(lambda: None)
+
+    def new_writer(self, schema: pa.Schema) -> Any:
+        raise NotImplementedError
+
+    def write_segment(self, writer: Any, segment: pa.Table) -> None:
+        raise NotImplementedError
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        self._batches.append(batch)
+        self._bytes += batch.nbytes
+        if self._bytes >= SEGMENT_BYTES:
+            self._flush()
+
+    def close(self) -> None:
+        with self.file, self._thread:
+            if self._batches:
+                self._flush()
+            self._writing.result()
+            self._writer.close()
+
+    def _flush(self) -> None:
+        segment = pa.Table.from_batches(self._batches)
+        self._batches, self._bytes = [], 0
+        self._writing.result()
+        self._writer = self._writer or self.new_writer(segment.schema)
+        self._writing = self._thread.submit(self.write_segment, self._writer, segment)
+
+
+class _ParquetFile(_BatchFile):
+    def new_writer(self, schema: pa.Schema) -> pq.ParquetWriter:
+        labels = [field.name for field in schema if pa.types.is_dictionary(field.type)]
+        return pq.ParquetWriter(self.file, schema, use_dictionary=labels, store_schema=False)
+
+    def write_segment(self, writer: pq.ParquetWriter, segment: pa.Table) -> None:
+        writer.write_table(segment)
+
+
+class _Shard(_BatchFile):
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file)
+        self._random = np.random.default_rng(0)
+
+    def new_writer(self, schema: pa.Schema) -> pa.ipc.RecordBatchFileWriter:
+        return pa.ipc.new_file(self.file, schema)
+
+    def write_segment(self, writer: pa.ipc.RecordBatchFileWriter, segment: pa.Table) -> None:
+        rows = pa.concat_batches(segment.to_batches()).take(self._random.permutation(len(segment)))
+        cuts = (np.arange(PILES + 1) * len(rows) + self._random.integers(PILES)) // PILES
+        for start, stop in itertools.pairwise(cuts):
+            writer.write_batch(rows[start:stop])
+
+
+class _Sink(FileBasedSink):
+    def __init__(self, folder: str, suffix: str, opener: Callable[[BinaryIO], _BatchFile]) -> None:
+        prefix = storage.join(storage.absolute(folder), "part")
+        super().__init__(
+            prefix, None, suffix, compression_type=CompressionTypes.UNCOMPRESSED, skip_if_empty=True
+        )
+        self._opener = opener
+
+    def open(self, temp_path: str) -> _BatchFile:
+        return self._opener(super().open(temp_path))
+
+    def write_record(self, file_handle: _BatchFile, value: pa.RecordBatch) -> None:
+        file_handle.write(value)
