@@ -102,7 +102,7 @@ class RankingSums:
     def metrics(self, model: str = "") -> list[Metric]:
         """Every ranking metric by slice, then the figures that have no interval."""
         _, total, squares = self.weights
-        whole = {
+        whole: dict[str, float | np.ndarray] = {
             "coverage": ratio(np.count_nonzero(self.listed), len(self.listed)),
             "gini": gini(self.listed),
             "effective_sample_size": ratio(total**2, squares),

@@ -5,13 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from liftline.stats.clicks import Clicks
-from liftline.trainer.recs.linalg import balanced
+from liftline.trainer.recs.linalg import compact
 from liftline.trainer.recs.model import Factors, Model
-
-NEGLIGIBLE = 0.01  # of the strongest column's singular value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,16 +39,10 @@ class Blend(Model):
         users, items = [], []
         for fit, weight in zip(fits, self.weights, strict=True):
             centred = fit.items - fit.items.mean(axis=0)
-            variance = np.sum(
-                (fit.users.T @ fit.users / clicks.n_users) * (centred.T @ centred / clicks.n_items)
-            )
+            variance = np.sum((fit.users.T @ fit.users / clicks.n_users) * (centred.T @ centred / clicks.n_items))
             users.append(fit.users * np.float32(weight / np.sqrt(max(variance, 1e-12))))
             items.append(centred)
-        # The parts largely agree, so their joint columns can be rotated into fewer, which serve faster.
-        all_users, all_items = balanced(tf.concat(users, axis=1), tf.concat(items, axis=1))
-        strength = tf.reduce_sum(tf.square(all_items), axis=0).numpy()
-        kept = np.count_nonzero(strength >= NEGLIGIBLE * strength[0])
-        return Factors.of(all_users[:, :kept].numpy(), all_items[:, :kept].numpy(), clicks, tuple(fits))
+        return Factors.of(*compact(np.hstack(users), np.hstack(items)), clicks, tuple(fits))
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -15,9 +15,10 @@ from liftline.trainer.recs.model import resumed
 from liftline.trainer.recs.rel_mf import RelMF
 from liftline.trainer.recs.slopes import BIAS, EXPOSURE, FACTORS, PairLoss, sample_columns, slopes_of
 
-RATE, MOMENTUM = 0.15, 0.6
-SAMPLED_COLUMNS = 384
-WINDOW = 10  # Steps are noisy, so convergence is judged on means over this many.
+RATE, MOMENTUM = 0.1, 0.8
+SAMPLED_COLUMNS = 256
+PRIOR_ROWS = 100  # A learned variance leans toward its start as if that had this many rows behind it.
+WINDOW = 10  # Steps are noisy, so the fit is updated, and convergence judged, after this many.
 FIXED = 1e-8  # a prior variance that holds a parameter at its prior mean
 
 
@@ -28,18 +29,18 @@ class Side:
     mean: np.ndarray
     prior_mean: np.ndarray  # one row, or a row for each
     prior_variance: np.ndarray
+    start_variance: np.ndarray
     learned: np.ndarray  # the columns whose prior variance is fitted too
 
     @classmethod
-    def of(
-        cls, factors: np.ndarray, bias: float, spreads: tuple[float, float, float], exposure: np.ndarray
-    ) -> "Side":
+    def of(cls, factors: np.ndarray, bias: float, spreads: tuple[float, float, float], exposure: np.ndarray) -> "Side":
         """At a start, with prior standard deviations for the exposure, the bias and each factor."""
         mean = np.column_stack([exposure, np.full(len(factors), bias), factors]).astype(np.float32)
         prior_mean = np.zeros_like(mean)
         prior_mean[:, EXPOSURE], prior_mean[:, BIAS] = exposure, bias
         variance = np.maximum(np.repeat(np.square(spreads), [1, 1, factors.shape[1]]), FIXED)
-        return cls(mean, prior_mean, variance.astype(np.float32), np.zeros(len(variance), bool))
+        variance = variance.astype(np.float32)
+        return cls(mean, prior_mean, variance, variance, np.zeros(len(variance), bool))
 
     def resume(self, earlier: "Side") -> None:
         self.mean = resumed(self.mean, earlier.mean)
@@ -71,6 +72,7 @@ def descend(
     rng, slopes = np.random.default_rng(seed), slopes_of(loss)
     walks = _Walk(users, clicks), _Walk(items, clicks.transposed)
     windows: list[list[np.ndarray]] = []
+    fit = [users.mean, items.mean]
     for count in range(1, max(steps // WINDOW, 1) + 1):
         means = [np.zeros_like(walk.draw) for walk in walks]
         for _ in range(WINDOW):
@@ -79,13 +81,11 @@ def descend(
                 gradient, curvature = slopes(own.draw, fixed.draw, own.blocks, *sample)
                 own.step(gradient.numpy(), curvature.numpy(), prior_weight, rng if variational else None)
                 mean += own.side.mean / WINDOW
-        windows.append(means)
-        moved = [[mean[:, FACTORS] for mean in window] for window in windows[-2:]]
-        converged = count > 1 and relative_change(*moved) < tolerance
-        windows = windows[-((count + 1) // 2) :]
-        if converged:
+        windows = [*windows, means][-((count + 1) // 2) :]
+        earlier, fit = fit, [np.mean(side, axis=0) for side in zip(*windows, strict=True)]
+        if relative_change(*([side[:, FACTORS] for side in both] for both in (earlier, fit))) < tolerance:
             break
-    users.mean, items.mean = (np.mean(side, axis=0) for side in zip(*windows, strict=True))
+    users.mean, items.mean = fit
 
 
 class _Walk:
@@ -116,4 +116,5 @@ class _Walk:
         self.draw = side.mean + np.sqrt(variance) * rng.standard_normal(variance.shape, np.float32)
         if side.learned.any():
             spread = (np.square(side.mean - side.prior_mean) + variance).mean(axis=0)
+            spread += (side.start_variance - spread) * PRIOR_ROWS / (PRIOR_ROWS + len(variance))
             side.prior_variance = np.where(side.learned, spread, side.prior_variance)

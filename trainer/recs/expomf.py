@@ -35,9 +35,7 @@ class ExpoMF(Model):
         pairs = clicks.n_users * clicks.n_items
         if pairs <= MOST_PAIRS:
             return None
-        return (
-            f"it touches every user-item pair, and this log has {pairs:,}, past its limit of {MOST_PAIRS:,}"
-        )
+        return f"it touches every user-item pair, and this log has {pairs:,}, past its limit of {MOST_PAIRS:,}"
 
     def fit(
         self,
@@ -75,9 +73,7 @@ class ExpoMF(Model):
         )
 
 
-def seen_chance(
-    clicked: tf.Tensor, scores: tf.Tensor, exposure: tf.Tensor, precision: tf.Tensor
-) -> tf.Tensor:
+def seen_chance(clicked: tf.Tensor, scores: tf.Tensor, exposure: tf.Tensor, precision: tf.Tensor) -> tf.Tensor:
     """The posterior chance that each pair was seen, which is its weight in the loss."""
     log_odds = tf.math.log(exposure / (1 - exposure) * tf.sqrt(precision / (2 * math.pi)))
     return tf.maximum(clicked, tf.sigmoid(log_odds - precision / 2 * tf.square(scores)))

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from liftline.stats.clicks import Clicks
 from liftline.trainer.recs.descent import Side, descend, spectral_start
+from liftline.trainer.recs.linalg import compact
 from liftline.trainer.recs.model import Debiased, Factors
 from liftline.trainer.recs.slopes import BIAS, EXPOSURE, FACTORS, PairLoss
 
@@ -26,11 +27,11 @@ class ExposureMF(Debiased):
     clip: float = 0.0
     factors: int = 32
     level: float = -2.5  # the log odds that a typical user likes a typical item
-    taste: float = 1.5  # the prior spread of the personal part of those log odds
+    taste: float = 2.0  # the prior spread of the personal part of those log odds
     prune: bool = True  # learn each factor's spread instead, so that those without support fade
     regularization: float = 0.95  # the weight of the prior; 1 is Bayes' rule
-    steps: int = 90
-    tolerance: float = 0.1
+    steps: int = 70
+    tolerance: float = 0.05
 
     def fit(
         self,
@@ -52,19 +53,18 @@ class ExposureMF(Debiased):
             items,
             prior_weight=self.regularization,
             variational=True,
-            steps=self.steps if start is None else self.steps * 2 // 3,
+            steps=self.steps if start is None else self.steps * 3 // 5,
             tolerance=self.tolerance,
             seed=seed,
         )
         log_exposure = -np.logaddexp(0, -items.mean[:, EXPOSURE])
         theta = np.maximum(np.exp(self.eta * (log_exposure - log_exposure.max())), self.clip)
         appeal = items.mean[:, BIAS] + log_exposure - (np.log(theta) if given is None else given)
-        return Factors.of(
+        factors = compact(
             np.c_[users.mean[:, FACTORS], np.ones(clicks.n_users, np.float32)],
             np.c_[items.mean[:, FACTORS], appeal - appeal.mean()],
-            clicks,
-            (users, items),
         )
+        return Factors.of(*factors, clicks, (users, items))
 
     def _sides(self, clicks: Clicks, log_propensities: np.ndarray | None, seed: int) -> tuple[Side, Side]:
         user_factors, item_factors = spectral_start(clicks, self.factors, seed)

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 PROBED_USERS = 4096
+NEGLIGIBLE = 0.01  # of the largest singular value
 
 
 def ridge_gram(factors: tf.Tensor, ridge: tf.Tensor) -> tf.Tensor:
@@ -42,6 +43,14 @@ def balanced(users: tf.Tensor, items: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         users @ (item_root @ right.T * scale).astype(np.float32),
         items @ (user_root @ left * scale).astype(np.float32),
     )
+
+
+def compact(users: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Nearly the same scores from fewer columns, which serve faster."""
+    users, items = (side.numpy() for side in balanced(tf.constant(users), tf.constant(items)))
+    strength = np.einsum("nd,nd->d", items, items)
+    kept = np.count_nonzero(strength >= NEGLIGIBLE * strength[0])
+    return np.ascontiguousarray(users[:, :kept]), np.ascontiguousarray(items[:, :kept])
 
 
 def _root(gram: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ class RelMF(Debiased):
 
     name = "rel-mf"
     factors: int = 64
-    regularization: float = 1.0  # in units of `als.noise_level`
+    regularization: float = 0.95  # in units of `als.noise_level`
     sweeps: int = 15
     tolerance: float = 0.05
 

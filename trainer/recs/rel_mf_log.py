@@ -27,7 +27,7 @@ class RelMFLog(Debiased):
     factors: int = 32
     regularization: float = 0.9  # in units of `als.noise_level`
     steps: int = 80
-    tolerance: float = 0.1
+    tolerance: float = 0.05
 
     def fit(
         self,

@@ -31,11 +31,11 @@ SMALL, MEDIUM, ANY = 500_000, 3_000_000, math.inf
 CANDIDATES: tuple[tuple[Model, float], ...] = (
     (Popularity(), ANY),
     (WMF(), ANY),
-    (WMF(confidence=3, regularization=0.8), MEDIUM),
+    (WMF(confidence=3, regularization=0.85), MEDIUM),
     (WMF(confidence=20, regularization=0.4), MEDIUM),
     (RelMF(), ANY),
     (RelMF(regularization=0.8), MEDIUM),
-    (RelMF(regularization=1.15), MEDIUM),
+    (RelMF(regularization=1.1), MEDIUM),
     (RelMF(eta=0.25, clip=0), MEDIUM),
     (RelMFLog(), SMALL),
     (ExpoMF(), ANY),
@@ -45,7 +45,9 @@ CANDIDATES: tuple[tuple[Model, float], ...] = (
     (ExposureMF(level=-2, regularization=1), SMALL),
 )
 PARTNER_WEIGHTS = (0.25, 0.5)
-SURE = 1.5  # standard errors by which a candidate must beat the favourite
+# The standard errors by which a candidate must beat the favourite. A blend is mostly the favourite already;
+# the others are many, and a wrong pick among them costs far more.
+SURE_OF_BLEND, SURE_OF_OTHER = 1.5, 3.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,9 +87,7 @@ def choose(
     """Fit on `train` and judge on `validation`. A setting that is given holds for each model that has it."""
     if model != "auto" and model not in MODELS:
         names = ["auto", *MODELS]
-        raise UsageError(
-            f"There is no model {model!r}.{suggestion(model, names)} Use one of {listed(names)}."
-        )
+        raise UsageError(f"There is no model {model!r}.{suggestion(model, names)} Use one of {listed(names)}.")
     if factors is not None and factors < 1:
         raise UsageError(f"factors is {factors}, but a model needs at least 1. Leave it out for the default.")
     if not len(train):
@@ -112,13 +112,9 @@ def choose(
         else:
             enter(candidate)
     tried = {candidate.name for candidate in fitting}
-    notes |= {
-        name: f"{name} was skipped to save time on a log this large." for name in MODELS if name not in tried
-    }
+    notes |= {name: f"{name} was skipped to save time on a log this large." for name in MODELS if name not in tried}
     winner = contest.winner(_enter_blends(contest))
-    best = {trial.model.name: contest.best(trial.model.name) for trial in contest.trials} | {
-        winner.name: winner
-    }
+    best = {trial.model.name: contest.best(trial.model.name) for trial in contest.trials} | {winner.name: winner}
     fits = {name: contest.fits[candidate] for name, candidate in best.items()}
     return Choice(winner, fits, contest.trials, list(notes.values()), seed)
 
@@ -158,7 +154,8 @@ class _Contest:
 
         def sure_gain(model: Model) -> float:
             gain = Estimate.of(self._figures[model] - self._figures[favourite])
-            return float(np.nan_to_num(gain.value - SURE * gain.error))
+            sure = SURE_OF_BLEND if isinstance(model, Blend) else SURE_OF_OTHER
+            return float(np.nan_to_num(gain.value - sure * gain.error))
 
         return max([favourite, *self.fits], key=sure_gain)
 

@@ -38,9 +38,7 @@ class PairLoss(NamedTuple):
 def sample_columns(degrees: np.ndarray, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """About `size` distinct columns, the busier ones more often, and the inverse of each one's chance."""
     importance = degrees + degrees.mean() / 2 + 1e-9
-    chance = (
-        np.minimum(size * importance / importance.sum(), 1) if size < len(degrees) else np.ones(len(degrees))
-    )
+    chance = np.minimum(size * importance / importance.sum(), 1) if size < len(degrees) else np.ones(len(degrees))
     order = rng.permutation(len(degrees))
     chosen = order[np.diff(np.floor(np.cumsum(chance[order]) + rng.random()), prepend=0) > 0]
     return chosen.astype(np.int32), (1 / chance[chosen]).astype(np.float32)
@@ -70,9 +68,7 @@ def slopes_of(loss: PairLoss) -> Callable[..., list[tf.Tensor]]:
                 tf.matmul(row, sampled, transpose_b=True), exposure + sampled_exposures
             )
             clicked, real = tf.gather(scoring, columns), tf.cast(columns < tf.shape(fixed)[0], tf.float32)
-            off_score, off_exposure = loss.click(
-                scores_of(clicked, row), exposure + tf.gather(exposures, columns)
-            )
+            off_score, off_exposure = loss.click(scores_of(clicked, row), exposure + tf.gather(exposures, columns))
             return tf.concat(
                 [
                     by_exposure @ weights - tf.reduce_sum(real * off_exposure, axis=1, keepdims=True),

@@ -19,10 +19,10 @@ class WMF(Model):
 
     name = "wmf"
     factors: int = 64
-    confidence: float = 8.0  # the weight of a click, where any other pair has 1
-    regularization: float = 0.5  # in units of `confidence * als.noise_level`
+    confidence: float = 6.0  # the weight of a click, where any other pair has 1
+    regularization: float = 0.6  # in units of `confidence * als.noise_level`
     sweeps: int = 15
-    tolerance: float = 0.05
+    tolerance: float = 0.15
 
     def ridge(self, clicks: Clicks) -> float:
         return self.regularization * self.confidence * als.noise_level(clicks)
@@ -49,9 +49,7 @@ class WMF(Model):
 
 
 @tf.function(input_signature=[MATRIX, MATRIX, BLOCKS, SCALAR, SCALAR], autograph=False)
-def _solve(
-    own: tf.Tensor, fixed: tf.Tensor, blocks: Blocks, confidence: tf.Tensor, ridge: tf.Tensor
-) -> tf.Tensor:
+def _solve(own: tf.Tensor, fixed: tf.Tensor, blocks: Blocks, confidence: tf.Tensor, ridge: tf.Tensor) -> tf.Tensor:
     # Whitened by the Gram matrix, each row's system is the identity plus its few clicks: two steps suffice.
     root = tf.linalg.cholesky(linalg.ridge_gram(fixed, ridge))
     inverse = tf.cast(tf.linalg.inv(root), tf.float32)

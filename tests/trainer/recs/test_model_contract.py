@@ -55,9 +55,7 @@ def test_tastes_are_found(model):
 def test_a_warm_start_takes_new_users_and_items_and_leaves_the_start_alone(model):
     start = model.fit(two_tastes())
     before = start.users.copy(), start.items.copy()
-    grown = two_tastes(USERS + 1, ITEMS + 2) | Clicks.from_pairs(
-        [USERS] * 14, range(1, 29, 2), USERS + 1, ITEMS
-    )
+    grown = two_tastes(USERS + 1, ITEMS + 2) | Clicks.from_pairs([USERS] * 14, range(1, 29, 2), USERS + 1, ITEMS)
     fit = model.fit(grown, start=start)
     assert share_to_taste(fit, grown) > 0.95
     assert (fit.items @ fit.users[USERS]).argmax() % 2 == 1

@@ -39,9 +39,7 @@ def test_auto_beats_the_baselines_on_true_relevance():
     assert reported == choice.trials
     assert set(choice.fits) == {*MODELS, "blend"}
     assert choice.notes == []
-    chosen, wmf, popularity = map(
-        true_precision, (choice.factors, choice.fits["wmf"], choice.fits["popularity"])
-    )
+    chosen, wmf, popularity = map(true_precision, (choice.factors, choice.fits["wmf"], choice.fits["popularity"]))
     assert chosen > 1.1 * wmf > 1.5 * popularity
     assert true_precision(refit(choice, TRAIN | VALIDATION)) > chosen
 
@@ -62,9 +60,7 @@ def test_a_clearly_better_candidate_replaces_the_favourite(monkeypatch):
 def test_too_few_validation_clicks_keep_the_favourite(monkeypatch, held_out):
     only(monkeypatch, Popularity(), WMF(), ExposureMF(steps=10))
     train, validation = TINY
-    assert choose(train, validation.where(np.arange(len(validation)) < held_out)).model == ExposureMF(
-        steps=10
-    )
+    assert choose(train, validation.where(np.arange(len(validation)) < held_out)).model == ExposureMF(steps=10)
 
 
 def test_a_large_log_gets_fewer_candidates_and_says_what_was_skipped(monkeypatch):

@@ -60,9 +60,7 @@ def unbiased_log_loss(clicked, score, log_theta):
     return -target * tf.math.log_sigmoid(logit(score)) - (1 - target) * tf.math.log_sigmoid(-logit(score))
 
 
-@pytest.mark.parametrize(
-    ("loss", "formula"), [(LIKELIHOOD, likelihood), (UNBIASED_LOG_LOSS, unbiased_log_loss)]
-)
+@pytest.mark.parametrize(("loss", "formula"), [(LIKELIHOOD, likelihood), (UNBIASED_LOG_LOSS, unbiased_log_loss)])
 def test_slopes_equal_autodiff_over_all_pairs(clicks, loss, formula):
     rng = np.random.default_rng(1)
     users, items = (tf.constant(rng.normal(0, 0.7, (n, 5)), tf.float32) for n in (70, 40))
@@ -70,9 +68,7 @@ def test_slopes_equal_autodiff_over_all_pairs(clicks, loss, formula):
         tape.watch(users)
         score = users[:, 2:] @ tf.transpose(items[:, 2:]) + users[:, 1:2] + items[:, 1]
         total = tf.reduce_sum(formula(clicks.dense(), score, users[:, :1] + items[:, 0]))
-    found, _ = slopes_of(loss)(
-        users, items, blocks.Blocks.of(clicks), *sample_columns(clicks.clickers, 40, rng)
-    )
+    found, _ = slopes_of(loss)(users, items, blocks.Blocks.of(clicks), *sample_columns(clicks.clickers, 40, rng))
     np.testing.assert_allclose(found, tape.gradient(total, users), rtol=5e-3, atol=1e-2)
 
 
@@ -98,7 +94,7 @@ def test_expomf_names_its_limit():
 
 
 def test_a_blend_is_the_weighted_sum_of_standardised_scores(clicks, monkeypatch):
-    monkeypatch.setattr(blend, "NEGLIGIBLE", 0)
+    monkeypatch.setattr(linalg, "NEGLIGIBLE", 0)
     parts, weights = (WMF(factors=3), Popularity()), (0.7, 0.3)
     fit = blend.Blend(parts, weights).fit(clicks)
     scores = [part.users @ (part.items - part.items.mean(axis=0)).T for part in fit.state]

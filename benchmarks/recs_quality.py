@@ -1,0 +1,84 @@
+"""The default recommender against implicit's tuned ALS, on simulated logs with known relevance.
+
+Both tune on the same validation clicks and refit on all clicks. The peer is tuned by two metrics, and on each
+log is credited with whichever of the two lists has the higher true NDCG.
+"""
+
+import argparse
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from liftline.simulate.clicks import SCENARIOS, SimulatedClicks
+from liftline.simulate.clicks import clicks as simulate
+from liftline.stats.clicks import Clicks, propensities
+from liftline.stats.ranking import tail_items
+from liftline.stats.topk import Catalogue
+from liftline.trainer.recs import validation
+from liftline.trainer.recs.search import choose, refit
+
+K = 10
+DISCOUNTS = 1 / np.log2(np.arange(K) + 2)
+PEER = Path(__file__).parent / "peers" / "als_tuned.py"
+
+
+def quality(log: SimulatedClicks, clicks: Clicks, users: np.ndarray, items: np.ndarray) -> tuple[float, float]:
+    """NDCG with true relevance as the gain, and recall of relevant tail items, over unclicked pairs."""
+    lists, _ = Catalogue(items).top(users, K, clicks)
+    relevance = log.truth.relevance(np.arange(log.n_users)) * (1 - clicks.dense())
+    ndcg = np.take_along_axis(relevance, lists, 1) @ DISCOUNTS / (-np.sort(-relevance)[:, :K] @ DISCOUNTS)
+    in_tail = relevance * tail_items(clicks.clickers)
+    return float(ndcg.mean()), float((np.take_along_axis(in_tail, lists, 1).sum(1) / in_tail.sum(1)).mean())
+
+
+def peer_fits(python: str, clicks: Clicks, held_out: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "clicks.npz"), Path(folder, "factors.npz")
+        np.savez(
+            source,
+            users=clicks.users,
+            items=clicks.items,
+            shape=(clicks.n_users, clicks.n_items),
+            held_out=held_out,
+            weights=1 / propensities(clicks.where(~held_out).clickers, validation.ETA, validation.CLIP),
+            k=validation.K,
+        )
+        subprocess.run([python, PEER, source, target], check=True)
+        with np.load(target) as fits:
+            return [(fits[f"{metric}_users"], fits[f"{metric}_items"]) for metric in ("plain", "weighted")]
+
+
+def compare(scenario: str, seed: int, python: str) -> tuple[tuple[float, float], tuple[float, float]]:
+    log = simulate(scenario=scenario, seed=seed)
+    clicks = Clicks.from_pairs(log.table["user"], log.table["item"], log.n_users, log.n_items)
+    held_out = np.random.default_rng([seed, 1]).random(len(clicks)) < 0.1
+    ours = refit(choose(clicks.where(~held_out), clicks.where(held_out)), clicks)
+    peer = max(quality(log, clicks, *fit) for fit in peer_fits(python, clicks, held_out))
+    return quality(log, clicks, ours.users, ours.items), peer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", default=".venv-peers/bin/python", help="a Python that has implicit")
+    parser.add_argument("--scenarios", nargs="+", default=list(SCENARIOS), choices=SCENARIOS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
+    options = parser.parse_args()
+    print("| scenario | NDCG@10 | peer | gain | worst seed | tail recall@10 | peer | ratio |\n" + "|---" * 8 + "|")
+    gains = []
+    for scenario in options.scenarios:
+        results = np.array([compare(scenario, seed, options.peers) for seed in options.seeds])
+        (ndcg, tail), (peer_ndcg, peer_tail) = results.mean(axis=0)
+        gains.append(ndcg / peer_ndcg - 1)
+        worst = (results[:, 0, 0] / results[:, 1, 0]).min() - 1
+        print(
+            f"| {scenario} | {ndcg:.3f} | {peer_ndcg:.3f} | {gains[-1]:+.1%} | {worst:+.1%} "
+            f"| {tail:.4f} | {peer_tail:.4f} | {tail / peer_tail:.1f}x |",
+            flush=True,
+        )
+    print(f"\nMean gain in NDCG@10: {np.mean(gains):+.1%}")
+
+
+if __name__ == "__main__":
+    main()
