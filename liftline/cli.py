@@ -51,9 +51,7 @@ def _command(command: Command[Any]) -> click.Command:
         click.echo(command(**given, beam_args=click.get_current_context().obj or None))
 
     parameters = [_parameter(field) for field in command.fields if field.name != BEAM_ARGS]
-    parameters.append(
-        click.Option(["--config"], metavar="FILE", help="A TOML file with any of these options.")
-    )
+    parameters.append(click.Option(["--config"], metavar="FILE", help="A TOML file with any of these options."))
     positional = [field.metadata for field in command.fields if field.metadata["positional"]]
     described = "".join(f"\n\n{each['metavar']}: {each['help']}" for each in positional)
     summary, _, example = (inspect.getdoc(command) or "").partition("\n\nExample:\n")
@@ -71,12 +69,8 @@ def _parameter(field: dataclasses.Field[Any]) -> click.Parameter:
     about = field.metadata
     if about["positional"]:
         return click.Argument([field.name], required=False, metavar=about["metavar"])
-    note = (
-        " [required]" if options.required(field) else f" [default: {field.default}]" if field.default else ""
-    )
-    choices = (
-        "|".join(typing.get_args(field.type)) if typing.get_origin(field.type) is typing.Literal else None
-    )
+    note = " [required]" if options.required(field) else f" [default: {field.default}]" if field.default else ""
+    choices = "|".join(typing.get_args(field.type)) if typing.get_origin(field.type) is typing.Literal else None
     return click.Option(
         [options.spelled(field)],
         is_flag=field.type is bool or None,

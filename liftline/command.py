@@ -5,7 +5,6 @@ import functools
 import inspect
 import os
 import sys
-import typing
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -44,11 +43,9 @@ class Command(Generic[R]):
 
         if len(arguments) > len(self._positional):
             raise TypeError(f"{self.name}() takes only {self._positional} by position.")
-        settings = options.build(
-            self.settings, dict(zip(self._positional, arguments, strict=False)) | given, config
-        )
-        with contextlib.nullcontext(sys.stderr) if settings.verbose else quiet_libraries() as screen:
-            with progress.shown_on(
-                None if settings.quiet else Console(file=typing.cast(typing.TextIO, screen))
-            ):
-                return self._function(settings)
+        settings = options.build(self.settings, dict(zip(self._positional, arguments, strict=False)) | given, config)
+        with (
+            contextlib.nullcontext(sys.stderr) if settings.verbose else quiet_libraries() as screen,
+            progress.shown_on(None if settings.quiet else Console(file=screen)),
+        ):
+            return self._function(settings)

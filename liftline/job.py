@@ -36,9 +36,7 @@ class Job:
     def __init__(self, command: str, out: str, settings: Execution) -> None:
         self.out = storage.absolute(out)
         if storage.is_pattern(self.out):
-            raise UsageError(
-                f"The path {self.out} has one of * ? [ in it, which Beam reads as a glob. Use another."
-            )
+            raise UsageError(f"The path {self.out} has one of * ? [ in it, which Beam reads as a glob. Use another.")
         self._draft = storage.join(self.out, UNFINISHED + uuid.uuid4().hex[:8])
         self._overwrite = settings.overwrite
         self.engine = Engine(self.scratch("beam"), settings.runner, settings.beam_args)
@@ -71,25 +69,21 @@ class Job:
         self._replaced = [*(OUTPUTS if earlier else writes), RECORD]
         there = [name for name in self._replaced if storage.exists(storage.join(self.out, name))]
         if there and not (self._overwrite or continues):
-            raise UsageError(
-                f"{self.out} already has {listed(there)}. Choose another --out, or pass --overwrite."
-            )
+            raise UsageError(f"{self.out} already has {listed(there)}. Choose another --out, or pass --overwrite.")
 
     def table(self, data: Any, name: str = "data", keep: bool = False) -> Table:
         """The user's files. A table in memory is written out first, and stays in the folder if `keep`."""
         if not isinstance(data, str):
             path = storage.join(self.path("input") if keep else self.scratch("input"), f"{name}.parquet")
-            with storage.create(path) as file:
-                pq.write_table(_arrow(data), file)
+            with storage.create(path) as written:
+                pq.write_table(_arrow(data), written)
             table = Table((dataclasses.replace(Table.at(path).files[0], name=f"<{name}>"),))
         else:
             table = Table.at(data)
         for file in table.files:
             for output in set(self._replaced) - set(self.kept):
                 if f"{file.path}/".startswith(storage.join(self.out, output) + "/"):
-                    raise UsageError(
-                        f"The results would replace the input {file.name}. Choose another --out."
-                    )
+                    raise UsageError(f"The results would replace the input {file.name}. Choose another --out.")
         self.record.inputs += table.files
         return table
 
@@ -101,8 +95,7 @@ class Job:
             if storage.exists(self.path(name)):
                 storage.move(self.path(name), storage.join(self.out, name))
         self.record.inputs = [
-            dataclasses.replace(file, path=file.path.removeprefix(self._draft + "/"))
-            for file in self.record.inputs
+            dataclasses.replace(file, path=file.path.removeprefix(self._draft + "/")) for file in self.record.inputs
         ]
         self.write(RECORD, to_json(self.record))
         storage.move(self.path(RECORD), storage.join(self.out, RECORD))
@@ -138,6 +131,4 @@ def _arrow(data: Any) -> pa.Table:
     try:
         return pa.table(data)
     except (pa.ArrowException, TypeError, ValueError) as error:
-        raise UsageError(
-            f"DATA must be a path, or a table whose columns each have one type: {error}"
-        ) from error
+        raise UsageError(f"DATA must be a path, or a table whose columns each have one type: {error}") from error

@@ -18,12 +18,8 @@ S = TypeVar("S")
 _KNOWN: set[str] = set()
 
 
-def option(
-    help: str, metavar: str = "", default: Any = dataclasses.MISSING, *, positional: bool = False
-) -> Any:
-    return dataclasses.field(
-        default=default, metadata={"help": help, "metavar": metavar, "positional": positional}
-    )
+def option(help: str, metavar: str = "", default: Any = dataclasses.MISSING, *, positional: bool = False) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help, "metavar": metavar, "positional": positional})
 
 
 @typing.dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(option,))
@@ -35,9 +31,7 @@ def settings(cls: type[S]) -> type[S]:
 
 def fields(cls: Any) -> list[dataclasses.Field[Any]]:
     """Positional options first, then the required ones."""
-    return sorted(
-        dataclasses.fields(cls), key=lambda field: (not field.metadata["positional"], not required(field))
-    )
+    return sorted(dataclasses.fields(cls), key=lambda field: (not field.metadata["positional"], not required(field)))
 
 
 def required(field: dataclasses.Field[Any]) -> bool:
@@ -85,6 +79,6 @@ def _converted(field: dataclasses.Field[Any], value: Any) -> Any:
     if required(field) and isinstance(value, tuple | str) and not value:
         raise UsageError(f"{spelled(field)} is empty.")
     try:
-        return pydantic.TypeAdapter(field.type).validate_python(value)
+        return pydantic.TypeAdapter(typing.cast(Any, field.type)).validate_python(value)
     except pydantic.ValidationError as error:
         raise UsageError(f"{spelled(field)} cannot be {value!r}. {error.errors()[0]['msg']}.") from error

@@ -41,9 +41,7 @@ class Result:
 
     def __str__(self) -> str:
         report = storage.join(self.folder, "report.html")
-        return f"{self.verdict}\n\n" + (
-            f"Report: {report}" if storage.exists(report) else f"Results: {self.folder}"
-        )
+        return f"{self.verdict}\n\n" + (f"Report: {report}" if storage.exists(report) else f"Results: {self.folder}")
 
     __repr__ = __str__
 

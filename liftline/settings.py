@@ -7,9 +7,7 @@ from liftline.options import Names, option, settings
 @settings
 class Execution:
     overwrite: bool = option("Replace earlier results, once the new ones are complete.", default=False)
-    runner: str = option(
-        "Where Beam runs: direct, flink, dataflow or a Beam runner's name.", "NAME", "direct"
-    )
+    runner: str = option("Where Beam runs: direct, flink, dataflow or a Beam runner's name.", "NAME", "direct")
     beam_args: Names = option("Options for Beam. On the command line they follow `--`.", default=())
     quiet: bool = option("Show no progress.", default=False)
     verbose: bool = option("Show TensorFlow's and Beam's logs.", default=False)
@@ -22,9 +20,7 @@ class Output(Execution):
 
 @settings
 class Training:
-    epochs: int = option(
-        "The most passes over the training rows; validation usually stops it sooner.", "N", 100
-    )
+    epochs: int = option("The most passes over the training rows; validation usually stops it sooner.", "N", 100)
     seed: int = option("Seeds the training. The split does not depend on it.", "N", 0)
 
     def __post_init__(self) -> None:

@@ -41,9 +41,7 @@ def to_csv(frame: pd.DataFrame) -> str:
 
 
 def from_csv(content: bytes) -> pd.DataFrame:
-    return pd.read_csv(
-        io.BytesIO(content), converters=dict.fromkeys(LABELS, lambda cell: cell.removeprefix("'"))
-    )
+    return pd.read_csv(io.BytesIO(content), converters=dict.fromkeys(LABELS, lambda cell: cell.removeprefix("'")))
 
 
 def _as_text(label: str) -> str:

@@ -55,11 +55,7 @@ def run(
         scored = job | ReadTable(table, columns) | ScoreUplift(model)
         _ = scored | beam.Map(_output, copied, by_position) | "WriteScores" >> WriteParquet(folder)
         if held_out:
-            _ = (
-                scored
-                | beam.Map(_test_rows, held_out.trial)
-                | "WriteTestRows" >> WriteParquet(held_out.folder)
-            )
+            _ = scored | beam.Map(_test_rows, held_out.trial) | "WriteTestRows" >> WriteParquet(held_out.folder)
         return scored | Summarise(_counts)
 
     return engine.run(build)
@@ -72,17 +68,13 @@ def _counts(scored: Scored) -> Counts:
 def _output(scored: Scored, copied: Mapping[str, pa.DataType], by_position: bool) -> pa.RecordBatch:
     columns = {name: scored.batch[source] for name, source in POSITION.items() if by_position}
     columns |= {name: values.unchanged(scored.batch, name, kind) for name, kind in copied.items()}
-    return pa.record_batch(
-        columns | dict(zip(scored.scores.schema.names, scored.scores.columns, strict=True))
-    )
+    return pa.record_batch(columns | dict(zip(scored.scores.schema.names, scored.scores.columns, strict=True)))
 
 
 def _test_rows(scored: Scored, trial: Trial) -> pa.RecordBatch:
     units = Units.of(scored.batch, trial)
     test = np.flatnonzero(units.split(trial) == Split.TEST)
-    arm = pa.DictionaryArray.from_arrays(
-        units.numbered(trial.labels)[test].astype(np.int8), list(trial.labels)
-    )
+    arm = pa.DictionaryArray.from_arrays(units.numbered(trial.labels)[test].astype(np.int8), list(trial.labels))
     scores = scored.scores.take(units.rows[test])
     uplifts = {name: scores[name] for name in scores.schema.names if name.startswith("uplift_")}
     return pa.record_batch({"unit": units.keys[test], "arm": arm, "outcome": units.outcome[test], **uplifts})

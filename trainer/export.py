@@ -1,6 +1,8 @@
 """Save a trained network, behind its preprocessing, as one SavedModel that takes raw columns."""
 
 import os
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -38,6 +40,26 @@ def export(
 
     model.__call__ = tf.function(predict, input_signature=[specs], autograph=False)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(model, folder, signatures=model.__call__, options=options)
+    tf.saved_model.save(model, folder, signatures=_signature(model, specs), options=options)
     with tf.io.gfile.GFile(os.path.join(folder, prepared.MODEL_CARD), "w") as file:
         file.write(to_json(card))
+
+
+def _signature(model: tf.Module, specs: Mapping[str, tf.TypeSpec]) -> Any:
+    """For TensorFlow Serving, which takes only dense tensors with plain names."""
+    flat: dict[str, tf.TensorSpec] = {}
+    parts = {}
+    for column, spec in specs.items():
+        name = re.sub(r"^(?![a-z])", "x", re.sub(r"[^a-z0-9_]", "_", column.lower()))
+        while name in flat or f"{name}_lengths" in flat:
+            name += "_"
+        dtypes = {name: spec.dtype} | ({f"{name}_lengths": tf.int64} if isinstance(spec, tf.RaggedTensorSpec) else {})
+        flat |= {part: tf.TensorSpec([None], dtype, part) for part, dtype in dtypes.items()}
+        parts[column] = list(dtypes)
+
+    def serve(tensors: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        given = {column: [tensors[part] for part in names] for column, names in parts.items()}
+        join = tf.RaggedTensor.from_row_lengths
+        return model.__call__({column: join(*each) if len(each) > 1 else each[0] for column, each in given.items()})
+
+    return tf.function(serve, input_signature=[flat], autograph=False)

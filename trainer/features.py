@@ -38,9 +38,7 @@ class ConcatFeatures(keras.layers.Layer):
         rows = tf.shape(feature)
         flat = tf.reshape(tf.cast(feature, self.compute_dtype), [rows[0], tf.reduce_prod(rows[1:])])
         if name in self.widths:
-            tf.debugging.assert_less_equal(
-                tf.shape(flat)[1], width, f"A row of {name!r} is wider than {width}."
-            )
+            tf.debugging.assert_less_equal(tf.shape(flat)[1], width, f"A row of {name!r} is wider than {width}.")
             flat = tf.pad(flat, [[0, 0], [0, width - tf.shape(flat)[1]]])
         return tf.ensure_shape(flat, [None, width])
 

@@ -64,9 +64,7 @@ def _tensor(column: pa.Array) -> Any:
         return tf.constant(column.flatten().to_numpy().reshape(-1, column.type.list_size))
     if pa.types.is_large_list(column.type):
         splits = column.offsets.to_numpy()
-        return tf.RaggedTensor.from_row_splits(
-            column.flatten().to_numpy(), splits - splits[0], validate=False
-        )
+        return tf.RaggedTensor.from_row_splits(column.flatten().to_numpy(), splits - splits[0], validate=False)
     return tf.constant(column.to_numpy())
 
 

@@ -21,9 +21,7 @@ def inverse_link(link: str, logits: tf.Tensor) -> tf.Tensor:
 class Towers(keras.layers.Layer):
     """A shared backbone, then a tower for each arm. Gives a list with each tower's output."""
 
-    def __init__(
-        self, backbone: keras.layers.Layer, towers: Sequence[keras.layers.Layer], **options: Any
-    ) -> None:
+    def __init__(self, backbone: keras.layers.Layer, towers: Sequence[keras.layers.Layer], **options: Any) -> None:
         super().__init__(**options)
         self.backbone, self.towers = backbone, list(towers)
 
@@ -53,9 +51,7 @@ class LogitHeads(keras.layers.Layer):
         super().__init__(**options)
         self.offset, self.start = offset, start
         biases = [start] + [0.0 if offset else start] * (arms - 1)
-        self.heads = [
-            keras.layers.Dense(1, bias_initializer=keras.initializers.Constant(bias)) for bias in biases
-        ]
+        self.heads = [keras.layers.Dense(1, bias_initializer=keras.initializers.Constant(bias)) for bias in biases]
 
     def call(self, towers: Sequence[tf.Tensor]) -> tf.Tensor:
         control, *treated = (head(tower) for head, tower in zip(self.heads, towers, strict=True))

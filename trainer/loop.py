@@ -45,9 +45,7 @@ def fit(
     """Train until the validation loss stops falling, and leave `network` with its best weights."""
     random = np.random.default_rng(seed)
     held_out = [tensors(chunk) for chunk in validation.sample(random, VALIDATION_ROWS)]
-    batch = min(
-        rows, int(np.clip(2 ** round(math.log2(rows / STEPS_AN_EPOCH)), SMALLEST_BATCH, LARGEST_BATCH))
-    )
+    batch = min(rows, int(np.clip(2 ** round(math.log2(rows / STEPS_AN_EPOCH)), SMALLEST_BATCH, LARGEST_BATCH)))
     stepper = Stepper(network, loss, held_out[0], batch, memory=rows // batch // 2)
     patience = max(PATIENCE_EPOCHS, PATIENCE_STEPS * batch // rows)
     history: list[Epoch] = []
@@ -78,9 +76,7 @@ class Stepper:
     The average has little of the steps' noise, so no schedule of learning rates is needed.
     """
 
-    def __init__(
-        self, network: keras.layers.Layer, loss: Loss, example: Rows, batch: int, memory: int
-    ) -> None:
+    def __init__(self, network: keras.layers.Layer, loss: Loss, example: Rows, batch: int, memory: int) -> None:
         self._network, self._loss, self._batch, self._memory = network, loss, batch, max(memory, 1)
         network(_rows(example, 0, 1))
         # Adagrad touches only the rows of an embedding table that a step used; Adam would touch them all.

@@ -34,9 +34,7 @@ class TrueLogitLoss(keras.losses.Loss):
         self.loss = keras.losses.get(loss)
         settings = self.loss.get_config() if isinstance(self.loss, keras.losses.Loss) else {}
         if self.loss is keras.losses.binary_crossentropy or settings.get("from_logits") is False:
-            raise ValueError(
-                "This loss is given logits. Use BinaryCrossentropy(from_logits=True) or the like."
-            )
+            raise ValueError("This loss is given logits. Use BinaryCrossentropy(from_logits=True) or the like.")
 
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         _, outcome, logit = observed(y_true, y_pred)

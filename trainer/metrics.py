@@ -122,9 +122,7 @@ class MetricByArm(keras.metrics.Metric):
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         arm, outcome, logit = observed(tf.convert_to_tensor(y_true), tf.convert_to_tensor(y_pred))
-        weight = (
-            tf.ones_like(logit) if self.arm is None else tf.cast(arm == self.arm, logit.dtype)[:, tf.newaxis]
-        )
+        weight = tf.ones_like(logit) if self.arm is None else tf.cast(arm == self.arm, logit.dtype)[:, tf.newaxis]
         if sample_weight is not None:
             weight *= tf.reshape(tf.cast(sample_weight, logit.dtype), [-1, 1])
         self.metric.update_state(outcome, inverse_link(self.link, logit), weight)

@@ -24,9 +24,7 @@ class Outcome:
         if binary:
             rate = (sample.sum(dtype=float) + 0.5) / (len(sample) + 1)
             return cls("logit", start=math.log(rate / (1 - rate)))
-        return cls(
-            "identity", shift=float(sample.mean(dtype=float)), scale=float(sample.std(dtype=float)) or 1.0
-        )
+        return cls("identity", shift=float(sample.mean(dtype=float)), scale=float(sample.std(dtype=float)) or 1.0)
 
     def loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         if self.link == "logit":

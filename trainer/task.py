@@ -10,8 +10,8 @@ import tf_keras as keras
 
 from liftline import prepared
 from liftline.errors import UsageError
-from liftline.stored import from_json
 from liftline.settings import Training
+from liftline.stored import from_json
 from liftline.trainer.export import export
 from liftline.trainer.feed import Shards
 from liftline.trainer.loop import Epoch, fit
@@ -65,9 +65,7 @@ def main() -> None:
     parser.add_argument("prepared")
     parser.add_argument("out")
     for field in dataclasses.fields(Training):
-        parser.add_argument(
-            f"--{field.name}", type=field.type, default=field.default, help=field.metadata["help"]
-        )
+        parser.add_argument(f"--{field.name}", type=field.type, default=field.default, help=field.metadata["help"])
     options = vars(parser.parse_args())
     train(options.pop("prepared"), options.pop("out"), Training(**options))
 

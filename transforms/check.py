@@ -62,9 +62,7 @@ def survey(batch: pa.RecordBatch, trial: Trial, features: Sequence[Feature]) -> 
     for label, rows in units.by_label():
         of_arm, keys = {name: column.take(rows) for name, column in columns.items()}, units.keys[rows]
         for feature in features:
-            found.present[label, feature.name], found.moments[label, feature.name] = _sums(
-                of_arm[feature.name]
-            )
+            found.present[label, feature.name], found.moments[label, feature.name] = _sums(of_arm[feature.name])
         found.rows[label] = Sample.of({findings.KEY: keys, **of_arm}, row_keys[rows], limit)
         if trial.id:
             ids = {findings.KEY: keys, findings.IS_TEST: is_test[rows]}
@@ -108,9 +106,7 @@ def _profile(total: Survey, feature: Feature, arm: str, sample: pa.Table) -> Pro
     if feature.kind is Kind.CATEGORY or not moments.count:
         return Profile(feature.name, arm, count, missing, None, None, {}, commonest)
     found = pc.quantile(pc.list_value_length(column) if feature.is_list else column, QUANTILES).to_pylist()
-    inner = {
-        f"{share:.0%}": value for share, value in zip(QUANTILES, found, strict=True) if value is not None
-    }
+    inner = {f"{share:.0%}": value for share, value in zip(QUANTILES, found, strict=True) if value is not None}
     quantiles = {"min": moments.low, **inner, "max": moments.high}
     return Profile(feature.name, arm, count, missing, moments.mean, moments.deviation, quantiles, commonest)
 

@@ -44,9 +44,7 @@ class EvaluateUplift(beam.PTransform):
         self._trial = trial
         self._models = scores if isinstance(scores, Mapping) else {column: column for column in scores}
 
-    def expand(
-        self, batches: beam.PCollection | tuple[beam.PCollection, beam.PCollection]
-    ) -> beam.PCollection:
+    def expand(self, batches: beam.PCollection | tuple[beam.PCollection, beam.PCollection]) -> beam.PCollection:
         first, second = batches if isinstance(batches, tuple) else (batches, batches)
         arguments = self._trial, self._models
         plan = first | Summarise(_survey, *arguments) | "PlaceBins" >> beam.Map(_plan, *arguments)
@@ -118,7 +116,5 @@ def _figures(sums: dict[tuple[str, str], CurveSums], plan: _Plan) -> Evaluated:
 def _scores(units: Units, column: str) -> np.ndarray:
     score = values.numbers(units.batch, column)
     problem = f"The score {column!r} is blank or infinite"
-    values.refuse(
-        units.batch, ~np.isfinite(score), problem, "Score every row, or remove those without a score."
-    )
+    values.refuse(units.batch, ~np.isfinite(score), problem, "Score every row, or remove those without a score.")
     return score

@@ -14,15 +14,15 @@ AS_CATEGORY = ", or name the column in --categorical if it holds labels"
 
 def feature_values(batch: pa.RecordBatch, feature: Feature) -> pa.Array:
     """Floats with NaN for missing, text with "" for missing, or lists of those, with [] for missing."""
-    convert, expected, fix = {
+    forms: dict[Kind, tuple[values.Convert, str, str]] = {
         Kind.NUMBER: (_floats, "numbers", AS_CATEGORY),
         Kind.TIME: (lambda array: _floats(values.to_days(array)), "dates such as 2026-12-31", AS_CATEGORY),
         Kind.CATEGORY: (values.to_text, "one UTF-8 label a row", ""),
         Kind.NUMBER_LIST: (functools.partial(_lists, convert=_floats), "lists of numbers", ""),
         Kind.CATEGORY_LIST: (functools.partial(_lists, convert=values.to_text), "lists of labels", ""),
         Kind.WEIGHTED_CATEGORIES: (_entries, "maps from a label to a number", ""),
-    }[feature.kind]
-    return values.converted(batch, feature.name, convert, expected, fix)
+    }
+    return values.converted(batch, feature.name, *forms[feature.kind])
 
 
 def _floats(array: pa.Array) -> pa.Array:

@@ -28,9 +28,7 @@ NUMBER_BINS = 8
 CATEGORY_LEVELS = 30
 
 
-def of_features(
-    samples: Mapping[str, pa.Table], features: Sequence[Feature]
-) -> tuple[list[Finding], list[Metric]]:
+def of_features(samples: Mapping[str, pa.Table], features: Sequence[Feature]) -> tuple[list[Finding], list[Metric]]:
     """Compare each treated arm's features with those of the control, which comes first."""
     control, *arms = samples
     randomisation, aucs, late = [], [], {}
@@ -85,9 +83,7 @@ def of_ids(samples: Sequence[Sample], trial: Trial) -> list[Finding]:
         message += " Repair the log or, if each row was randomised on its own, pass --crossover."
     found.append(Finding("Ids in two arms", "pass" if trial.crossover else level, message))
     if leaked:
-        message = (
-            f"{leaked:,} of {ids} are in both DATA and --test, so the test is not held out. Remove them."
-        )
+        message = f"{leaked:,} of {ids} are in both DATA and --test, so the test is not held out. Remove them."
         found.append(Finding("Test rows", "stop", message))
     return found
 
@@ -100,9 +96,7 @@ def items(lists: pa.Array) -> pa.Array:
 
 def _after_treatment(shares: Mapping[str, float]) -> Finding:
     if not shares:
-        return Finding(
-            "Recorded after treatment", "pass", "No feature has common values that only the treated show."
-        )
+        return Finding("Recorded after treatment", "pass", "No feature has common values that only the treated show.")
     message = (
         f"{listed(shares)} seems to be recorded after treatment, or to have decided it: {max(shares.values()):.1%} "
         "of treated rows have values that never occur in control. Leave it out of --features if it came after."
@@ -140,9 +134,7 @@ def _views(column: pa.Array) -> list[pa.Array]:
     if not values.is_list(column.type):
         return [column]
     lengths = pc.list_value_length(column)
-    starts = pa.array(
-        column.offsets[:-1].to_numpy() - column.offsets[0].as_py(), mask=lengths.to_numpy() == 0
-    )
+    starts = pa.array(column.offsets[:-1].to_numpy() - column.offsets[0].as_py(), mask=lengths.to_numpy() == 0)
     return [lengths, items(column).take(starts)]
 
 
@@ -154,6 +146,4 @@ def _levels(column: pa.Array) -> np.ndarray:
         return np.minimum(rank, CATEGORY_LEVELS)[codes].astype(np.int16)
     numbers = column.to_numpy(zero_copy_only=False)
     missing = np.isnan(numbers)
-    return np.where(missing, 0, 1 + bin_of(numbers, rank_edges(numbers[~missing], NUMBER_BINS))).astype(
-        np.int16
-    )
+    return np.where(missing, 0, 1 + bin_of(numbers, rank_edges(numbers[~missing], NUMBER_BINS))).astype(np.int16)

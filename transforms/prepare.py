@@ -13,8 +13,8 @@ from liftline import prepared, storage
 from liftline.checks import Checks
 from liftline.errors import UsageError
 from liftline.features import Feature
-from liftline.stored import FORMAT_VERSION, to_json
 from liftline.stats.hashing import Salt, uniform
+from liftline.stored import FORMAT_VERSION, to_json
 from liftline.transforms.preprocessing import VOCABULARY, preprocess
 from liftline.transforms.sums import Summarise
 from liftline.transforms.tensors import adapter_config, input_columns
@@ -41,9 +41,7 @@ class PrepareTrial(beam.PTransform):
         super().__init__()
         self._checks, self._folder = checks, folder
 
-    def expand(
-        self, batches: beam.PCollection | tuple[beam.PCollection, beam.PCollection]
-    ) -> beam.PCollection:
+    def expand(self, batches: beam.PCollection | tuple[beam.PCollection, beam.PCollection]) -> beam.PCollection:
         first, second = batches if isinstance(batches, tuple) else (batches, batches)
         trial, features = self._checks.trial, self._checks.features
         config = adapter_config(features, PASSED)
@@ -53,9 +51,7 @@ class PrepareTrial(beam.PTransform):
         inputs = units | "Inputs" >> beam.FlatMap(_fitted_rows, trial, features)
         temporary = storage.join(self._folder, "_tft")
         with tft_beam.Context(temporary, passthrough_keys={field.name for field in PASSED}):
-            graph = (sample, config) | tft_beam.AnalyzeDataset(
-                functools.partial(preprocess, features=features)
-            )
+            graph = (sample, config) | tft_beam.AnalyzeDataset(functools.partial(preprocess, features=features))
             transformed, _ = ((inputs, config), graph) | tft_beam.TransformDataset(
                 exclude_outputs=[prepared.UNSEEN], output_record_batches=True
             )
@@ -93,9 +89,7 @@ def _inputs(
 ) -> Iterator[pa.RecordBatch]:
     if len(rows := np.flatnonzero(chosen)):
         passed = [
-            pa.LargeListArray.from_arrays(
-                np.arange(len(rows) + 1), pa.array(each[rows], field.type.value_type)
-            )
+            pa.LargeListArray.from_arrays(np.arange(len(rows) + 1), pa.array(each[rows], field.type.value_type))
             for each, field in zip((units.numbered(trial.labels), units.outcome, split), PASSED, strict=True)
         ]
         batch = units.batch.select([feature.name for feature in features]).take(rows)
@@ -124,20 +118,14 @@ def _row_counts(units: Units, trial: Trial) -> np.ndarray:
     return np.bincount(cell, minlength=len(Split) * arms).reshape(len(Split), arms)
 
 
-def _write_manifest(
-    counts: np.ndarray, checks: Checks, folder: str, temporary: str, *_: object
-) -> prepared.Manifest:
+def _write_manifest(counts: np.ndarray, checks: Checks, folder: str, temporary: str, *_: object) -> prepared.Manifest:
     if not counts[Split.TRAIN].any():
         raise UsageError(f"None of the {counts.sum():,} rows fell to training. A trial needs far more rows.")
     trial, tokens = checks.trial, 1
     if any(feature.is_categorical for feature in checks.features):
         tokens += tft.TFTransformOutput(folder).vocabulary_size_by_name(VOCABULARY)
-    card = prepared.ModelCard(
-        FORMAT_VERSION, checks.features, trial.labels, trial.outcome, checks.binary, trial.id
-    )
-    manifest = prepared.Manifest(
-        card, tokens, {split.name.lower(): counts[split].tolist() for split in Split}
-    )
+    card = prepared.ModelCard(FORMAT_VERSION, checks.features, trial.labels, trial.outcome, checks.binary, trial.id)
+    manifest = prepared.Manifest(card, tokens, {split.name.lower(): counts[split].tolist() for split in Split})
     storage.write(storage.join(folder, prepared.MANIFEST), to_json(manifest))
     storage.remove(temporary)
     return manifest

@@ -89,6 +89,4 @@ def _token_outputs(texts: Mapping[int, Any]) -> dict[str, Any]:
         else:
             codes.append(tokens)
             unseen.append(is_unseen)
-    return (
-        outputs | {prepared.UNSEEN: _columns(unseen)} | ({prepared.CODES: _columns(codes)} if codes else {})
-    )
+    return outputs | {prepared.UNSEEN: _columns(unseen)} | ({prepared.CODES: _columns(codes)} if codes else {})

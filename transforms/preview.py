@@ -30,7 +30,8 @@ class Preview:
         pieces = [Piece(file, number) for number, file in enumerate(table.files)]
         by_format = {format_of(piece.file): piece for piece in pieces}
         chosen = dict.fromkeys([*pieces[:: -(-len(pieces) // PREVIEW_FILES)], *by_format.values()])
-        batches, typed = [], []
+        batches: list[pa.RecordBatch] = []
+        typed = []
         for piece in dict.fromkeys([*chosen, *pieces]):
             if batches and piece not in chosen:
                 break

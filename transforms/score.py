@@ -48,9 +48,7 @@ class Scorer:
         self._inputs = model_inputs(self.card.features)
 
     def __call__(self, batch: pa.RecordBatch) -> Scored:
-        columns = pa.record_batch(
-            input_columns(batch, self.card.features), [each.key for each in self._inputs]
-        )
+        columns = pa.record_batch(input_columns(batch, self.card.features), [each.key for each in self._inputs])
         tensors = self._adapter.ToBatchTensors(columns)
         outputs = self._model({each.name: tensors[each.key] for each in self._inputs})
         uplifts = {column: outputs[column].numpy() for column in self.card.uplift_columns.values()}

@@ -107,9 +107,7 @@ def reading(file: storage.File) -> Iterator[None]:
 
 
 def _stored_name(name: str, header: list[str], file: storage.File) -> str:
-    matches = [each for each in header if each == name] or [
-        each for each in header if fold(each) == fold(name)
-    ]
+    matches = [each for each in header if each == name] or [each for each in header if fold(each) == fold(name)]
     if len(matches) > 1:
         raise UsageError(f"{file.name} has {len(matches)} columns named {name!r}. Rename all but one.")
     if not matches:

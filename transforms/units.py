@@ -58,9 +58,7 @@ class Units:
 
     def numbered(self, labels: Sequence[str]) -> np.ndarray:
         """Each row's place in `labels`, or -1."""
-        return np.array([labels.index(label) if label in labels else -1 for label in self.labels], int)[
-            self.arm
-        ]
+        return np.array([labels.index(label) if label in labels else -1 for label in self.labels], int)[self.arm]
 
     def split(self, trial: Trial) -> np.ndarray:
         draw = uniform(self.keys, Salt.SPLIT)

@@ -58,9 +58,7 @@ def to_days(array: pa.Array) -> pa.Array:
         words = without_missing_words(array)
         zoned = pc.any(pc.match_substring_regex(words, r":\d\d(\.\d+)?(Z|[+-]\d\d(:?\d\d)?)$")).as_py()
         array = words.cast(pa.timestamp("us", "UTC" if zoned else None))
-    elif not (
-        pa.types.is_timestamp(array.type) or pa.types.is_date(array.type) or pa.types.is_null(array.type)
-    ):
+    elif not (pa.types.is_timestamp(array.type) or pa.types.is_date(array.type) or pa.types.is_null(array.type)):
         raise pa.ArrowInvalid("not a date")
     microseconds = array.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
     return pc.divide(microseconds.cast(pa.float64(), safe=False), MICROSECONDS_A_DAY)
@@ -121,9 +119,7 @@ def text(batch: pa.RecordBatch, name: str) -> pa.Array:
 
 def unchanged(batch: pa.RecordBatch, name: str, kind: pa.DataType) -> pa.Array:
     """A column to copy to an output whose files must agree on its type."""
-    return converted(
-        batch, name, lambda array: plain(array).cast(kind), f"{kind} values, as in the other files"
-    )
+    return converted(batch, name, lambda array: plain(array).cast(kind), f"{kind} values, as in the other files")
 
 
 def refuse(batch: pa.RecordBatch, bad: np.ndarray, problem: str, fix: str) -> None:

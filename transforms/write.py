@@ -105,9 +105,7 @@ class _Shard(_BatchFile):
 class _Sink(FileBasedSink):
     def __init__(self, folder: str, suffix: str, opener: Callable[[BinaryIO], _BatchFile]) -> None:
         prefix = storage.join(storage.absolute(folder), "part")
-        super().__init__(
-            prefix, None, suffix, compression_type=CompressionTypes.UNCOMPRESSED, skip_if_empty=True
-        )
+        super().__init__(prefix, None, suffix, compression_type=CompressionTypes.UNCOMPRESSED, skip_if_empty=True)
         self._opener = opener
 
     def open(self, temp_path: str) -> _BatchFile:

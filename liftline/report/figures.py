@@ -37,9 +37,7 @@ class Figures:
         return [each for each in self.metrics if each.metric == metric]
 
     def get(self, metric: str, arm: str = "", model: str = "", slice: str = "all") -> Estimate:
-        found = (
-            each for each in self.all(metric) if (each.arm, each.model, each.slice) == (arm, model, slice)
-        )
+        found = (each for each in self.all(metric) if (each.arm, each.model, each.slice) == (arm, model, slice))
         return next((each.estimate for each in found), Estimate(math.nan))
 
     @property

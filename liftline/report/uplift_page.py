@@ -54,9 +54,7 @@ def _uplift_curve(curves: Curves, outcome: str) -> Markup:
             known = np.flatnonzero(~np.isnan(curve["incremental"]))
             shown = known[np.unique(np.linspace(0, len(known) - 1, PLOTTED_POINTS).round().astype(int))]
             x, colour = curve["fraction"][shown], page.colour(index)
-            plot.fill_between(
-                x, curve["low"][shown], curve["high"][shown], color=colour, alpha=0.15, linewidth=0
-            )
+            plot.fill_between(x, curve["low"][shown], curve["high"][shown], color=colour, alpha=0.15, linewidth=0)
             plot.plot(x, curve["incremental"][shown], color=colour)
         plot.plot([0, 1], [0, curves[0]["incremental"][-1]], color=page.GREY, linestyle="--")
         plot.legend(plot.lines, [*(curve["model"] for curve in curves), "random targeting"])
@@ -68,7 +66,7 @@ def _deciles(curves: Curves, figures: Figures, predicted: bool) -> Markup:
     """Another tool's scores need not be effects, so they are drawn only if they are of the effects' size."""
     deciles, width = np.arange(1, DECILES + 1), 0.8 / len(curves)
     with page.axes("Tenths of the rows, highest scores first", f"Effect, {figures.unit}") as plot:
-        legend = {}
+        legend: dict[str, Any] = {}
         for index, curve in enumerate(curves):
             x = deciles + (index - (len(curves) - 1) / 2) * width
             observed, scores = (
@@ -78,10 +76,7 @@ def _deciles(curves: Curves, figures: Figures, predicted: bool) -> Markup:
             height, margin, score = (
                 figures.scale
                 * np.array(
-                    [
-                        (seen.value, seen.margin(), said.value)
-                        for seen, said in zip(observed, scores, strict=True)
-                    ]
+                    [(seen.value, seen.margin(), said.value) for seen, said in zip(observed, scores, strict=True)]
                 ).T
             )
             name = "observed" if len(curves) == 1 else curve["model"]

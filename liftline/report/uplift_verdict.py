@@ -3,7 +3,7 @@
 import math
 
 from liftline.checks import Checks
-from liftline.report.figures import Figures, number
+from liftline.report.figures import Figures
 from liftline.stats.intervals import ALPHA, Estimate, Metric
 from liftline.trial import Trial
 
@@ -15,9 +15,7 @@ def verdict(trial: Trial, figures: Figures, checks: Checks | None = None) -> lis
     paragraphs = []
     for arm in trial.arms:
         paragraphs.append(_effect(trial, figures, arm))
-        paragraphs += [
-            _targeting(figures, gain, checks is None) for gain in figures.all("gain") if gain.arm == arm
-        ]
+        paragraphs += [_targeting(figures, gain, checks is None) for gain in figures.all("gain") if gain.arm == arm]
     paragraphs += [_comparison(figures, difference) for difference in figures.all("gain_difference")]
     if checks:
         warnings = [finding.message for finding in checks.findings if finding.level == "warn"]
@@ -43,32 +41,27 @@ def _named(trial: Trial, arm: str) -> str:
 
 
 def _effect(trial: Trial, figures: Figures, arm: str) -> str:
-    effect, name = figures.get("effect", arm), _named(trial, arm)
+    effect, name, outcome = figures.get("effect", arm), _named(trial, arm), trial.outcome
     before, after = (figures.level(figures.get("mean_outcome", each)) for each in (trial.control, arm))
     size = figures.change(effect, figures.unit, "95% interval ")
     if sign := direction(effect, len(trial.arms)):
-        return f"{name} {'raised' if sign > 0 else 'lowered'} {trial.outcome} from {before} to {after}: a change of {size}."
-    text = f"No evidence that {name} changed {trial.outcome} on average: {after} against {before}, a difference of {size}."
+        return f"{name} {'raised' if sign > 0 else 'lowered'} {outcome} from {before} to {after}: a change of {size}."
+    text = f"No evidence that {name} changed {outcome} on average: {after} against {before}, a difference of {size}."
     smallest = figures.get("smallest_detectable", arm)
-    return text + (
-        f" The trial could reliably detect {figures.change(smallest)}." if smallest.value > 0 else ""
-    )
+    return text + (f" The trial could reliably detect {figures.change(smallest)}." if smallest.value > 0 else "")
 
 
 def _targeting(figures: Figures, gain: Metric, named: bool) -> str:
     subject = f'targeting by "{gain.model}"' if named else "targeting by the model"
     sign = direction(gain.estimate, len(figures.all("gain")))
-    if sign <= 0:
-        reason = (
-            "It does worse than random."
-            if sign
-            else "The effect may be alike for all, or the trial too small to tell."
-        )
-        return f"No evidence that {subject} beats random. {reason}"
+    if sign < 0:
+        return f"No evidence that {subject} beats random: it does worse."
+    if sign == 0:
+        return f"No evidence that {subject} beats random. The effect may be alike for all, or the rows too few to tell."
     top, everyone = (figures.get(f"uplift_at_{percent}", gain.arm, gain.model) for percent in (30, 100))
     return (
         f"T{subject[1:]} beats random. In the 30% of {'rows' if named else 'held-out rows'} that it ranks highest, "
-        f"the effect is {figures.change(top, figures.unit)}, against {number(everyone.value * figures.scale, 2)} in all."
+        f"the effect is {figures.change(top, figures.unit)}, against {figures.change(everyone)} in all of them."
     )
 
 
@@ -95,7 +88,7 @@ def _truth(figures: Figures, arm: str) -> str:
         )
     )
     return (
-        f"This trial is simulated, so the truth is known: the average effect is {figures.change(effect, figures.unit)}, "
-        f"and {figures.change(top)} in the model's top 30%. Its ranking earns {gain.value / best.value:.0%} of the best "
-        f"possible gain, and its predictions correlate {correlation.value:.2f} with the true effects."
+        f"This trial is simulated, so the truth is known. The average effect is {figures.change(effect, figures.unit)},"
+        f" and {figures.change(top)} in the model's top 30%. Its ranking earns {gain.value / best.value:.0%} of the"
+        f" best possible gain, and its predictions correlate {correlation.value:.2f} with the true effects."
     )

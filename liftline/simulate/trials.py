@@ -12,9 +12,7 @@ REGIONS = np.array(["north", "south", "east", "west"])
 
 # What the treatment adds to the log-odds of buying, from standardised recency, spend and age, and region.
 EFFECTS: dict[str, Callable[..., np.ndarray]] = {
-    "smooth": lambda recency, spend, age, region: (
-        0.3 + 0.5 * np.tanh(spend) - 0.3 * age + 0.3 * (region == 0)
-    ),
+    "smooth": lambda recency, spend, age, region: 0.3 + 0.5 * np.tanh(spend) - 0.3 * age + 0.3 * (region == 0),
     "stepped": lambda recency, spend, age, region: 0.9 * ((spend > 0.3) & (region < 2)) - 0.5 * (age > 1),
     "constant": lambda recency, spend, age, region: np.full(len(age), 0.3),
     "none": lambda recency, spend, age, region: np.zeros(len(age)),
@@ -31,9 +29,7 @@ class SimulatedTrial:
     uplift: np.ndarray  # and what the treatment adds to it
 
 
-def trial(
-    rows: int = 50_000, *, effect: str = "smooth", treated: float = 0.5, seed: int = 0
-) -> SimulatedTrial:
+def trial(rows: int = 50_000, *, effect: str = "smooth", treated: float = 0.5, seed: int = 0) -> SimulatedTrial:
     """A shop mails an offer to a random share of its customers. Some buy more for it, and some less."""
     if effect not in EFFECTS:
         raise UsageError(f"The effect must be one of {listed(EFFECTS)}, not {effect!r}.")
@@ -64,18 +60,14 @@ def criteo_like(rows: int, *, seed: int = 0) -> SimulatedTrial:
     random = np.random.default_rng(seed)
     f = random.standard_normal((12, rows), dtype=np.float32)
     logit = -3.7 + 0.7 * f[0] - 0.5 * f[1] + 0.3 * f[2] * f[3] + 0.4 * np.abs(f[4])
-    treated, visit, baseline, uplift = _play(
-        random, logit, 0.2 + 0.4 * np.tanh(f[0] + f[5]) - 0.2 * f[6], 0.85
-    )
+    treated, visit, baseline, uplift = _play(random, logit, 0.2 + 0.4 * np.tanh(f[0] + f[5]) - 0.2 * f[6], 0.85)
     columns = {f"f{number}": column for number, column in enumerate(f)}
     table = pa.table(columns | {"treatment": treated.astype(np.int8), "visit": visit.astype(np.int8)})
     options = {"treatment": "treatment", "control": "0", "outcome": "visit", "features": "f*"}
     return SimulatedTrial(table, options, baseline, uplift)
 
 
-def _play(
-    random: np.random.Generator, logit: np.ndarray, shift: np.ndarray, share: float
-) -> tuple[np.ndarray, ...]:
+def _play(random: np.random.Generator, logit: np.ndarray, shift: np.ndarray, share: float) -> tuple[np.ndarray, ...]:
     """Who was treated, their outcomes, and the true baseline and uplift."""
     baseline, if_treated = (1 / (1 + np.exp(-each)) for each in (logit, logit + shift))
     treated = random.random(len(logit)) < share

@@ -81,5 +81,6 @@ def _cell_means(cells: np.ndarray, residual: np.ndarray, size: int) -> tuple[np.
     """Each cell's mean, shrunk by how much of the table looks like noise, and the table's z-score."""
     rows, totals = np.bincount(cells, minlength=size), np.bincount(cells, residual, size)
     means, degrees = totals / (rows + PRIOR_ROWS), np.count_nonzero(rows)
-    chi_square = max(totals @ means / max(residual @ residual / len(residual), 1e-12), 1e-12)
+    variance = max(float(np.square(residual).mean()), 1e-12)
+    chi_square = max(float(totals @ means) / variance, 1e-12)
     return means * max(1 - degrees / chi_square, LEAST_STEP), (chi_square - degrees) / np.sqrt(2 * degrees)

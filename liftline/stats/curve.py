@@ -80,9 +80,7 @@ class Curve:
 
     def observed(self, start: float, stop: float) -> np.ndarray:
         """The effect per row between two fractions. A tied block that straddles one is shared pro rata."""
-        return _difference(
-            *(self._at(sums, stop) - self._at(sums, start) for sums in (self.total, self.rows))
-        )
+        return _difference(*(self._at(sums, stop) - self._at(sums, start) for sums in (self.total, self.rows)))
 
     def predicted(self, start: float, stop: float) -> float:
         """The mean score between two fractions."""

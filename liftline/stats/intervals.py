@@ -22,7 +22,7 @@ def buckets(keys: np.ndarray) -> np.ndarray:
     return (mix(keys, Salt.BUCKET) % np.uint64(BUCKETS)).view(np.int64)
 
 
-def replicates(by_bucket: np.ndarray, used: np.ndarray) -> np.ndarray:
+def replicates(by_bucket: np.ndarray, used: np.ndarray | np.bool) -> np.ndarray:
     """Along the first axis: the total over all buckets, then the total without each `used` bucket."""
     total = by_bucket.sum(axis=0, keepdims=True)
     return np.concatenate([total, total - by_bucket[used]])

@@ -31,9 +31,7 @@ class Moments:
             return self
         share, gap = other.count / count, other.mean - self.mean
         squares = self.squares + other.squares + gap * gap * self.count * share
-        return Moments(
-            count, self.mean + gap * share, squares, min(self.low, other.low), max(self.high, other.high)
-        )
+        return Moments(count, self.mean + gap * share, squares, min(self.low, other.low), max(self.high, other.high))
 
     @property
     def deviation(self) -> float:

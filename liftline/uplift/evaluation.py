@@ -20,7 +20,5 @@ def evaluate(options: settings.Evaluate) -> Result:
             evaluated = uplift_evaluate.run(job.engine, table, trial, {name: name for name in scores})
         outcomes, tested = evaluated.outcomes, evaluated.evaluation
         job.record.rows = outcomes.rows
-        Summary(
-            outcomes.trial, outcomes.binary, outcomes.metrics + tested.metrics, curves=tested.curves
-        ).write(job)
+        Summary(outcomes.trial, outcomes.binary, outcomes.metrics + tested.metrics, curves=tested.curves).write(job)
     return Result(options.out)

@@ -58,9 +58,7 @@ def score_table(
     with job.stage("score", rows):
         from liftline.pipelines import uplift_score
 
-        counts = uplift_score.run(
-            job.engine, table, model, job.path("scores"), copied, not id_column, held_out
-        )
+        counts = uplift_score.run(job.engine, table, model, job.path("scores"), copied, not id_column, held_out)
     job.record.rows["scored"] = counts.rows
     job.record.unseen = {name: count for name, count in counts.unseen.items() if count}
 
@@ -69,8 +67,6 @@ def output_columns(id_column: str | None, keep: Sequence[str], uplifts: Sequence
     """The user's columns that go beside the scores."""
     names = list(dict.fromkeys([id_column, *keep] if id_column else keep))
     for name in names:
-        if name in ("uplift", "best_arm", "baseline", *uplifts) or (
-            not id_column and name in ("file", "row")
-        ):
+        if name in ("uplift", "best_arm", "baseline", *uplifts) or (not id_column and name in ("file", "row")):
             raise UsageError(f"The scores have a column {name!r} of their own. Rename yours.")
     return names

@@ -42,9 +42,7 @@ class Train(Execution, Training):
 class Score(Output):
     run: str = option("The folder of a run, or its model/ folder.", "RUN", positional=True)
     data: Data = option(DATA_HELP, "DATA", positional=True)
-    id: str | None = option(
-        "The id column, if not the run's. '' identifies rows by file and number.", "COL", None
-    )
+    id: str | None = option("The id column, if not the run's. '' identifies rows by file and number.", "COL", None)
     keep: Names = option("Other columns to copy beside the scores.", "A,B", ())
 
 

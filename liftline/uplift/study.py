@@ -105,13 +105,9 @@ def _train(job: Job, table: Table, checks: Checks, source: str, training: Traini
     score_table(job, table, job.path("model"), checks.trial.id, (), held_out, checks.rows["read"])
     with job.stage("evaluate", 2 * job.record.rows["test"]):
         models = {MODEL_NAME: read_card(job.path("model")).uplift_columns}
-        tested = uplift_evaluate.run(
-            job.engine, Table.at(held_out.folder), held_out.as_written, models
-        ).evaluation
+        tested = uplift_evaluate.run(job.engine, Table.at(held_out.folder), held_out.as_written, models).evaluation
     losses = [dataclasses.asdict(epoch) for epoch in history]
-    return Summary(
-        checks.trial, checks.binary, checks.metrics + tested.metrics, checks, tested.curves, losses
-    )
+    return Summary(checks.trial, checks.binary, checks.metrics + tested.metrics, checks, tested.curves, losses)
 
 
 def _checked_earlier(job: Job) -> Record | None:

@@ -29,7 +29,5 @@ class Summary:
         job.write("metrics.csv", tables.to_csv(tables.metrics_frame(self.metrics)))
         if self.curves:
             job.write("curve.csv", tables.to_csv(tables.curve_frame(self.curves)))
-        page = uplift_page.render(
-            answer, self.trial, figures, self.checks, self.curves, self.losses, job.record
-        )
+        page = uplift_page.render(answer, self.trial, figures, self.checks, self.curves, self.losses, job.record)
         job.write("report.html", page)

@@ -64,15 +64,23 @@ def read(file: File, span: Span, columns: Sequence[str]) -> Iterator[pa.RecordBa
     with open_span(file, span) as stream:
         for batch in _parse(stream, header, types, skip=0 if span.start else header.lines):
             if len(batch):
-                last_field = batch.column(-1 % len(types))[-1:].cast(pa.binary())[0].as_py() or b""
+                last_field = batch.column(len(types) - 1)[-1:].cast(pa.binary())[0].as_py() or b""
             wanted = batch.select([header.names.index(name) for name in columns])
             wanted = wanted.rename_columns(list(columns)) if columns else wanted
             if all(column.null_count for column in batch.columns):
                 filled = functools.reduce(pc.or_, map(pc.is_valid, batch.columns))
                 wanted = wanted.filter(filled) if columns else wanted[: filled.true_count]
             yield wanted
-    if b"\n" in last_field and last_field.count(header.separator.encode()) >= max(len(types) - 1, 1):
+    if b"\n" in last_field and not _ends_in_quote(file, span):  # Arrow lets the end of the file close a quote
         raise UsageError(f"{file.name} has a quote that is never closed, and it swallows the rows after it.")
+
+
+def _ends_in_quote(file: File, span: Span) -> bool:
+    last = b""
+    with open_span(file, span) as stream:
+        while block := stream.read(BATCH_BYTES):
+            last = block.rstrip(f"{SEPARATORS} \r\n".encode()) or last
+    return last.endswith(b'"')
 
 
 def _parse(

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint check-install bench constraints clean
+
+demo: .venv/ready
+	$(BIN)/liftline demo
+
+test: .venv/ready
+	$(BIN)/pytest -q
+
+lint: .venv/ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Builds the wheel from the sdist and runs the demo from it, away from the checkout. The wheel gets an
+# environment of its own, which borrows .venv's dependencies instead of installing them again.
+check-install: .venv/ready
+	set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; \
+	$(BIN)/python -m build --outdir "$$away" > "$$away/build.log" 2>&1 || { cat "$$away/build.log"; exit 1; }; \
+	$(PYTHON) -m venv "$$away/env"; \
+	"$$away/env/bin/pip" install -q --no-deps "$$away"/*.whl; \
+	echo $(CURDIR)/.venv/lib/python*/site-packages > "$$(echo "$$away"/env/lib/python*/site-packages)/borrowed.pth"; \
+	cd "$$away"; env/bin/python -c 'import sys, liftline; assert liftline.__file__.startswith(sys.prefix)'; \
+	env/bin/liftline demo
+
+bench: .venv/ready .venv-peers/ready
+	$(BIN)/python benchmarks/uplift_speed.py
+
+# Pins the newest versions that pyproject.toml allows.
+constraints:
+	set -e; fresh=$$(mktemp -d); trap 'rm -rf "$$fresh"' EXIT; \
+	$(PYTHON) -m venv "$$fresh"; "$$fresh/bin/pip" install -q -e '.[dev]'; \
+	"$$fresh/bin/pip" freeze --exclude-editable > constraints.txt
+
+clean:
+	rm -rf .venv .venv-peers build dist *.egg-info benchmarks/data
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+# The reference is installed without its dependencies, most of which serve its vision and text models.
+.venv-peers/ready: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -q -r $<
+	.venv-peers/bin/pip install -q --no-deps tf-models-official==2.20.0 tensorflow-model-optimization
+	touch $@

@@ -1,0 +1,42 @@
+import socket
+
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import settings
+
+import liftline
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def only_loopback():
+    """Fail any test that looks up a host other than this one."""
+    look_up = socket.getaddrinfo
+
+    def guarded(host, *arguments, **options):
+        assert host in (None, "localhost", "127.0.0.1", "::1", socket.gethostname()), f"looked up {host}"
+        return look_up(host, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(socket, "getaddrinfo", guarded)
+        yield
+
+
+@pytest.fixture(scope="session")
+def trial():
+    return liftline.simulate.trial(60_000, seed=1)
+
+
+@pytest.fixture(scope="session")
+def trial_file(trial, tmp_path_factory):
+    path = tmp_path_factory.mktemp("trial") / "trial.parquet"
+    pq.write_table(trial.table, path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def finished(trial, trial_file, tmp_path_factory):
+    """One whole run, which tests only read."""
+    return liftline.uplift.run(trial_file, **trial.options, out=tmp_path_factory.mktemp("run"))

@@ -1,0 +1,56 @@
+"""Helpers that tests share."""
+
+import functools
+import itertools
+import tempfile
+
+import apache_beam as beam
+import numpy as np
+
+from liftline.pipelines.engine import Engine
+from liftline.stats.bins import rank_edges
+from liftline.stats.curve import CURVE_BINS, CurveSums
+from liftline.stats.intervals import buckets
+from liftline.transforms.sums import add
+
+
+def output_of(build):
+    """The elements that `build(pipeline)` gives."""
+    with tempfile.TemporaryDirectory() as work:
+        return Engine(work).run(lambda job: build(job) | beam.combiners.ToList())
+
+
+def merged_every_way(summaries):
+    """The total in every order, added from the left and from the right."""
+    for order in itertools.permutations(summaries):
+        yield functools.reduce(add, order)
+        yield functools.reduce(lambda total, summary: add(summary, total), order)
+
+
+def curve_sums(score, treated, outcome, ids=None, edges=None):
+    score, outcome = np.asarray(score, float), np.asarray(outcome, float)
+    edges = rank_edges(score, CURVE_BINS, fine_tails=True) if edges is None else edges
+    bucket = buckets(np.arange(len(score)) if ids is None else ids)
+    return CurveSums.of(edges, score, np.asarray(treated, bool), outcome, bucket)
+
+
+def sorted_gain(score, treated, outcome):
+    """`gain` by its definition, with a global sort."""
+    order = np.argsort(-score, kind="stable")
+    treated, outcome = treated[order], outcome[order]
+    n = np.flatnonzero(np.append(np.diff(score[order]) != 0, True)) + 1
+    counts = [np.cumsum(arm)[n - 1] for arm in (treated, ~treated)]
+    totals = [np.cumsum(arm * outcome)[n - 1] for arm in (treated, ~treated)]
+    known = (counts[0] > 0) & (counts[1] > 0)
+    height = n[known] * (totals[0][known] / counts[0][known] - totals[1][known] / counts[1][known])
+    area = np.trapezoid(np.append(0, height), np.append(0, n[known]))
+    return (area - height[-1] * len(score) / 2) / len(score) ** 2
+
+
+def figure(result, metric, **where):
+    """The one row of metrics.csv that matches."""
+    rows = result.metrics
+    for column, value in {"metric": metric, "slice": "all", **where}.items():
+        rows = rows[rows[column] == value]
+    assert len(rows) == 1, rows
+    return rows.iloc[0]

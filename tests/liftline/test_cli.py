@@ -1,0 +1,102 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from liftline import Result, UsageError
+from liftline.cli import main
+
+OPTIONS = "--treatment arm --control C --outcome y --features x --out out"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [f"{'TC'[n % 2]},{int(n % 3 == 0)},{n % 7},{int(n % 4 == 0)}\n" for n in range(400)]
+    (tmp_path / "log.csv").write_text("arm,y,x,opened\n" + "".join(rows))
+    (tmp_path / "empty.csv").write_text("arm,y,x\n")
+    (tmp_path / "tiny.csv").write_text("arm,y,x,opened\n" + "".join(rows[:12]))
+    return tmp_path
+
+
+def liftline(line, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        main(line.split())
+    return stopped.value.code, capsys.readouterr()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"uplift run gone.csv {OPTIONS}", "No file matches 'gone.csv'"),
+        (f"uplift run empty.csv {OPTIONS}", "no rows in 'empty.csv'"),
+        (f"uplift run tiny.csv {OPTIONS}", "too few rows"),
+        (f"uplift run log.csv {OPTIONS} --features opend", "Did you mean 'opened'?"),
+        (f"uplift run log.csv {OPTIONS} --features x,opened", "'opened' seems to be recorded after treatment"),
+        (f"uplift run log.csv {OPTIONS} --features x,y", "Leave it out of --features"),
+        (f"uplift run log.csv {OPTIONS} --features *", "Name the columns"),
+        (f"uplift run log.csv {OPTIONS} --control 0", "'C': 200, 'T': 200"),
+        (f"uplift run log.csv {OPTIONS} --arms C", "only one arm"),
+        (f"uplift run log.csv {OPTIONS} --test log.csv", "both DATA and --test"),
+        (f"uplift run log.csv {OPTIONS} --epochs many", "--epochs cannot be 'many'"),
+        (f"uplift run log.csv {OPTIONS} --runner spork", "no runner 'spork'"),
+        (f"uplift run log.csv {OPTIONS} --out log.csv", "Cannot write"),
+        ("uplift run log.csv --out out", "Missing --treatment, --control, --outcome, --features"),
+        ("uplift score nowhere log.csv --out out", "no finished run"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause_and_leaves_nothing(line, message, capsys, folder):
+    code, printed = liftline(line, capsys)
+    assert code == 2 and message in printed.err and "Traceback" not in printed.err
+    assert not (folder / "out").exists()
+
+
+def test_case_27_text_late_in_a_column_of_numbers_is_named_or_declared(folder, capsys):
+    (folder / "late.csv").write_text("arm,y,x\n" + "T,1,5\nC,0,6\nT,0,6\nC,1,5\n" * 50_000 + "T,1,five\n")
+    code, printed = liftline(f"uplift check late.csv {OPTIONS}", capsys)
+    assert code == 2 and "data row 200,001 of late.csv holds 'five'" in printed.err
+    assert liftline(f"uplift check late.csv {OPTIONS} --categorical x", capsys)[0] == 0
+
+
+def test_a_config_file_gives_options_and_the_command_line_wins(folder, capsys):
+    config = 'data = "log.csv"\ntreatment = "arm"\ncontrol = "T"\noutcome = "y"\nfeatures = ["x"]\nepochs = 3\n'
+    (folder / "job.toml").write_text(config + "blank-outcome = 'zero'\nquiet = true\n")
+    code, printed = liftline("uplift check --config job.toml --control C --out out -- --job_name=mine", capsys)
+    settings = Result("out").record.settings
+    assert (code, printed.err, settings["control"], settings["blank_outcome"]) == (0, "", "C", "zero")
+    (folder / "job.toml").write_text(config + "featurs = 'x'\n")
+    assert "Did you mean 'features'?" in liftline("uplift check --config job.toml --out other", capsys)[1].err
+
+
+def test_a_failed_check_still_writes_its_report(folder, capsys):
+    assert liftline(f"uplift check log.csv {OPTIONS} --features opened", capsys)[0] == 2
+    assert "cannot be analysed" in (folder / "out" / "report.html").read_text()
+
+
+def test_the_users_files_are_not_replaced(folder, capsys):
+    (folder / "metrics.csv").write_text((folder / "log.csv").read_text())
+    line = "uplift evaluate metrics.csv --score x --treatment arm --control C --outcome y --out ."
+    assert "--overwrite" in liftline(line, capsys)[1].err
+    assert "would replace the input" in liftline(f"{line} --overwrite", capsys)[1].err
+    assert (folder / "metrics.csv").read_text() == (folder / "log.csv").read_text()
+
+
+def test_a_run_from_a_newer_version_is_refused(folder):
+    (folder / "run.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(UsageError, match="newer Liftline"):
+        Result(folder)
+
+
+def test_help_loads_no_heavy_library():
+    command = [sys.executable, "-X", "importtime", "-m", "liftline", "uplift", "run", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--features" in done.stdout
+    assert not any(name in done.stderr for name in ("numpy", "apache_beam", "tensorflow", "pydantic"))
+
+
+def test_a_run_prints_its_stages_and_verdict_and_no_library_log():
+    command = [sys.executable, "-m", "liftline", "uplift", "run", "log.csv", *OPTIONS.split(), "--epochs", "1"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert [line.split()[0] for line in done.stderr.splitlines()] == ["check", "prepare", "train", "score", "evaluate"]
+    assert done.stdout.startswith('No evidence that "T" changed y') and done.stdout.endswith("out/report.html\n")

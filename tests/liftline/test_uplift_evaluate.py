@@ -1,0 +1,55 @@
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+
+from liftline import Trial, UsageError, uplift
+from liftline.transforms import EvaluateUplift, ReadTable
+from support import figure, output_of, sorted_gain
+
+COLUMNS = {"treatment": "group", "control": "holdout", "outcome": "bought"}
+
+
+@pytest.fixture(scope="module")
+def scored(trial):
+    noise = np.random.default_rng(0).normal(size=len(trial.uplift))
+    return trial.table.append_column("truth", [trial.uplift]).append_column("noise", [noise])
+
+
+def test_scores_are_judged_and_compared(scored, tmp_path):
+    result = uplift.evaluate(scored, score="noise,truth", id="customer", out=tmp_path, **COLUMNS)
+    frame, gain = scored.to_pandas(), figure(result, "gain", model="truth")
+    expected = sorted_gain(frame.truth.to_numpy(), (frame.group == "offer").to_numpy(), frame.bought.to_numpy())
+    assert abs(gain.value - expected) < 0.01 * (gain.high - gain.low)
+    assert figure(result, "gain_difference", model="noise - truth").high < 0
+    assert 'No evidence that targeting by "noise"' in result.verdict
+    assert '"truth" targets better than "noise"' in result.verdict
+
+    path = tmp_path / "backwards.parquet"
+    pq.write_table(scored.take(np.arange(len(scored))[::-1]), path, row_group_size=7000)
+    transform = EvaluateUplift(Trial(**COLUMNS, id="customer"), ["truth"])
+    (own,) = output_of(lambda job: job | ReadTable(path, scored.column_names, piece_bytes=1) | transform)
+    estimate = next(each.estimate for each in own.evaluation.metrics if each.metric == "gain")
+    assert (estimate.value, estimate.low) == pytest.approx((gain.value, gain.low))
+
+
+def test_case_1_in_any_number_of_files(tmp_path):
+    for number, row in enumerate(["T,1", "C,0", "T,0", "C,1"]):
+        (tmp_path / f"{number}.csv").write_text(f"arm,y,s\n{row},0.3\n")
+    options = {"score": "s", "treatment": "arm", "control": "C", "outcome": "y"}
+    assert uplift.evaluate(tmp_path / "*.csv", **options, out=tmp_path / "out").curve.incremental.tolist() == [0, 0]
+
+
+def test_cases_2_and_3_leave_blanks_in_the_files(tmp_path):
+    frame = pd.DataFrame({"arm": [1, 1, 0, 0], "y": [1, 0, 0, 1], "s": [4, 3, 2, 1]})
+    result = uplift.evaluate(frame, score="s", treatment="arm", control=0, outcome="y", out=tmp_path)
+    assert result.curve.incremental.isna().tolist() == [False, True, True, False, False]
+    assert np.isnan(figure(result, "auuc_normalised").value)
+    assert "not estimable" in (tmp_path / "report.html").read_text()
+
+
+def test_a_blank_score_stops_with_its_row(tmp_path):
+    frame = pd.DataFrame({"arm": [1, 0], "y": [1, 0], "s": [0.5, None]})
+    with pytest.raises(UsageError, match="blank or infinite in data row 2"):
+        uplift.evaluate(frame, score="s", treatment="arm", control=0, outcome="y", out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
