@@ -23,7 +23,6 @@ class ExposureMF(Debiased):
     """Its propensity is the learned exposure, relative to the largest, to the power `eta`."""
 
     name = "exposure-mf"
-    eta: float = 0.4
     clip: float = 0.0
     factors: int = 32
     level: float = -2.5  # the log odds that a typical user likes a typical item

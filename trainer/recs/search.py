@@ -44,10 +44,9 @@ CANDIDATES: tuple[tuple[Model, float], ...] = (
     (ExposureMF(level=-3, prune=False, regularization=1), MEDIUM),
     (ExposureMF(level=-2, regularization=1), SMALL),
 )
-PARTNER_WEIGHTS = (0.25, 0.5)
-# The standard errors by which a candidate must beat the favourite. A blend is mostly the favourite already;
+# The standard errors by which a candidate must beat the favourite. One blend is mostly the favourite already;
 # the others are many, and a wrong pick among them costs far more.
-SURE_OF_BLEND, SURE_OF_OTHER = 1.5, 3.5
+SURE_OF_NEIGHBOUR, SURE_OF_OTHER = 1.5, 3.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +112,7 @@ def choose(
             enter(candidate)
     tried = {candidate.name for candidate in fitting}
     notes |= {name: f"{name} was skipped to save time on a log this large." for name in MODELS if name not in tried}
-    winner = contest.winner(_enter_blends(contest))
+    winner = contest.winner(*_enter_blends(contest))
     best = {trial.model.name: contest.best(trial.model.name) for trial in contest.trials} | {winner.name: winner}
     fits = {name: contest.fits[candidate] for name, candidate in best.items()}
     return Choice(winner, fits, contest.trials, list(notes.values()), seed)
@@ -149,25 +148,29 @@ class _Contest:
     def best(self, *names: str) -> Model:
         return max((model for model in self.fits if model.name in names), key=lambda m: self._figures[m][0])
 
-    def winner(self, favourite: Model) -> Model:
+    def winner(self, favourite: Model, neighbour: Model) -> Model:
         """The candidate that is surest to beat `favourite`, if any is: noise alone picks nothing."""
 
         def sure_gain(model: Model) -> float:
             gain = Estimate.of(self._figures[model] - self._figures[favourite])
-            sure = SURE_OF_BLEND if isinstance(model, Blend) else SURE_OF_OTHER
+            sure = SURE_OF_NEIGHBOUR if model == neighbour else SURE_OF_OTHER
             return float(np.nan_to_num(gain.value - sure * gain.error))
 
         return max([favourite, *self.fits], key=sure_gain)
 
 
-def _enter_blends(contest: _Contest) -> Model:
-    """Try the mean of the likelihood models, alone and with the best other model. Returns the favourite."""
+def _enter_blends(contest: _Contest) -> tuple[Model, Model]:
+    """Try the mean of the likelihood models, alone and with the best squared-loss model.
+
+    Returns the favourite, which is that mean, and the blend nearest to it.
+    """
     core = tuple(model for model in contest.fits if model.name == ExposureMF.name)
     favourite = contest.blend(core, (1 / len(core),) * len(core)) if len(core) > 1 else core[0]
     partner = contest.best(RelMF.name, WMF.name, ExpoMF.name)
-    for weight in PARTNER_WEIGHTS:
-        contest.blend((*core, partner), (*[(1 - weight) / len(core)] * len(core), weight))
-    return favourite
+    neighbour, _ = (
+        contest.blend((*core, partner), (*[(1 - share) / len(core)] * len(core), share)) for share in (0.25, 0.5)
+    )
+    return favourite, neighbour
 
 
 def _with(model: Model, given: dict[str, Any]) -> Model:
