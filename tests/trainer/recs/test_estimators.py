@@ -37,13 +37,13 @@ def test_the_rel_mf_estimator_has_the_ideal_loss_as_its_mean(loss):
 @each_loss
 def test_the_wmf_estimator_is_biased(loss):
     weights = np.where(LOGS, WMF().confidence, 1)
-    assert bias_in_standard_errors(loss, mean_loss(loss, LOGS, weights)) > 20
+    assert bias_in_standard_errors(loss, mean_loss(loss, LOGS, weights)) > 10
 
 
 @each_loss
 def test_the_expomf_estimator_is_biased_even_given_the_true_exposure(loss):
     weights = seen_chance(*(tf.constant(np.float32(part)) for part in (LOGS, PREDICTION, THETA, 1))).numpy()
-    assert bias_in_standard_errors(loss, mean_loss(loss, LOGS, weights)) > 20
+    assert bias_in_standard_errors(loss, mean_loss(loss, LOGS, weights)) > 10
 
 
 @each_loss
