@@ -28,6 +28,8 @@ check-install: .venv/ready
 
 bench: .venv/ready .venv-peers/ready
 	$(BIN)/python benchmarks/uplift_speed.py
+	$(BIN)/python benchmarks/recs_speed.py
+	$(BIN)/python benchmarks/recs_quality.py
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:

@@ -1,16 +1,24 @@
 """Run a command as a whole process, and measure it."""
 
+import argparse
 import dataclasses
+import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any, TypeVar
 
 DATA = Path(__file__).parent / "data"
 PEERS = Path(__file__).parent / "peers"
 LIFTLINE = [sys.executable, "-m", "liftline"]
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,3 +43,20 @@ def measure(*command: object) -> Measured:
         if status:
             sys.exit(log.read())
         return Measured(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, output.read())
+
+
+def arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--peers", default=".venv-peers/bin/python", help="the peers' interpreter")
+    parser.add_argument("--seed", type=int, default=0)
+    return parser.parse_args()
+
+
+def apart(function: Callable[..., T], *given: object) -> T:
+    """Call a function in a fresh process, so that its memory and its imports stay out of this one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *given).result()
+
+
+def record(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "run.json").read_text())

@@ -8,6 +8,8 @@ __getattr__, __all__ = lazy.exports(
         "demonstration": "demo",
         "errors": "UsageError",
         "features": "Feature Kind",
+        "click_log": "ClickColumns",
+        "recs": "recs",
         "result": "Result",
         "simulate": "simulate",
         "trial": "Trial",

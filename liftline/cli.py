@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import liftline
-from liftline import options, uplift
+from liftline import options, recs, uplift
 from liftline.command import Command
 from liftline.errors import UsageError
 
@@ -35,7 +35,7 @@ def _program() -> click.Group:
             [_command(each) for each in vars(module).values() if isinstance(each, Command)],
             help=module.__doc__,
         )
-        for module in (uplift,)
+        for module in (uplift, recs)
     ]
     program = click.Group(
         "liftline",

@@ -1,5 +1,6 @@
 """`liftline demo`."""
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 from liftline.command import Command
@@ -15,13 +16,24 @@ class Demo(Execution):
     out: str = option("The folder for the results. An earlier demo in it is replaced.", "DIR", "runs/demo")
 
 
+@dataclasses.dataclass(frozen=True)
+class Demos:
+    uplift: "Result"
+    recs: "Result"
+
+    def __str__(self) -> str:
+        return f"UPLIFT\n{self.uplift}\n\nRECOMMENDATION\n{self.recs}"
+
+
 @Command
-def demo(options: Demo) -> "Result":
-    """Run on a simulated trial, and show the result beside the known truth.
+def demo(options: Demo) -> Demos:
+    """Run on a simulated trial and a simulated click log, and show the results beside the known truth.
 
     Example:
       liftline demo --out runs/demo
     """
-    from liftline.uplift import demo
+    from liftline import storage
+    from liftline.recs import demo as recs_demo
+    from liftline.uplift import demo as uplift_demo
 
-    return demo.run(options.out, options)
+    return Demos(uplift_demo.run(options.out, options), recs_demo.run(storage.join(options.out, "recs"), options))

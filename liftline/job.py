@@ -8,25 +8,31 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from liftline import progress, storage
 from liftline.errors import UsageError, listed
+from liftline.options import fields
 from liftline.pipelines.engine import Engine
+from liftline.prepared import MODEL_CARD
 from liftline.record import RECORD, Record, read_record
-from liftline.settings import Execution
+from liftline.settings import Execution, Output
 from liftline.stored import to_json
 from liftline.transforms.table import Table
 
 OUTPUTS = (
     "checks.json",
     "curve.csv",
+    "held_out",
     "input",
+    "lists",
+    "log.json",
     "metrics.csv",
     "model",
     "prepared",
+    "propensities",
     "report.html",
     "scores",
+    "search.json",
     "tensorboard",
 )
 UNFINISHED = "_unfinished-"
@@ -42,6 +48,32 @@ class Job:
         self.engine = Engine(self.scratch("beam"), settings.runner, settings.beam_args)
         self.record = Record(command=command, settings=_storable(settings))
         self.kept: Collection[str] = ()  # outputs of an earlier stage that stay
+
+    @classmethod
+    def finishing(cls, half: str, run: str, settings: Execution, kept: Collection[str]) -> "Job":
+        """The `train` that finishes a prepared folder, whose record it carries on."""
+        earlier, job = read_record(run), cls(f"{half} train", run, settings)
+        if not all(storage.exists(storage.join(job.out, name)) for name in kept if name != "input"):
+            raise UsageError(f"{run} is not prepared. Run `liftline {half} prepare` first.")
+        job.kept = kept
+        job.claim(OUTPUTS, continues=earlier.command == f"{half} prepare")
+        given = {name: value for name, value in job.record.settings.items() if value is not None}
+        job.record.settings = job.record.settings | earlier.settings | given
+        job.record.inputs, job.record.rows, job.record.timings = earlier.inputs, earlier.rows, earlier.timings
+        return job
+
+    def model_of(self, run: str) -> str:
+        """The model folder that `run` is, or holds."""
+        folder = storage.absolute(run)
+        if not storage.exists(storage.join(folder, MODEL_CARD)):
+            read_record(run)
+            folder = storage.join(folder, "model")
+        self.refuse_inside(folder.removesuffix("/model"))
+        return folder
+
+    def refuse_inside(self, run: str) -> None:
+        if run == self.out:
+            raise UsageError("--out is the run's own folder, and the results would replace it. Choose another.")
 
     def path(self, name: str) -> str:
         """Where to write the output `name`."""
@@ -62,6 +94,14 @@ class Job:
             return read_record(self.out)
         return None
 
+    def continues(self, command: str, settings: type) -> bool:
+        """Whether the folder holds only that earlier stage, with the same `settings` as this job."""
+        earlier = self.earlier()
+        if earlier is None or earlier.command != command or self.record.command == command:
+            return False
+        names = {field.name for field in fields(settings)} - {field.name for field in fields(Output)}
+        return all(earlier.settings.get(name) == self.record.settings[name] for name in names)
+
     def claim(self, writes: Collection[str], continues: bool = False) -> None:
         """Refuse to replace anything unasked. A job that `continues` an earlier stage replaces its summary."""
         earlier = self.earlier()
@@ -75,8 +115,7 @@ class Job:
         """The user's files. A table in memory is written out first, and stays in the folder if `keep`."""
         if not isinstance(data, str):
             path = storage.join(self.path("input") if keep else self.scratch("input"), f"{name}.parquet")
-            with storage.create(path) as written:
-                pq.write_table(_arrow(data), written)
+            storage.write_parquet(path, _arrow(data))
             table = Table((dataclasses.replace(Table.at(path).files[0], name=f"<{name}>"),))
         else:
             table = Table.at(data)

@@ -18,8 +18,17 @@ S = TypeVar("S")
 _KNOWN: set[str] = set()
 
 
-def option(help: str, metavar: str = "", default: Any = dataclasses.MISSING, *, positional: bool = False) -> Any:
-    return dataclasses.field(default=default, metadata={"help": help, "metavar": metavar, "positional": positional})
+def option(
+    help: str,
+    metavar: str = "",
+    default: Any = dataclasses.MISSING,
+    *,
+    positional: bool = False,
+    least: float | None = None,
+    most: float | None = None,
+) -> Any:
+    about = {"help": help, "metavar": metavar, "positional": positional, "least": least, "most": most}
+    return dataclasses.field(default=default, metadata=about)
 
 
 @typing.dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(option,))
@@ -79,6 +88,9 @@ def _converted(field: dataclasses.Field[Any], value: Any) -> Any:
     if required(field) and isinstance(value, tuple | str) and not value:
         raise UsageError(f"{spelled(field)} is empty.")
     try:
-        return pydantic.TypeAdapter(typing.cast(Any, field.type)).validate_python(value)
+        bounded: Any = typing.Annotated[
+            field.type, pydantic.Field(ge=field.metadata["least"], le=field.metadata["most"])
+        ]
+        return pydantic.TypeAdapter(bounded).validate_python(value)
     except pydantic.ValidationError as error:
         raise UsageError(f"{spelled(field)} cannot be {value!r}. {error.errors()[0]['msg']}.") from error

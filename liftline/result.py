@@ -3,8 +3,6 @@
 import os
 
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from liftline import storage, tables
 from liftline.errors import UsageError
@@ -39,6 +37,14 @@ class Result:
     def scores(self) -> pd.DataFrame:
         return self._parquet("scores")
 
+    @property
+    def lists(self) -> pd.DataFrame:
+        return self._parquet("lists")
+
+    @property
+    def propensities(self) -> pd.DataFrame:
+        return self._parquet("propensities")
+
     def __str__(self) -> str:
         report = storage.join(self.folder, "report.html")
         return f"{self.verdict}\n\n" + (f"Report: {report}" if storage.exists(report) else f"Results: {self.folder}")
@@ -46,8 +52,7 @@ class Result:
     __repr__ = __str__
 
     def _parquet(self, name: str) -> pd.DataFrame:
-        parts = [pq.read_table(storage.open_input(file.path)) for file in storage.find(self._path(name))]
-        return pa.concat_tables(parts).to_pandas()
+        return storage.read_parquet(self._path(name)).to_pandas()
 
     def _path(self, name: str) -> str:
         path = storage.join(self.folder, name)

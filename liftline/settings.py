@@ -1,7 +1,14 @@
 """Options that several commands share."""
 
-from liftline.errors import UsageError
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
 from liftline.options import Names, option, settings
+
+ETA, CLIP = 0.5, 0.05
+DATA_HELP = "A file, folder or glob of Parquet, CSV or TFRecord files."
+SEED_HELP = "Seeds the training. The split does not depend on it."
 
 
 @settings
@@ -20,9 +27,29 @@ class Output(Execution):
 
 @settings
 class Training:
-    epochs: int = option("The most passes over the training rows; validation usually stops it sooner.", "N", 100)
-    seed: int = option("Seeds the training. The split does not depend on it.", "N", 0)
+    epochs: int = option(
+        "The most passes over the training rows; validation usually stops it sooner.", "N", 100, least=1
+    )
+    seed: int = option(SEED_HELP, "N", 0, least=0, most=2**31 - 1)
 
-    def __post_init__(self) -> None:
-        if self.epochs < 1 or not 0 <= self.seed < 2**31:
-            raise UsageError("--epochs must be 1 or more, and --seed from 0 to 2147483647.")
+
+@settings
+class Debiasing:
+    eta: float | None = option(
+        f"The power of popularity in a propensity: {ETA}, or a model's own.", "X", None, least=0, most=10
+    )
+    clip: float | None = option(f"The floor for propensities: {CLIP}, or a model's own.", "X", None, least=0, most=1)
+
+    def inheriting(self, earlier: Mapping[str, Any]) -> Self:
+        """With an earlier stage's values, where none are given now."""
+        unset = [name for name in ("eta", "clip") if getattr(self, name) is None]
+        return dataclasses.replace(self, **{name: earlier.get(name) for name in unset})
+
+
+@settings
+class Choosing(Debiasing):
+    model: str = option("auto, exposure-mf, rel-mf, rel-mf-log, wmf, expomf or popularity.", "NAME", "auto")
+    factors: int | None = option(
+        "The most factors that a model has, if not its own number.", "N", None, least=1, most=1024
+    )
+    seed: int = option(SEED_HELP, "N", 0, least=0, most=2**31 - 1)

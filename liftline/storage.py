@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 from apache_beam.io.filesystem import CompressionTypes
 from apache_beam.io.filesystems import FileSystems
 
@@ -80,6 +81,16 @@ def create(path: str) -> BinaryIO:
 def write(path: str, content: str | bytes) -> None:
     with create(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
+
+
+def read_parquet(path: str) -> pa.Table:
+    """A file or folder of Liftline's own that fits in memory."""
+    return pa.concat_tables(pq.read_table(pa.BufferReader(read(file.path))) for file in find(path))
+
+
+def write_parquet(path: str, table: pa.Table) -> None:
+    with create(path) as file:
+        pq.write_table(table, file)
 
 
 def remove(path: str) -> None:

@@ -1,6 +1,5 @@
 """Save a trained network, behind its preprocessing, as one SavedModel that takes raw columns."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +10,7 @@ import tf_keras as keras
 from liftline import prepared
 from liftline.features import model_inputs
 from liftline.stored import to_json
+from liftline.trainer import files
 from liftline.trainer.layers import InverseLink
 from liftline.trainer.outcome import Outcome
 
@@ -41,8 +41,7 @@ def export(
     model.__call__ = tf.function(predict, input_signature=[specs], autograph=False)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(model, folder, signatures=_signature(model, specs), options=options)
-    with tf.io.gfile.GFile(os.path.join(folder, prepared.MODEL_CARD), "w") as file:
-        file.write(to_json(card))
+    files.write(to_json(card), folder, prepared.MODEL_CARD)
 
 
 def _signature(model: tf.Module, specs: Mapping[str, tf.TypeSpec]) -> Any:

@@ -1,6 +1,5 @@
 """Train an uplift model from prepared shards: `python -m liftline.trainer.task PREPARED OUT`."""
 
-import argparse
 import dataclasses
 import os
 
@@ -12,6 +11,7 @@ from liftline import prepared
 from liftline.errors import UsageError
 from liftline.settings import Training
 from liftline.stored import from_json
+from liftline.trainer import files
 from liftline.trainer.export import export
 from liftline.trainer.feed import Shards
 from liftline.trainer.loop import Epoch, fit
@@ -23,9 +23,7 @@ FEWEST_ROWS = 10  # of each arm, in training
 
 def train(source: str, out: str, training: Training) -> list[Epoch]:
     """Read the prepared folder `source`, and write `out/model` and `out/tensorboard`."""
-    path = os.path.join(source, prepared.MANIFEST)
-    with tf.io.gfile.GFile(path, "rb") as file:
-        manifest = from_json(prepared.Manifest, file.read(), path)
+    manifest = from_json(prepared.Manifest, files.read(source, prepared.MANIFEST), source)
     card, rows = manifest.card, manifest.rows["train"]
     if min(rows) < FEWEST_ROWS or not sum(manifest.rows["validation"]):
         raise UsageError(
@@ -60,15 +58,5 @@ def train(source: str, out: str, training: Training) -> list[Epoch]:
     return history
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prepared")
-    parser.add_argument("out")
-    for field in dataclasses.fields(Training):
-        parser.add_argument(f"--{field.name}", type=field.type, default=field.default, help=field.metadata["help"])
-    options = vars(parser.parse_args())
-    train(options.pop("prepared"), options.pop("out"), Training(**options))
-
-
 if __name__ == "__main__":
-    main()
+    files.main(train, Training)

@@ -102,7 +102,7 @@ def _profile(total: Survey, feature: Feature, arm: str, sample: pa.Table) -> Pro
     count, moments = total.present[arm, feature.name], total.moments[arm, feature.name]
     missing = int(total.tally.outcomes[arm].rows.sum()) - count
     column = sample[feature.name].combine_chunks()
-    commonest = _commonest(findings.items(column) if feature.is_list else column)
+    commonest = commonest_values(findings.items(column) if feature.is_list else column)
     if feature.kind is Kind.CATEGORY or not moments.count:
         return Profile(feature.name, arm, count, missing, None, None, {}, commonest)
     found = pc.quantile(pc.list_value_length(column) if feature.is_list else column, QUANTILES).to_pylist()
@@ -111,7 +111,7 @@ def _profile(total: Survey, feature: Feature, arm: str, sample: pa.Table) -> Pro
     return Profile(feature.name, arm, count, missing, moments.mean, moments.deviation, quantiles, commonest)
 
 
-def _commonest(column: pa.Array) -> list[tuple[str, float]]:
+def commonest_values(column: pa.Array) -> list[tuple[str, float]]:
     counted = column.value_counts()
     order = np.argsort(-counted.field("counts").to_numpy(), kind="stable")[: COMMONEST + 1]
     top = counted.take(order)

@@ -64,7 +64,7 @@ class Preview:
             return Feature(name, Kind.CATEGORY)
         if declared is not None:
             return Feature(name, _declared_kind(declared))
-        return Feature(name, _guessed_kind(pa.chunked_array([column for column, _ in columns], pa.string())))
+        return Feature(name, guessed_kind(pa.chunked_array([column for column, _ in columns], pa.string())))
 
 
 def _declared_kind(kind: pa.DataType) -> Kind:
@@ -74,7 +74,7 @@ def _declared_kind(kind: pa.DataType) -> Kind:
     return Kind.NUMBER if any(test(kind) for test in numeric) else Kind.CATEGORY
 
 
-def _guessed_kind(column: pa.ChunkedArray) -> Kind:
+def guessed_kind(column: pa.ChunkedArray) -> Kind:
     words = values.without_missing_words(column.unique()).drop_null()
     if pc.any(pc.match_substring_regex(words, r"^0\d+$")).as_py():  # a code such as 01234
         return Kind.CATEGORY

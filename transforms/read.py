@@ -20,12 +20,15 @@ class ReadTable(beam.PTransform):
 
     `data` is a file, folder or glob. A file larger than `piece_bytes` is shared among workers. By default
     the in-process runner reads files whole, since cutting costs a pass and it has no second worker.
+    A batch has the `optional` columns only if its file does.
     """
 
-    def __init__(self, data: str | Table, columns: Sequence[str], piece_bytes: int | None = None) -> None:
+    def __init__(
+        self, data: str | Table, columns: Sequence[str], piece_bytes: int | None = None, optional: Sequence[str] = ()
+    ) -> None:
         super().__init__()
         self._table = data if isinstance(data, Table) else Table.at(str(data))
-        self._columns = tuple(dict.fromkeys(columns))
+        self._columns, self._optional = tuple(dict.fromkeys(columns)), tuple(optional)
         self._piece_bytes = piece_bytes
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
@@ -34,14 +37,14 @@ class ReadTable(beam.PTransform):
         return (
             begin
             | beam.Create(list(enumerate(self._table.files)), reshuffle=False)
-            | "SpreadFiles" >> _Spread()
+            | "SpreadFiles" >> Spread()
             | "Cut" >> beam.FlatMap(_cut, size)
-            | "SpreadSpans" >> _Spread()
+            | "SpreadSpans" >> Spread()
             | "Count" >> beam.Map(_counted)
             | "GatherFile" >> beam.GroupByKey()
             | "Number" >> beam.FlatMap(_numbered)
-            | "SpreadPieces" >> _Spread()
-            | "Read" >> beam.FlatMap(_read, self._columns)
+            | "SpreadPieces" >> Spread()
+            | "Read" >> beam.FlatMap(_read, self._columns, self._optional)
         )
 
 
@@ -50,7 +53,7 @@ def read_twice(job: beam.Pipeline, table: Table, columns: Sequence[str]) -> tupl
     return tuple(job | f"Read {label}" >> ReadTable(table, columns) for label in ("first", "again"))
 
 
-class _Spread(beam.PTransform):
+class Spread(beam.PTransform):
     """Hand keyed elements to different workers. Unlike Reshuffle, it keeps a local run's order repeatable."""
 
     def expand(self, keyed: beam.PCollection) -> beam.PCollection:
@@ -80,7 +83,7 @@ def _numbered(file: tuple[int, Iterable[Piece]]) -> Iterator[tuple[str, Piece]]:
         row += piece.span.rows or 0
 
 
-def _read(keyed: tuple[str, Piece], columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    for batch in prefetch(keyed[1].batches(columns)):
+def _read(keyed: tuple[str, Piece], columns: Sequence[str], optional: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    for batch in prefetch(keyed[1].batches(columns, optional)):
         yield batch
         progress.advance(len(batch))

@@ -26,11 +26,12 @@ class Piece:
     span: Span = dataclasses.field(default_factory=Span)
     first_row: int = 0
 
-    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """The rows, with `columns` named as they were asked for."""
+    def batches(self, columns: Sequence[str], optional: Sequence[str] = ()) -> Iterator[pa.RecordBatch]:
+        """The rows, with `columns` named as they were asked for, and those `optional` that the file has."""
         header = header_of(self.file)
         if not header:
             return
+        columns = [*columns, *(name for name in optional if header.count(name) == 1)]
         stored = [_stored_name(name, header, self.file) for name in columns]
         row = self.first_row
         with reading(self.file):
@@ -61,6 +62,10 @@ class Table:
             format_of(file)
 
     @property
+    def bytes(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
     def no_rows(self) -> UsageError:
         return UsageError(f"There are no rows in {listed(file.name for file in self.files)}.")
 
@@ -70,6 +75,11 @@ class Table:
             if names := header_of(file):
                 return names
         raise self.no_rows
+
+    def column(self, *names: str) -> str:
+        """The first of `names` that the table has; failing that the first, so that reading it says what is wrong."""
+        header = {fold(name) for name in self.header()}
+        return next((name for name in names if fold(name) in header), names[0])
 
     def expand(self, patterns: Iterable[str], reserved: Iterable[str] = ()) -> list[str]:
         """The columns that names and wildcards such as `f*` stand for. Wildcards skip `reserved` columns."""

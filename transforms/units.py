@@ -91,7 +91,7 @@ def _labels(batch: pa.RecordBatch, column: str) -> tuple[list[str], np.ndarray]:
 def _keys(batch: pa.RecordBatch, id_column: str | None) -> np.ndarray:
     if id_column is None:
         return values.position_keys(batch)
-    ids = values.text(batch, id_column)
-    blank = pc.binary_length(ids).to_numpy() == 0
+    keys = values.keys(batch, id_column)
+    blank = keys.is_null().to_numpy(zero_copy_only=False)
     values.refuse(batch, blank, f"The id {id_column!r} is blank", "Give every row an id, or leave out --id.")
-    return values.keys_of(ids)
+    return keys.to_numpy()

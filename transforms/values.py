@@ -10,13 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from liftline.errors import UsageError
-from liftline.stats.hashing import pair_keys, text_keys
+from liftline.stats.hashing import mix, pair_keys, text_keys
 from liftline.transforms.table import FILE, FILE_NUMBER, ROW
 
 # Only where a number is expected: as a category, NA is Namibia or North America.
 MISSING_WORDS = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
 FLAG_WORDS = pa.array(["false", "no", "true", "yes"])
 MICROSECONDS_A_DAY = 86_400e6
+WHOLE_DIGITS = 18  # always fit an int64
 CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
 Convert = Callable[[pa.Array], pa.Array]
@@ -113,10 +114,6 @@ def numbers(batch: pa.RecordBatch, name: str) -> np.ndarray:
     return converted(batch, name, to_number, "numbers").to_numpy(zero_copy_only=False).astype(np.float64)
 
 
-def text(batch: pa.RecordBatch, name: str) -> pa.Array:
-    return converted(batch, name, to_text, "one UTF-8 label a row")
-
-
 def unchanged(batch: pa.RecordBatch, name: str, kind: pa.DataType) -> pa.Array:
     """A column to copy to an output whose files must agree on its type."""
     return converted(batch, name, lambda array: plain(array).cast(kind), f"{kind} values, as in the other files")
@@ -134,11 +131,26 @@ def place(batch: pa.RecordBatch, index: int) -> str:
     return f"data row {batch[ROW][index].as_py() + 1:,} of {batch[FILE][index].as_py()}"
 
 
-def keys_of(labels: pa.Array) -> np.ndarray:
-    """The stable 64-bit key of each value that `to_text` gave."""
+def to_keys(array: pa.Array) -> pa.Array:
+    """The stable 64-bit key of each id, null for a blank. Ids whose `to_text` is equal have equal keys."""
+    if pa.types.is_integer(array.type) and not array.null_count:
+        whole = array.to_numpy()
+        if not len(whole) or 0 <= whole.min() <= whole.max() < 10**WHOLE_DIGITS:
+            return pa.array(mix(whole))
+    labels = to_text(array)
     _, offsets, data = labels.buffers()
     bounds = np.frombuffer(offsets, np.int32)[labels.offset : labels.offset + len(labels) + 1]
-    return text_keys(np.frombuffer(data or b"", np.uint8), bounds)
+    keys, length = text_keys(np.frombuffer(data or b"", np.uint8), bounds), np.diff(bounds)
+    digits, padded = (
+        test.to_numpy(zero_copy_only=False) for test in (pc.ascii_is_decimal(labels), pc.starts_with(labels, "0"))
+    )
+    is_whole = digits & (length <= WHOLE_DIGITS) & (~padded | (length == 1))
+    keys[is_whole] = mix(labels.filter(is_whole).cast(pa.int64()).to_numpy())
+    return pa.array(keys, mask=length == 0)
+
+
+def keys(batch: pa.RecordBatch, name: str) -> pa.Array:
+    return converted(batch, name, to_keys, "one id a row")
 
 
 def position_keys(batch: pa.RecordBatch) -> np.ndarray:

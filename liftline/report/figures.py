@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from liftline.stats.intervals import Estimate, Metric
+from liftline.stats.intervals import ALPHA, Estimate, Metric
 
 NOT_ESTIMABLE = "not estimable"
 
@@ -26,6 +26,12 @@ def with_interval(estimate: Estimate, scale: float = 1.0, unit: str = "", label:
     places = max(1 - math.floor(math.log10(2 * margin)), 0)
     middle, low, high = (f"{each:z,.{places}f}" for each in (value, value - margin, value + margin))
     return f"{middle}{unit} ({label}{low} to {high})"
+
+
+def direction(estimate: Estimate, comparisons: int = 1) -> int:
+    """1 or -1 if the figure is surely above or below zero, allowing for the number of comparisons; else 0."""
+    beyond_rounding = abs(estimate.value) > max(estimate.margin(ALPHA / comparisons), 1e-12)
+    return int(math.copysign(1, estimate.value)) if beyond_rounding else 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -50,9 +50,9 @@ def render(template: str, **values: Any) -> str:
 
 
 @contextlib.contextmanager
-def axes(x: str, y: str, height: float = 3.4) -> Iterator[Axes]:
+def axes(x: str, y: str, left: float = 0.15) -> Iterator[Axes]:
     with matplotlib.rc_context(STYLE):
-        plot = Figure((5.6, height)).subplots(gridspec_kw={"left": 0.15, "right": 0.97, "top": 0.96, "bottom": 0.15})
+        plot = Figure((5.6, 3.4)).subplots(gridspec_kw={"left": left, "right": 0.97, "top": 0.96, "bottom": 0.15})
         plot.set(xlabel=x, ylabel=y)
         yield plot
 

@@ -1,10 +1,8 @@
 """The answer, in plain words: does the treatment work, can it be targeted, and is the trial sound."""
 
-import math
-
 from liftline.checks import Checks
-from liftline.report.figures import Figures
-from liftline.stats.intervals import ALPHA, Estimate, Metric
+from liftline.report.figures import Figures, direction
+from liftline.stats.intervals import Metric
 from liftline.trial import Trial
 
 
@@ -23,12 +21,6 @@ def verdict(trial: Trial, figures: Figures, checks: Checks | None = None) -> lis
     if figures.all("true_effect"):
         paragraphs.append(_truth(figures, trial.arms[0]))
     return paragraphs
-
-
-def direction(estimate: Estimate, comparisons: int) -> int:
-    """1 or -1 if the figure is surely above or below zero, allowing for the number of comparisons; else 0."""
-    beyond_rounding = abs(estimate.value) > max(estimate.margin(ALPHA / comparisons), 1e-12)
-    return int(math.copysign(1, estimate.value)) if beyond_rounding else 0
 
 
 def _named(trial: Trial, arm: str) -> str:

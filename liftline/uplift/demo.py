@@ -3,8 +3,6 @@
 import dataclasses
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from liftline import options, simulate, storage
 from liftline.job import Job
@@ -25,9 +23,7 @@ def run(out: str, execution: Execution) -> Result:
     job = Job("demo", out, run_options)
     with job.running():
         summary = study.run_in(job, run_options)
-        scored = pa.concat_tables(
-            pq.read_table(storage.open_input(file.path)) for file in storage.find(job.path("scores"))
-        )
+        scored = storage.read_parquet(job.path("scores"))
         predicted = scored.sort_by(summary.trial.id)["uplift"].to_numpy()
         test = Units.of(trial.table.to_batches()[0], summary.trial).split(summary.trial) == Split.TEST
         truth = {"true_effect": trial.uplift.mean(), **_truth(predicted[test], trial.uplift[test])}

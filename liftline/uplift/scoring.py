@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from liftline import prepared, storage
 from liftline.errors import UsageError
 from liftline.job import Job
-from liftline.record import read_record
 from liftline.result import Result
 from liftline.transforms.model_card import read_card
 from liftline.transforms.preview import Preview
@@ -18,14 +16,9 @@ if TYPE_CHECKING:
 
 
 def score(options: settings.Score) -> Result:
-    model = storage.absolute(options.run)
-    if not storage.exists(storage.join(model, prepared.MODEL_CARD)):
-        read_record(options.run)
-        model = storage.join(model, "model")
-    card = read_card(model)
     job = Job("uplift score", options.out, options)
-    if model == storage.join(job.out, "model"):
-        raise UsageError("--out is the run's own folder, and the scores would replace it. Choose another.")
+    model = job.model_of(options.run)
+    card = read_card(model)
     job.claim(["scores"])
     with job.running():
         table, id_column = job.table(options.data), card.id if options.id is None else options.id

@@ -3,9 +3,8 @@
 from typing import Literal
 
 from liftline.options import Data, Names, option, settings
-from liftline.settings import Execution, Output, Training
+from liftline.settings import DATA_HELP, Execution, Output, Training
 
-DATA_HELP = "A file, folder or glob of Parquet, CSV or TFRecord files."
 ID_HELP = "The column that names the unit. Its rows stay in one split and count as one in intervals."
 
 

@@ -6,11 +6,9 @@ from liftline import storage
 from liftline.checks import Checks
 from liftline.errors import UsageError
 from liftline.job import OUTPUTS, Job
-from liftline.options import fields
 from liftline.pipelines import uplift_check, uplift_evaluate
-from liftline.record import Record, read_record
 from liftline.result import Result
-from liftline.settings import Output, Training
+from liftline.settings import Training
 from liftline.stored import from_json, to_json
 from liftline.transforms.model_card import read_card
 from liftline.transforms.table import Table
@@ -57,21 +55,14 @@ def prepare(options: settings.Study) -> Result:
 
 
 def train(options: settings.Train) -> Result:
-    earlier, source = read_record(options.run), storage.join(storage.absolute(options.run), PREPARED)
-    if not storage.exists(source):
-        raise UsageError(f"{options.run} has no {PREPARED}/ folder. Run `liftline uplift prepare` first.")
-    job = Job("uplift train", options.run, options)
-    job.kept = (CHECKS, PREPARED, "input")
-    job.claim(OUTPUTS, continues=earlier.command == "uplift prepare")
-    job.record.settings = earlier.settings | job.record.settings
-    job.record.inputs, job.record.rows, job.record.timings = earlier.inputs, earlier.rows, earlier.timings
+    job = Job.finishing("uplift", options.run, options, kept=(CHECKS, PREPARED, "input"))
     with job.running():
-        _train(job, _same_table(job, earlier), _stored_checks(job), source, options).write(job)
+        _train(job, _same_table(job), _stored_checks(job), storage.join(job.out, PREPARED), options).write(job)
     return Result(options.run)
 
 
 def _check(job: Job, options: settings.Study, keep: bool = False) -> tuple[Table, Checks]:
-    checked = _checked_earlier(job)
+    checked = job.earlier() if job.continues("uplift check", settings.Study) else None
     job.claim(OUTPUTS, continues=checked is not None)
     table, trial, features = open_study(job, options, keep)
     output_columns(trial.id, ())
@@ -110,24 +101,15 @@ def _train(job: Job, table: Table, checks: Checks, source: str, training: Traini
     return Summary(checks.trial, checks.binary, checks.metrics + tested.metrics, checks, tested.curves, losses)
 
 
-def _checked_earlier(job: Job) -> Record | None:
-    """The folder's record, if it holds only the check that this job begins with."""
-    earlier = job.earlier()
-    if earlier is None or earlier.command != "uplift check" or job.record.command == earlier.command:
-        return None
-    names = {field.name for field in fields(settings.Study)} - {field.name for field in fields(Output)}
-    return earlier if all(earlier.settings.get(name) == job.record.settings[name] for name in names) else None
-
-
 def _stored_checks(job: Job) -> Checks:
     path = storage.join(job.out, CHECKS)
     return from_json(Checks, storage.read(path), path)
 
 
-def _same_table(job: Job, earlier: Record) -> Table:
+def _same_table(job: Job) -> Table:
     """The files that were prepared. Without --id the split goes by position, so they must be unchanged."""
     files = []
-    for file in earlier.inputs:
+    for file in job.record.inputs:
         in_folder = file.name.startswith("<")
         path = storage.join(job.out, file.path) if in_folder else file.path
         now = storage.find(path)[0] if storage.exists(path) else None

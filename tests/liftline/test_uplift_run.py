@@ -140,7 +140,9 @@ def test_several_arms_amounts_lists_odd_names_and_a_test_set(tmp_path):
 
 
 def test_the_demo_shows_the_truth_inside_its_intervals(tmp_path):
-    result = liftline.demo(out=tmp_path)
+    demos = liftline.demo(out=tmp_path)
+    result, true_ndcg = demos.uplift, demos.recs.metrics.query("metric == 'true_ndcg'").value.tolist()
+    assert true_ndcg == sorted(true_ndcg, reverse=True) and len(true_ndcg) == 3
     for metric in ("effect", "gain", "uplift_at_30"):
         assert figure(result, metric).low < figure(result, f"true_{metric}").value < figure(result, metric).high
     assert "the truth is known" in Path(result.report).read_text()

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklift.metrics import qini_curve, uplift_at_k, uplift_curve
 
-from liftline.report.uplift_verdict import direction
+from liftline.report.figures import direction
 from liftline.stats.bins import rank_edges
 from liftline.stats.curve import CURVE_BINS, Curve
 from liftline.stats.evaluation import evaluate

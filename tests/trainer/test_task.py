@@ -38,9 +38,8 @@ def test_training_stops_on_validation_and_logs_to_tensorboard(finished):
 def test_the_task_and_its_model_need_no_beam(finished, tmp_path):
     shutil.copytree(Path(finished.folder) / "prepared", tmp_path / "prepared")
     script = """
-import shutil, sys
-from liftline.trainer import task
-task.main()
+import runpy, shutil, sys
+runpy.run_module("liftline.trainer.task", run_name="__main__")
 shutil.rmtree("prepared")
 shutil.move("out/model", "moved")
 import tensorflow as tf

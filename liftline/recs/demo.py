@@ -1,0 +1,39 @@
+"""A run on a simulated click log, beside the truth."""
+
+import dataclasses
+
+import numpy as np
+
+from liftline import options, simulate
+from liftline.job import Job
+from liftline.recs import settings, study
+from liftline.recs.evaluation import HELD_OUT
+from liftline.result import Result
+from liftline.settings import Execution
+from liftline.simulate import SimulatedClicks
+from liftline.stats.intervals import Estimate, Metric
+from liftline.transforms.recommender import Fits
+
+
+def run(out: str, execution: Execution) -> Result:
+    log = simulate.clicks(users=1000, items=500, clicks=25_000)
+    given = vars(execution) | {"data": log.table, "user": "user", "item": "item", "time": "time", "out": out}
+    run_options = options.build(settings.Run, given)
+    job = Job("demo", out, run_options)
+    with job.running():
+        summary = study.run_in(job, run_options)
+        judged, fits = summary.judged, Fits(job.path(HELD_OUT))
+        assert judged is not None
+        shown = dict.fromkeys([judged.models[0], "wmf", "popularity"])
+        truth = [Metric("true_ndcg", Estimate(_ndcg(fits, name, log, judged.k)), model=name) for name in shown]
+        dataclasses.replace(summary, judged=dataclasses.replace(judged, metrics=judged.metrics + truth)).write(job)
+    return Result(out)
+
+
+def _ndcg(fits: Fits, model: str, log: SimulatedClicks, k: int) -> float:
+    """With each user's chance of liking an item as its gain, among the items that she has not clicked."""
+    lists, _ = fits.model(model).lists(np.arange(fits.card.users), k, fits.seen)
+    relevance = log.truth.relevance(fits.users.ids.to_numpy())[:, fits.items.ids.to_numpy()] * (1 - fits.seen.dense())
+    discounts = 1 / np.log2(np.arange(k) + 2)
+    ideal = -np.sort(-relevance)[:, :k] @ discounts
+    return float(np.mean(np.take_along_axis(relevance, lists, 1) @ discounts / ideal))

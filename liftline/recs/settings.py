@@ -1,0 +1,56 @@
+"""The options of the recommendation commands."""
+
+from liftline.options import Data, option, settings
+from liftline.settings import DATA_HELP, Choosing, Debiasing, Execution, Output
+
+RUN_HELP = "The folder of a run."
+
+
+@settings
+class Log(Output, Debiasing):
+    data: Data = option(DATA_HELP, "CLICKS", positional=True)
+    user: str = option("The column that names the user.", "COL")
+    item: str = option("The column that names the item.", "COL")
+    time: str | None = option("The column with each click's time. The latest clicks are then the test.", "COL", None)
+    propensities: Data = option("Your own propensities: the item column and `propensity`.", "DATA", None)
+
+
+@settings
+class Prepare(Log):
+    split_at: str | None = option("With --time, when the test begins, if not at the last tenth.", "TIME", None)
+
+
+@settings
+class Length:
+    k: int = option("The length of a list.", "N", 10, least=1, most=2**31 - 1)
+
+
+@settings
+class Judging(Length):
+    test_users: int = option("The most users to judge on held-out clicks, chosen by hash.", "N", 20_000, least=1)
+
+
+@settings
+class Run(Prepare, Choosing, Judging):
+    pass
+
+
+@settings
+class Train(Execution, Choosing, Judging):
+    run: str = option("The folder that `recs prepare` wrote.", "RUN", positional=True)
+
+
+@settings
+class Recommend(Output, Length):
+    run: str = option("The folder of a run, or its model/ folder.", "RUN", positional=True)
+    users: Data = option("Whom to serve, if not every user of the log.", "DATA", None)
+    items: Data = option("The items that may be listed, if not all.", "DATA", None)
+    include_seen: bool = option("List items that the user has clicked, too.", default=False)
+
+
+@settings
+class Evaluate(Output, Judging, Debiasing):
+    run: str = option("The folder of a run. To judge only --lists, `recs prepare` is enough.", "RUN", positional=True)
+    test: Data = option("Relevant user-item pairs that are not in the log, instead of held-out clicks.", "DATA", None)
+    liked: str | None = option("If --test has randomly shown items: the column of 1 for liked, 0 for not.", "COL", None)
+    lists: Data = option("Another tool's lists (user, item and `rank`), to judge on --test.", "DATA", None)

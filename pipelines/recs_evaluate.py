@@ -1,0 +1,73 @@
+"""The job behind `recs evaluate`."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import apache_beam as beam
+import pyarrow as pa
+from apache_beam.utils.shared import Shared
+
+from liftline import storage
+from liftline.pipelines.engine import Engine
+from liftline.stats.ranking import RankingSums
+from liftline.transforms.evaluate_lists import EvaluateLists, Yardstick
+from liftline.transforms.read import ReadTable, Spread
+from liftline.transforms.recommender import Fits
+from liftline.transforms.spill import Regroup
+from liftline.transforms.table import Table
+from liftline.transforms.user_blocks import Block, given_blocks, given_rows, held_out_blocks
+
+Sums = dict[str, RankingSums]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pairs:
+    """A test set, or with `rank` another tool's lists."""
+
+    table: Table
+    user: str
+    item: str
+    liked: str | None = None
+    rank: str | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in (self.user, self.item, self.liked, self.rank) if name]
+
+
+def on_held_out(engine: Engine, folder: str, yardstick: Yardstick, most_users: int) -> Sums | None:
+    """Judge the models in `folder` on the test clicks beside them."""
+    return engine.run(
+        lambda job: (
+            job
+            | beam.Create([folder])
+            | "Blocks" >> beam.FlatMap(lambda path: enumerate(held_out_blocks(Fits(path), most_users)))
+            | Spread()
+            | beam.Values()
+            | EvaluateLists([folder], yardstick)
+        )
+    )
+
+
+def on_given(
+    engine: Engine, ids: str, folders: list[str], yardstick: Yardstick, test: Pairs, lists: Pairs | None
+) -> Sums | None:
+    """Judge the models in `folders`, and `lists`, on `test`. The folder `ids` has the run's vocabularies."""
+    sources = {"test": test} | ({"lists": lists} if lists else {})
+    among_shown, shared = test.liked is not None and lists is None, Shared()
+
+    def blocks(rows: pa.RecordBatch) -> Iterator[Block]:
+        known = shared.acquire(lambda: Fits(ids))
+        return given_blocks(rows, known.users, known.items, yardstick.k, among_shown, lists is not None)
+
+    def build(job: beam.Pipeline) -> beam.PCollection:
+        size, work = sum(each.table.bytes for each in sources.values()), storage.join(engine.work, "test")
+        rows = [
+            job
+            | f"Read {name}" >> ReadTable(each.table, each.columns)
+            | f"Pack {name}" >> beam.Map(given_rows, each.user, each.item, each.liked, each.rank)
+            for name, each in sources.items()
+        ]
+        return rows | beam.Flatten() | Regroup(work, size) | beam.FlatMap(blocks) | EvaluateLists(folders, yardstick)
+
+    return engine.run(build)

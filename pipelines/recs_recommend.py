@@ -1,0 +1,75 @@
+"""The job behind `recs recommend`."""
+
+import dataclasses
+
+import apache_beam as beam
+import pyarrow as pa
+
+from liftline import click_files, storage
+from liftline.errors import UsageError
+from liftline.pipelines.engine import Engine
+from liftline.transforms import values
+from liftline.transforms.ids import ID, Distinct, Vocabulary
+from liftline.transforms.read import ReadTable
+from liftline.transforms.recommend import Listed, Recommend
+from liftline.transforms.sums import AddFn, Summarise, add
+from liftline.transforms.table import Table
+from liftline.transforms.write import WriteParquet
+
+
+@dataclasses.dataclass(frozen=True)
+class IdList:
+    """A column of ids, which may repeat."""
+
+    table: Table
+    column: str
+    kind: pa.DataType
+    headless: bool = False  # the column's "name" is its first id
+
+
+def run(
+    engine: Engine, model: str, folder: str, k: int, include_seen: bool, users: IdList | None, items: IdList | None
+) -> dict[str, int]:
+    """Write lists to `folder`, and count them."""
+
+    def build(job: beam.Pipeline) -> beam.PCollection:
+        known = storage.join(model, click_files.USERS)
+        served = _ids(job, "users", users) if users else job | beam.Create([known]) | beam.Map(_stored_ids)
+        catalogue = _ids(job, "items", items) if items else None
+        listed = served | Recommend(model, k, include_seen, catalogue)
+        _ = listed | "Rows" >> beam.Map(lambda each: each.rows) | WriteParquet(folder)
+        counts = [listed | Summarise(_counts)]
+        if catalogue is not None:
+            counts.append(catalogue | beam.Map(_unknown_items, storage.join(model, click_files.ITEMS)))
+        return counts | beam.Flatten() | beam.CombineGlobally(AddFn())
+
+    return engine.run(build)
+
+
+def _ids(job: beam.Pipeline, label: str, ids: IdList) -> beam.PCollection:
+    return (
+        job
+        | f"Read {label}" >> ReadTable(ids.table, [ids.column])
+        | f"Distinct {label}" >> Summarise(Distinct.ids, ids.column, ids.kind)
+        | f"All {label}" >> beam.Map(_in_order, ids)
+    )
+
+
+def _in_order(found: Distinct | None, ids: IdList) -> pa.Array:
+    if ids.headless:
+        found = add(found, Distinct.ids(pa.record_batch({ID: [ids.column]}), ID, ids.kind))
+    if found is None or not len(found.held):
+        raise UsageError(f"There are no ids in {ids.table.files[0].name}.")
+    return found.rows()[ID].combine_chunks()
+
+
+def _stored_ids(path: str) -> pa.Array:
+    return Vocabulary.read(path).ids
+
+
+def _counts(listed: Listed) -> dict[str, int]:
+    return listed.counts
+
+
+def _unknown_items(items: pa.Array, path: str) -> dict[str, int]:
+    return {"unknown_items": int((Vocabulary.read(path).numbers(values.to_keys(items)) < 0).sum())}

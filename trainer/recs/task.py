@@ -1,0 +1,114 @@
+"""Train a relevance model from prepared shards: `python -m liftline.trainer.recs.task PREPARED OUT`."""
+
+import dataclasses
+import os
+
+import numpy as np
+import tensorflow as tf
+
+from liftline import click_files, progress
+from liftline.click_files import Candidate, ClickCard, Search
+from liftline.errors import UsageError
+from liftline.settings import Choosing
+from liftline.stats.clicks import Clicks
+from liftline.stored import from_json, to_json
+from liftline.trainer import files
+from liftline.trainer.recs import search, validation
+from liftline.trainer.recs.model import Factors
+from liftline.trainer.recs.popularity import Popularity
+from liftline.trainer.recs.wmf import WMF
+from liftline.trial import Split
+
+FEWEST_CLICKS = 100
+
+
+def train(source: str, out: str, options: Choosing) -> Search:
+    """Write `out/model`, fitted to all clicks, and `out/held_out`: the models that saw only training clicks."""
+    card = from_json(ClickCard, files.read(source, click_files.CARD), source)
+    fitted, judged, held_out = _splits(source, card)
+    if len(fitted) < FEWEST_CLICKS:
+        raise UsageError(
+            f"Only {len(fitted)} distinct clicks are left for training, and a model needs {FEWEST_CLICKS}. "
+            "Give a log of 1,000 clicks or more."
+        )
+    given = None
+    if tf.io.gfile.exists(os.path.join(source, click_files.GIVEN)):
+        given = click_files.unpacked(files.read(source, click_files.GIVEN))["propensity"]
+    view = _TrainingFirst(fitted)
+    clicks = view.known(fitted)
+    choice = search.choose(
+        clicks,
+        view.known(judged),
+        options.model,
+        eta=options.eta,
+        clip=options.clip,
+        factors=options.factors,
+        seed=options.seed,
+        propensities=None if given is None else given[view.items[: view.known_items]],
+        on_candidate=lambda _: progress.advance(len(clicks)),
+    )
+    fits = {choice.model.name: choice.factors} | choice.fits
+    fits.setdefault(Popularity.name, Popularity().fit(clicks))
+    seen = fitted | judged
+    card = dataclasses.replace(card, settings=str(choice.model))
+    _write(source, os.path.join(out, "held_out"), card, fits, view, seen)
+    files.write(click_files.packed_clicks(held_out), out, "held_out", click_files.HELD_OUT)
+    files.write(click_files.packed(clickers=fitted.clickers), out, "held_out", click_files.CLICKERS)
+
+    everything = seen | held_out
+    published = search.refit(choice, view.everything(everything), None if given is None else given[view.items])
+    _write(source, os.path.join(out, "model"), card, {click_files.PUBLISHED: published}, view, everything)
+    candidates = [Candidate(str(each.model), each.score.value, each.seconds) for each in choice.trials]
+    debiased = choice.model.name not in (WMF.name, Popularity.name)
+    return Search(choice.model.name, debiased, validation.METRIC, candidates, choice.notes)
+
+
+class _TrainingFirst:
+    """Users and items renumbered so that those with training clicks come first.
+
+    Held-out models see only those, and a warm start finds the others added at the end.
+    """
+
+    def __init__(self, fitted: Clicks) -> None:
+        self.users, self.items = (np.argsort(count == 0, stable=True) for count in (fitted.degrees, fitted.clickers))
+        self.known_users, self.known_items = int((fitted.degrees > 0).sum()), int((fitted.clickers > 0).sum())
+
+    def everything(self, clicks: Clicks) -> Clicks:
+        if self.known_items == clicks.n_items:
+            return clicks.take(self.users)
+        rows = clicks.take(self.users)
+        return Clicks.from_pairs(rows.users, np.argsort(self.items)[rows.items], rows.n_users, rows.n_items)
+
+    def known(self, clicks: Clicks) -> Clicks:
+        rows = self.everything(clicks).take(np.arange(self.known_users))
+        return dataclasses.replace(rows.where(rows.items < self.known_items), n_items=self.known_items)
+
+    def restored(self, fit: Factors) -> dict[str, np.ndarray]:
+        """A fit's arrays in the vocabularies' order."""
+        users = np.tile(fit.fallback, (len(self.users), 1))
+        items, known = np.zeros((len(self.items), len(fit.fallback)), np.float32), np.zeros(len(self.items), bool)
+        users[self.users[: len(fit.users)]] = fit.users
+        items[self.items[: len(fit.items)]], known[self.items[: len(fit.items)]] = fit.items, True
+        return {"users": users, "items": items, "fallback": fit.fallback, "known": known}
+
+
+def _splits(source: str, card: ClickCard) -> list[Clicks]:
+    folder = os.path.join(source, click_files.SHARDS)
+    shards = [click_files.unpacked(files.read(folder, name)) for name in tf.io.gfile.listdir(folder)]
+    user, item, split = (np.concatenate([shard[name] for shard in shards]) for name in ("user", "item", "split"))
+    return [Clicks.from_pairs(user[split == part], item[split == part], card.users, card.items) for part in Split]
+
+
+def _write(
+    source: str, folder: str, card: ClickCard, fits: dict[str, Factors], view: _TrainingFirst, seen: Clicks
+) -> None:
+    for name in (click_files.USERS, click_files.ITEMS):
+        files.write(files.read(source, name), folder, name)
+    for name, fit in fits.items():
+        files.write(click_files.packed(**view.restored(fit)), folder, f"{name}.npz")
+    files.write(click_files.packed_clicks(seen), folder, click_files.SEEN)
+    files.write(to_json(dataclasses.replace(card, models=tuple(fits))), folder, click_files.CARD)
+
+
+if __name__ == "__main__":
+    files.main(train, Choosing)

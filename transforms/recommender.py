@@ -1,0 +1,100 @@
+"""Stored relevance models, loaded for making lists. No TensorFlow is needed."""
+
+import contextlib
+import functools
+import os
+import zipfile
+from collections.abc import Iterator
+
+import numpy as np
+import threadpoolctl
+
+from liftline import click_files, storage
+from liftline.click_files import ClickCard
+from liftline.errors import UsageError
+from liftline.stats.clicks import Clicks
+from liftline.stats.topk import Catalogue, top_among
+from liftline.stored import from_json
+from liftline.transforms.ids import Vocabulary
+
+
+def read_click_card(folder: str) -> ClickCard:
+    path = storage.join(folder, click_files.CARD)
+    if not storage.exists(path):
+        raise UsageError(f"There is no recommendation model in {folder}. Make one with `liftline recs run`.")
+    return from_json(ClickCard, storage.read(path), path)
+
+
+class Fits:
+    """A folder of models that share their ids. Each file is read when it is first needed."""
+
+    def __init__(self, folder: str) -> None:
+        self.card, self.folder = read_click_card(folder), folder
+        self.model = functools.cache(self._model)
+
+    @functools.cached_property
+    def users(self) -> Vocabulary:
+        with self._file(click_files.USERS) as path:
+            return Vocabulary.read(path)
+
+    @functools.cached_property
+    def items(self) -> Vocabulary:
+        with self._file(click_files.ITEMS) as path:
+            return Vocabulary.read(path)
+
+    @functools.cached_property
+    def seen(self) -> Clicks:
+        return self._clicks(click_files.SEEN)
+
+    @functools.cached_property
+    def held_out(self) -> Clicks:
+        return self._clicks(click_files.HELD_OUT)
+
+    @property
+    def training_clickers(self) -> np.ndarray:
+        with self._file(click_files.CLICKERS) as path:
+            return click_files.unpacked(storage.read(path))["clickers"]
+
+    def _clicks(self, name: str) -> Clicks:
+        with self._file(name) as path:
+            return click_files.unpacked_clicks(storage.read(path), self.card)
+
+    def _model(self, name: str) -> "Recommender":
+        with self._file(f"{name}.npz") as path:
+            return Recommender(**click_files.unpacked(storage.read(path)))
+
+    @contextlib.contextmanager
+    def _file(self, name: str) -> Iterator[str]:
+        path = storage.join(self.folder, name)
+        try:
+            yield path
+        except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
+            raise UsageError(f"{path} is missing or damaged ({error}). Train the model again.") from error
+
+
+class Recommender:
+    """One model. Users are given by number, and user -1 is unknown."""
+
+    def __init__(self, users: np.ndarray, items: np.ndarray, fallback: np.ndarray, known: np.ndarray) -> None:
+        if not all(np.isfinite(factors).all() for factors in (users, items, fallback)):
+            raise ValueError("some factors are not finite")
+        self._users, self._items, self._fallback, self._known = users, items, fallback, known
+        self._catalogues: dict[bytes | None, Catalogue] = {}
+
+    def lists(
+        self, users: np.ndarray, k: int, seen: Clicks | None, allowed: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The best `k` items of each user and their scores, among the item numbers `allowed`. See `Catalogue`."""
+        key = None if allowed is None else allowed.tobytes()
+        if key not in self._catalogues:
+            self._catalogues[key] = Catalogue(self._items, self._known if allowed is None else allowed)
+        with threadpoolctl.threadpool_limits(1):
+            return self._catalogues[key].top(self._factors(users), k, seen, threads=os.cpu_count() or 1)
+
+    def ranked(self, users: np.ndarray, shown: Clicks, k: int) -> np.ndarray:
+        """The best `k` of each user's row of `shown`, which may name items past those that the model has."""
+        shown = shown.where(np.append(self._known, False)[np.minimum(shown.items, len(self._known))])
+        return top_among(self._factors(users), self._items, shown, k)
+
+    def _factors(self, users: np.ndarray) -> np.ndarray:
+        return np.where(users[:, np.newaxis] < 0, self._fallback, self._users[users])
