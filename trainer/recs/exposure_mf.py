@@ -16,6 +16,7 @@ from liftline.trainer.recs.model import Debiased, Factors
 from liftline.trainer.recs.slopes import BIAS, EXPOSURE, FACTORS, PairLoss
 
 USER_BIAS_SPREAD, ITEM_BIAS_SPREAD, EXPOSURE_SPREAD = 0.3, 0.7, 1.0
+GIVEN_EXPOSURE_SPREAD = 0.3  # how far an item's exposure is first thought to stray from a given propensity
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +77,8 @@ class ExposureMF(Debiased):
         users.prior_mean[:, EXPOSURE], items.prior_mean[:, EXPOSURE] = activity.mean(), popularity.mean()
         if log_propensities is not None:
             items.prior_mean[:, EXPOSURE] += log_propensities - log_propensities.mean()
+            items.prior_variance[EXPOSURE] = GIVEN_EXPOSURE_SPREAD**2
+            items.learned[[EXPOSURE, BIAS]] = True
         return users, items
 
 
