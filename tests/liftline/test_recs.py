@@ -51,7 +51,7 @@ def test_counts_match_pandas_over_many_spills_and_partitions(log, tmp_path, monk
     monkeypatch.setattr(spill, "SPILLED_ROWS", 1500)
     monkeypatch.setattr(spill, "PARTITION_BYTES", 20_000)
     repeated = pd.concat([log, log[::3]]).assign(price=lambda frame: frame.who % 4, note="x")
-    repeated.to_parquet(tmp_path / "log.parquet", row_group_size=1000)
+    repeated.to_parquet(tmp_path / "log.parquet", row_group_size=1000, index=False)
     result = recs.propensities(tmp_path / "log.parquet", **COLUMNS, time="at", out=tmp_path / "out")
     assert result.propensities.set_index("item").clickers.to_dict() == log.groupby("sku").who.nunique().to_dict()
     found = json.loads((tmp_path / "out" / "log.json").read_text())
