@@ -7,13 +7,20 @@ from typing import Any
 import numpy as np
 
 from liftline.stats.clicks import Clicks
+from liftline.stats.topk import Catalogue
 from liftline.trainer.recs.linalg import compact
 from liftline.trainer.recs.model import Factors, Model
+
+TOP, PROBED_USERS = 50, 1000
 
 
 @dataclasses.dataclass(frozen=True)
 class Blend(Model):
-    """Each part's scores are scaled to unit spread over the items before they are weighted."""
+    """Each part's scores are scaled to unit spread at the top of its lists before they are weighted.
+
+    The spread over all items would not do: squared-loss scores are near 0 for most items and far out for a
+    few, so a small weight on them would decide the whole list.
+    """
 
     name = "blend"
     parts: tuple[Model, ...]
@@ -36,12 +43,10 @@ class Blend(Model):
 
     def combine(self, fits: Sequence[Factors], clicks: Clicks) -> Factors:
         """The blend of parts that are already fitted."""
-        users, items = [], []
-        for fit, weight in zip(fits, self.weights, strict=True):
-            centred = fit.items - fit.items.mean(axis=0)
-            variance = np.sum((fit.users.T @ fit.users / clicks.n_users) * (centred.T @ centred / clicks.n_items))
-            users.append(fit.users * np.float32(weight / np.sqrt(max(variance, 1e-12))))
-            items.append(centred)
+        users = [
+            fit.users * np.float32(weight / _top_spread(fit)) for fit, weight in zip(fits, self.weights, strict=True)
+        ]
+        items = [fit.items - fit.items.mean(axis=0) for fit in fits]
         return Factors.of(*compact(np.hstack(users), np.hstack(items)), clicks, tuple(fits))
 
     @property
@@ -50,3 +55,9 @@ class Blend(Model):
 
     def __str__(self) -> str:
         return " + ".join(f"{weight:.2f} * {part}" for part, weight in self.settings.items())
+
+
+def _top_spread(fit: Factors) -> float:
+    users = fit.users[:: len(fit.users) // PROBED_USERS + 1]
+    _, scores = Catalogue(fit.items).top(users, min(TOP, len(fit.items)))
+    return max(float(scores.std(axis=1).mean()), 1e-6)

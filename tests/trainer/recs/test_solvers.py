@@ -98,7 +98,7 @@ def test_a_blend_is_the_weighted_sum_of_standardised_scores(clicks, monkeypatch)
     parts, weights = (WMF(factors=3), Popularity()), (0.7, 0.3)
     fit = blend.Blend(parts, weights).fit(clicks)
     scores = [part.users @ (part.items - part.items.mean(axis=0)).T for part in fit.state]
-    expected = sum(weight * score / score.std() for weight, score in zip(weights, scores, strict=True))
+    expected = sum(weight * score / score.std(axis=1).mean() for weight, score in zip(weights, scores, strict=True))
     np.testing.assert_allclose(fit.users @ fit.items.T, expected, atol=1e-3)
 
 
