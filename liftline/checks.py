@@ -39,6 +39,7 @@ class Checks:
     metrics: list[Metric]
     findings: list[Finding]
     profiles: list[Profile]
+    mean_weight: float
 
     @property
     def stops(self) -> list[str]:

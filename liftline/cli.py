@@ -75,6 +75,13 @@ def _parameter(field: dataclasses.Field[Any]) -> click.Parameter:
         [options.spelled(field)],
         is_flag=field.type is bool or None,
         default=None,
+        multiple=field.type == options.Names,
+        callback=_joined if field.type == options.Names else None,
         metavar=about["metavar"] or choices,
         help=about["help"] + note,
     )
+
+
+def _joined(_context: click.Context, _parameter: click.Parameter, lists: Sequence[str] | None) -> str | None:
+    """A list option may be repeated."""
+    return ",".join(lists) if lists else None

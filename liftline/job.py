@@ -20,8 +20,10 @@ from liftline.stored import to_json
 from liftline.transforms.table import Table
 
 OUTPUTS = (
+    "assignments",
     "checks.json",
     "curve.csv",
+    "held_back",
     "held_out",
     "input",
     "lists",
@@ -29,10 +31,13 @@ OUTPUTS = (
     "metrics.csv",
     "model",
     "prepared",
+    "profit.csv",
     "propensities",
     "report.html",
     "scores",
     "search.json",
+    "targets",
+    "targets.csv",
     "tensorboard",
 )
 UNFINISHED = "_unfinished-"

@@ -82,6 +82,7 @@ def _converted(field: dataclasses.Field[Any], value: Any) -> Any:
     if field.type == Names:
         names = next(csv.reader([value], skipinitialspace=True), []) if isinstance(value, str) else value
         names = names if hasattr(names, "__iter__") else [names]
+        names = [f"{key}={each}" for key, each in names.items()] if isinstance(names, Mapping) else names
         value = tuple(str(name) for name in names if name != "")
     elif field.type in (str, str | None) and not hasattr(value, "__len__"):
         value = str(value)  # a label such as 0 or False

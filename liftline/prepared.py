@@ -13,6 +13,10 @@ MODEL_CARD = "liftline.json"
 PILES = 256
 
 ARM, OUTCOME = "arm", "outcome"
+WEIGHT = "weight"  # how many units the row stands for, over the mean of that
+PROPENSITY = "propensity"  # the row's chance of its arm by the design; if observational, only the arm's share
+FOLD, FOLDS = "fold", 20  # a hash of the unit, for cross-fitting
+NO_FOLD = -1  # of a row that no network trained on
 DENSE = "dense"  # scaled numbers and missing flags
 CODES = "codes"  # a token for each category feature
 BAG, BAG_WEIGHTS = "bag_{}", "bag_{}_weights"  # the tokens of the feature with that number
@@ -30,6 +34,7 @@ class ModelCard:
     outcome: str
     binary: bool
     id: str | None
+    observational: bool
 
     @property
     def uplift_columns(self) -> dict[str, str]:

@@ -38,6 +38,14 @@ class Result:
         return self._parquet("scores")
 
     @property
+    def targets(self) -> pd.DataFrame:
+        return self._parquet("targets")
+
+    @property
+    def assignments(self) -> pd.DataFrame:
+        return self._parquet("assignments")
+
+    @property
     def lists(self) -> pd.DataFrame:
         return self._parquet("lists")
 

@@ -34,10 +34,15 @@ def curve_frame(curves: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
     return pd.concat(map(pd.DataFrame, curves), ignore_index=True)
 
 
-def to_csv(frame: pd.DataFrame) -> str:
+def to_csv(frame: pd.DataFrame, header: bool = True) -> str:
     """A figure that is not estimable is left blank."""
-    labels = {name: frame[name].map(_as_text) for name in frame.columns.intersection(LABELS)}
-    return frame.assign(**labels).to_csv(index=False, float_format="%.12g", lineterminator="\n")
+    texts = {
+        name: frame[name].map(_as_text, na_action="ignore")
+        for name in frame
+        if pd.api.types.is_string_dtype(frame[name])
+    }
+    names = [_as_text(name) for name in frame] if header else False
+    return frame.assign(**texts).to_csv(index=False, header=names, float_format="%.12g", lineterminator="\n")
 
 
 def from_csv(content: bytes) -> pd.DataFrame:

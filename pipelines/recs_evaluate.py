@@ -68,6 +68,6 @@ def on_given(
             | f"Pack {name}" >> beam.Map(given_rows, each.user, each.item, each.liked, each.rank)
             for name, each in sources.items()
         ]
-        return rows | beam.Flatten() | Regroup(work, size) | beam.FlatMap(blocks) | EvaluateLists(folders, yardstick)
+        return tuple(rows) | Regroup(work, size) | beam.FlatMap(blocks) | EvaluateLists(folders, yardstick)
 
     return engine.run(build)

@@ -1,7 +1,5 @@
 """The job behind `recs recommend`."""
 
-import dataclasses
-
 import apache_beam as beam
 import pyarrow as pa
 
@@ -9,22 +7,11 @@ from liftline import click_files, storage
 from liftline.errors import UsageError
 from liftline.pipelines.engine import Engine
 from liftline.transforms import values
+from liftline.transforms.id_list import IdList
 from liftline.transforms.ids import ID, Distinct, Vocabulary
-from liftline.transforms.read import ReadTable
 from liftline.transforms.recommend import Listed, Recommend
-from liftline.transforms.sums import AddFn, Summarise, add
-from liftline.transforms.table import Table
+from liftline.transforms.sums import Summarise, total
 from liftline.transforms.write import WriteParquet
-
-
-@dataclasses.dataclass(frozen=True)
-class IdList:
-    """A column of ids, which may repeat."""
-
-    table: Table
-    column: str
-    kind: pa.DataType
-    headless: bool = False  # the column's "name" is its first id
 
 
 def run(
@@ -38,26 +25,23 @@ def run(
         catalogue = _ids(job, "items", items) if items else None
         listed = served | Recommend(model, k, include_seen, catalogue)
         _ = listed | "Rows" >> beam.Map(lambda each: each.rows) | WriteParquet(folder)
-        counts = [listed | Summarise(_counts)]
+        counts = [listed | beam.Map(_counts)]
         if catalogue is not None:
             counts.append(catalogue | beam.Map(_unknown_items, storage.join(model, click_files.ITEMS)))
-        return counts | beam.Flatten() | beam.CombineGlobally(AddFn())
+        return total(*counts)
 
     return engine.run(build)
 
 
 def _ids(job: beam.Pipeline, label: str, ids: IdList) -> beam.PCollection:
     return (
-        job
-        | f"Read {label}" >> ReadTable(ids.table, [ids.column])
+        ids.read(job, label)
         | f"Distinct {label}" >> Summarise(Distinct.ids, ids.column, ids.kind)
-        | f"All {label}" >> beam.Map(_in_order, ids)
+        | f"In order {label}" >> beam.Map(_in_order, ids)
     )
 
 
 def _in_order(found: Distinct | None, ids: IdList) -> pa.Array:
-    if ids.headless:
-        found = add(found, Distinct.ids(pa.record_batch({ID: [ids.column]}), ID, ids.kind))
     if found is None or not len(found.held):
         raise UsageError(f"There are no ids in {ids.table.files[0].name}.")
     return found.rows()[ID].combine_chunks()

@@ -4,10 +4,10 @@ from liftline.checks import Checks
 from liftline.pipelines.engine import Engine
 from liftline.prepared import Manifest
 from liftline.transforms.prepare import PrepareTrial
-from liftline.transforms.read import read_twice
+from liftline.transforms.read import read_again
 from liftline.transforms.table import Table
 
 
 def run(engine: Engine, table: Table, checks: Checks, folder: str) -> Manifest:
     columns = [*checks.trial.columns, *(feature.name for feature in checks.features)]
-    return engine.run(lambda job: read_twice(job, table, columns) | PrepareTrial(checks, folder))
+    return engine.run(lambda job: read_again(job, table, columns) | PrepareTrial(checks, folder))

@@ -39,6 +39,14 @@ def export(
         }
 
     model.__call__ = tf.function(predict, input_signature=[specs], autograph=False)
+
+    def cross_fitted(columns: dict[str, Any], folds: tf.Tensor) -> dict[str, tf.Tensor]:
+        outputs = model.__call__(columns)
+        uplifts = [tf.zeros_like(outputs["baseline"]), *(outputs[name] for name in card.uplift_columns.values())]
+        return outputs | {"outcomes": tf.transpose(tf.stack(uplifts) + outputs["baseline"])}
+
+    folds = tf.TensorSpec([None], tf.int32)
+    model.cross_fitted = tf.function(cross_fitted, input_signature=[specs, folds], autograph=False)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(model, folder, signatures=_signature(model, specs), options=options)
     files.write(to_json(card), folder, prepared.MODEL_CARD)

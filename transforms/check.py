@@ -12,6 +12,7 @@ from liftline.checks import Checks, Profile
 from liftline.errors import UsageError
 from liftline.features import Feature, Kind
 from liftline.stats.hashing import pair_keys
+from liftline.stats.intervals import Metric
 from liftline.stats.moments import Moments
 from liftline.transforms import findings, values
 from liftline.transforms.arms import Tally
@@ -59,11 +60,13 @@ def survey(batch: pa.RecordBatch, trial: Trial, features: Sequence[Feature]) -> 
     is_test = units.split(trial) == Split.TEST
     limit = min(SAMPLED_ROWS, SAMPLED_VALUES // len(features))
     found = Survey(Tally.of(units), {}, {}, {}, {})
-    for label, rows in units.by_label():
+    for label, rows in units.arm.groups():
         of_arm, keys = {name: column.take(rows) for name, column in columns.items()}, units.keys[rows]
         for feature in features:
             found.present[label, feature.name], found.moments[label, feature.name] = _sums(of_arm[feature.name])
-        found.rows[label] = Sample.of({findings.KEY: keys, **of_arm}, row_keys[rows], limit)
+        design = {findings.KEY: keys, findings.STRATUM: units.stratum[rows].arrow()}
+        design |= {} if units.logged is None else {findings.LOGGED: units.logged[rows]}
+        found.rows[label] = Sample.of(design | of_arm, row_keys[rows], limit)
         if trial.id:
             ids = {findings.KEY: keys, findings.IS_TEST: is_test[rows]}
             found.ids[label] = Sample.of(ids, keys, SAMPLED_IDS)
@@ -75,16 +78,25 @@ def conclude(total: Survey | None, trial: Trial, features: Sequence[Feature]) ->
         raise UsageError("There are no rows to check.")
     outcomes = total.tally.settle(trial)
     trial = outcomes.trial
+    total.tally.check_propensities(trial)
     samples = {label: total.rows[label].rows() for label in trial.labels}
     profiles = [_profile(total, feature, arm, samples[arm]) for feature in features for arm in trial.labels]
     incomplete = {profile.feature for profile in profiles if profile.missing}
     features = tuple(dataclasses.replace(each, flag_missing=each.name in incomplete) for each in features)
-    found, aucs = findings.of_features(samples, features)
+    found, aucs = findings.of_features(samples, features, trial)
     found += findings.of_outcome(outcomes)
     if trial.id:
         found += findings.of_ids([total.ids[label] for label in trial.labels], trial)
     rows = outcomes.rows | {"sampled": sum(map(len, samples.values()))}
-    return Checks(trial, features, outcomes.binary, rows, outcomes.metrics + aucs, found, profiles)
+    mean_weight = float(sum(sums.mass.sum() for sums in outcomes.arms.values())) / rows["used"]
+    metrics = _unadjusted(outcomes.metrics) if trial.observational else outcomes.metrics
+    return Checks(trial, features, outcomes.binary, rows, metrics + aucs, found, profiles, mean_weight)
+
+
+def _unadjusted(metrics: list[Metric]) -> list[Metric]:
+    """Without random assignment, a plain difference in means must not pass for an effect."""
+    names = {"rows": "rows", "share": "share", "mean_outcome": "raw_mean", "effect": "raw_difference"}
+    return [dataclasses.replace(each, metric=names[each.metric]) for each in metrics if each.metric in names]
 
 
 def _sums(column: pa.Array) -> tuple[int, Moments]:
@@ -100,7 +112,7 @@ def _sums(column: pa.Array) -> tuple[int, Moments]:
 
 def _profile(total: Survey, feature: Feature, arm: str, sample: pa.Table) -> Profile:
     count, moments = total.present[arm, feature.name], total.moments[arm, feature.name]
-    missing = int(total.tally.outcomes[arm].rows.sum()) - count
+    missing = sum(int(sums.rows.sum()) for (label, _), sums in total.tally.cells.items() if label == arm) - count
     column = sample[feature.name].combine_chunks()
     commonest = commonest_values(findings.items(column) if feature.is_list else column)
     if feature.kind is Kind.CATEGORY or not moments.count:

@@ -83,6 +83,8 @@ def _plan(survey: _Survey | None, trial: Trial, models: Models) -> _Plan:
     if survey is None:
         raise UsageError("There are no rows to evaluate.")
     outcomes = survey.tally.settle(trial)
+    if trial.shares is None:  # else these are some rows of a trial that was checked whole
+        survey.tally.check_propensities(outcomes.trial)
     columns = {
         (arm, model): column if isinstance(column, str) else column[arm]
         for arm in outcomes.trial.arms
@@ -96,21 +98,31 @@ def _plan(survey: _Survey | None, trial: Trial, models: Models) -> _Plan:
 
 
 def _curve_sums(batch: pa.RecordBatch, plan: _Plan) -> dict[tuple[str, str], CurveSums]:
-    labels = plan.outcomes.trial.labels
-    units = Units.of(batch, plan.outcomes.trial)
-    number, bucket = units.numbered(labels), buckets(units.keys)
+    trial = plan.outcomes.trial
+    units, strata = Units.of(batch, trial), list(trial.shares or ())
+    number, bucket = units.arm.numbered(trial.labels), buckets(units.keys)
+    propensity = units.propensity(trial) if trial.strata else units.logged
     scores = {column: _scores(units, column) for column in plan.edges}
     sums = {}
     for (arm, model), column in plan.columns.items():
-        rows = slice(None) if len(labels) == 2 else (number == 0) | (number == labels.index(arm))
+        rows = slice(None) if len(trial.arms) == 1 else (number == 0) | (number == trial.labels.index(arm))
         sums[arm, model] = CurveSums.of(
-            plan.edges[column], scores[column][rows], number[rows] > 0, units.outcome[rows], bucket[rows]
+            plan.edges[column],
+            scores[column][rows],
+            number[rows] > 0,
+            units.outcome[rows],
+            bucket[rows],
+            mass=None if units.weight is None else units.weight[rows],
+            propensity=None if propensity is None else propensity[rows],
+            strata=(units.stratum.numbered(strata)[rows], len(strata)) if trial.strata else None,
         )
     return sums
 
 
 def _figures(sums: dict[tuple[str, str], CurveSums], plan: _Plan) -> Evaluated:
-    return Evaluated(plan.outcomes, evaluation.evaluate({key: sums[key] for key in plan.columns}))
+    strata, labels = plan.outcomes.strata, plan.outcomes.trial.labels
+    allowed = {(arm, model): sums[arm, model].allowing_for(strata, labels.index(arm)) for arm, model in plan.columns}
+    return Evaluated(plan.outcomes, evaluation.evaluate(allowed))
 
 
 def _scores(units: Units, column: str) -> np.ndarray:

@@ -14,38 +14,50 @@ from liftline.stats.balance import Randomisation, randomisation_test, treated_on
 from liftline.stats.bins import bin_of, rank_edges
 from liftline.stats.intervals import Estimate, Metric
 from liftline.transforms import values
-from liftline.transforms.arms import Outcomes
+from liftline.transforms.arms import FALSE_STOP, Outcomes
 from liftline.transforms.sample import Sample
 from liftline.trial import Trial
 
-KEY, IS_TEST = "liftline.key", "liftline.is_test"
+KEY, IS_TEST, STRATUM, LOGGED = (f"liftline.{name}" for name in ("key", "is_test", "stratum", "logged"))
 
-FALSE_STOP = 0.001  # the chance that one kind of check stops a sound trial
 STOP_AUC = 0.53  # one feature reaches this when the arms' means are 0.1 deviations apart
-STOP_TREATED_ONLY = 0.01
+STOP_TREATED_ONLY, STOP_TREATED_ONLY_OBSERVED = 0.01, 0.05
 STOP_SHARED_IDS = 0.05
 NUMBER_BINS = 8
 CATEGORY_LEVELS = 30
 
 
-def of_features(samples: Mapping[str, pa.Table], features: Sequence[Feature]) -> tuple[list[Finding], list[Metric]]:
-    """Compare each treated arm's features with those of the control, which comes first."""
-    control, *arms = samples
+def of_features(
+    samples: Mapping[str, pa.Table], features: Sequence[Feature], trial: Trial
+) -> tuple[list[Finding], list[Metric]]:
+    """Compare each treated arm's features with the control's, once the design's weights are applied."""
+    usable = pa.array(list(trial.shares or ()), pa.string())
+    samples = {arm: rows.filter(pc.is_in(rows[STRATUM].cast(pa.string()), usable)) for arm, rows in samples.items()}
     randomisation, aucs, late = [], [], {}
-    for arm in arms:
-        pair = pa.concat_tables([samples[control], samples[arm]], promote_options="permissive")
-        treated, keys = np.arange(len(pair)) >= len(samples[control]), pair[KEY].to_numpy()
+    for arm in trial.arms:
+        pair = pa.concat_tables([samples[trial.control], samples[arm]], promote_options="permissive")
+        treated, keys = np.arange(len(pair)) >= len(samples[trial.control]), pair[KEY].to_numpy()
+        weight = np.concatenate([_weights(samples[label], label, trial) for label in (trial.control, arm)])
         views = [(each.name, view) for each in features for view in _views(pair[each.name].combine_chunks())]
         names, levels = [name for name, _ in views], np.stack([_levels(view) for _, view in views])
-        test = randomisation_test(levels, treated, keys)
-        randomisation.append(_randomisation(test, names, arm, FALSE_STOP / len(arms)))
+        test, alpha = randomisation_test(levels, treated, keys, weight), FALSE_STOP / len(trial.arms)
+        randomisation.append(_randomisation(test, names, arm, alpha, trial))
         aucs.append(Metric("randomisation_auc", test.auc, arm))
-        one_each = np.unique(keys, return_index=True)[1]
+        single = np.unique(keys, return_index=True)[1]
         for name, row in zip(names, levels, strict=True):
-            share = treated_only_share(row[one_each], treated[one_each], FALSE_STOP / len(arms) / len(names))
+            share = treated_only_share(row[single], treated[single], weight[single], alpha / len(names))
             if share >= STOP_TREATED_ONLY:
                 late[name] = share
-    return [_after_treatment(late), *randomisation], aucs
+    return [_after_treatment(late, trial), *randomisation], aucs
+
+
+def _weights(sample: pa.Table, arm: str, trial: Trial) -> np.ndarray:
+    """Inverse propensities with a mean of 1, since each arm was sampled at its own rate."""
+    assert trial.shares is not None
+    shares = np.array([each[trial.labels.index(arm)] for each in trial.shares.values()])
+    weight = 1 / shares[pc.index_in(sample[STRATUM].cast(pa.string()), pa.array(list(trial.shares))).to_numpy()]
+    weight /= sample[LOGGED].to_numpy() if trial.propensity else 1
+    return np.asarray(weight / weight.mean())
 
 
 def of_outcome(outcomes: Outcomes) -> list[Finding]:
@@ -54,6 +66,9 @@ def of_outcome(outcomes: Outcomes) -> list[Finding]:
     if outcomes.binary and means in ({0.0}, {1.0}):
         message = f"The outcome {name!r} is {means.pop():g} in every row. Name a column that varies."
         found.append(Finding("Outcome", "stop", message))
+    if lacking := outcomes.rows["in_strata_lacking_an_arm"]:
+        message = f"{lacking:,} rows are in strata that lack an arm. The figures leave them out."
+        found.append(Finding("Strata", "warn", message))
     if blanks and outcomes.trial.blank_outcome == "drop":
         message = (
             f"{blanks:,} rows with a blank {name!r} were left out. "
@@ -94,17 +109,18 @@ def items(lists: pa.Array) -> pa.Array:
     return flat.field("key") if pa.types.is_struct(flat.type) else flat
 
 
-def _after_treatment(shares: Mapping[str, float]) -> Finding:
+def _after_treatment(shares: Mapping[str, float], trial: Trial) -> Finding:
     if not shares:
         return Finding("Recorded after treatment", "pass", "No feature has common values that only the treated show.")
     message = (
         f"{listed(shares)} seems to be recorded after treatment, or to have decided it: {max(shares.values()):.1%} "
         "of treated rows have values that never occur in control. Leave it out of --features if it came after."
     )
-    return Finding("Recorded after treatment", "stop", message)
+    tolerated = trial.observational and max(shares.values()) < STOP_TREATED_ONLY_OBSERVED
+    return Finding("Recorded after treatment", "warn" if tolerated else "stop", message)
 
 
-def _randomisation(test: Randomisation, names: Sequence[str], arm: str, alpha: float) -> Finding:
+def _randomisation(test: Randomisation, names: Sequence[str], arm: str, alpha: float, trial: Trial) -> Finding:
     def certain(auc: Estimate, alpha: float) -> bool:
         return bool(auc.value - auc.margin(2 * alpha) > 0.5)
 
@@ -120,13 +136,17 @@ def _randomisation(test: Randomisation, names: Sequence[str], arm: str, alpha: f
     ranked = sorted(zip(names, test.feature_aucs, strict=True), key=lambda pair: -pair[1].value)
     uneven = [name for name, alone in ranked if certain(alone, 0.05 / len(names))] or [ranked[0][0]]
     message += f" The arms differ in {listed(dict.fromkeys(uneven))}."
+    if trial.observational:
+        return Finding("Randomisation", "pass", f"{message} The estimates adjust for that.")
     if auc.value < STOP_AUC:
         return Finding("Randomisation", "warn", f"{message} The difference is real but small.")
     fix = (
-        "If that was recorded after treatment, leave it out of --features. If it set the chance of treatment, "
-        "a plain comparison is biased: analyse each group that had one chance on its own."
+        "The declared design does not explain that. Correct it, or use --observational instead."
+        if trial.strata or trial.propensity
+        else "If that set the chance of treatment, declare the design: --strata COL for groups with one chance each, "
+        "--propensity COL for logged chances, or --observational if they are unknown."
     )
-    return Finding("Randomisation", "stop", f"{message} {fix}")
+    return Finding("Randomisation", "stop", f"{message} {fix} If it came after treatment, leave it out of --features.")
 
 
 def _views(column: pa.Array) -> list[pa.Array]:

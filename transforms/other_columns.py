@@ -30,8 +30,7 @@ class OtherColumns(Summary):
                 found.present[name] = len(batch) - batch[name].null_count
                 column = batch[name].take(drawn.held["at"].to_numpy())
                 if values.converts(column, values.to_text):
-                    held = drawn.held.append_column("text", values.to_text(column))
-                    found.samples[name] = dataclasses.replace(drawn, held=held)
+                    found.samples[name] = drawn.with_columns({"text": values.to_text(column)})
         return found
 
     def summaries(self, names: Sequence[str], rows: int) -> list[ColumnSummary]:

@@ -1,7 +1,7 @@
 """Split a trial, fit tf.Transform on its training rows, and write shuffled shards for the trainer."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import apache_beam as beam
 import numpy as np
@@ -12,7 +12,6 @@ import tensorflow_transform.beam as tft_beam
 from liftline import prepared, storage
 from liftline.checks import Checks
 from liftline.errors import UsageError
-from liftline.features import Feature
 from liftline.stats.hashing import Salt, uniform
 from liftline.stored import FORMAT_VERSION, to_json
 from liftline.transforms.preprocessing import VOCABULARY, preprocess
@@ -27,6 +26,9 @@ SPLIT = "split"
 PASSED = [
     pa.field(prepared.ARM, pa.large_list(pa.int8())),
     pa.field(prepared.OUTCOME, pa.large_list(pa.float32())),
+    pa.field(prepared.WEIGHT, pa.large_list(pa.float32())),
+    pa.field(prepared.PROPENSITY, pa.large_list(pa.float32())),
+    pa.field(prepared.FOLD, pa.large_list(pa.int8())),
     pa.field(SPLIT, pa.large_list(pa.int8())),
 ]
 
@@ -45,10 +47,9 @@ class PrepareTrial(beam.PTransform):
         first, second = batches if isinstance(batches, tuple) else (batches, batches)
         trial, features = self._checks.trial, self._checks.features
         config = adapter_config(features, PASSED)
-        rate = ANALYSED_ROWS / (TRAIN_SHARE * self._checks.rows["used"])
-        sample = first | "TrainingSample" >> beam.FlatMap(_training_sample, trial, features, rate)
+        sample = first | "TrainingSample" >> beam.FlatMap(_training_sample, self._checks)
         units = second | "Units" >> beam.Map(Units.of, trial)
-        inputs = units | "Inputs" >> beam.FlatMap(_fitted_rows, trial, features)
+        inputs = units | "Inputs" >> beam.FlatMap(_fitted_rows, self._checks)
         temporary = storage.join(self._folder, "_tft")
         with tft_beam.Context(temporary, passthrough_keys={field.name for field in PASSED}):
             graph = (sample, config) | tft_beam.AnalyzeDataset(functools.partial(preprocess, features=features))
@@ -69,28 +70,26 @@ class PrepareTrial(beam.PTransform):
         )
 
 
-def _training_sample(
-    batch: pa.RecordBatch, trial: Trial, features: Sequence[Feature], rate: float
-) -> Iterator[pa.RecordBatch]:
-    units = Units.of(batch, trial)
-    split = units.split(trial)
-    yield from _inputs(
-        units, split, (split == Split.TRAIN) & (uniform(units.keys, Salt.SAMPLE) < rate), trial, features
-    )
+def _training_sample(batch: pa.RecordBatch, checks: Checks) -> Iterator[pa.RecordBatch]:
+    units, rate = Units.of(batch, checks.trial), ANALYSED_ROWS / (TRAIN_SHARE * checks.rows["used"])
+    split = units.split(checks.trial)
+    yield from _inputs(units, split, (split == Split.TRAIN) & (uniform(units.keys, Salt.SAMPLE) < rate), checks)
 
 
-def _fitted_rows(units: Units, trial: Trial, features: Sequence[Feature]) -> Iterator[pa.RecordBatch]:
-    split = units.split(trial)
-    yield from _inputs(units, split, split != Split.TEST, trial, features)
+def _fitted_rows(units: Units, checks: Checks) -> Iterator[pa.RecordBatch]:
+    split = units.split(checks.trial)
+    yield from _inputs(units, split, split != Split.TEST, checks)
 
 
-def _inputs(
-    units: Units, split: np.ndarray, chosen: np.ndarray, trial: Trial, features: Sequence[Feature]
-) -> Iterator[pa.RecordBatch]:
+def _inputs(units: Units, split: np.ndarray, chosen: np.ndarray, checks: Checks) -> Iterator[pa.RecordBatch]:
+    trial, features = checks.trial, checks.features
     if len(rows := np.flatnonzero(chosen)):
+        weight = np.ones(len(split)) if units.weight is None else units.weight / checks.mean_weight
+        columns = units.arm.numbered(trial.labels), units.outcome, weight, units.propensity(trial), units.fold, split
+        one_each = pa.array(np.arange(len(rows) + 1))
         passed = [
-            pa.LargeListArray.from_arrays(np.arange(len(rows) + 1), pa.array(each[rows], field.type.value_type))
-            for each, field in zip((units.numbered(trial.labels), units.outcome, split), PASSED, strict=True)
+            pa.LargeListArray.from_arrays(one_each, each[rows].astype(field.type.value_type.to_pandas_dtype()))
+            for each, field in zip(columns, PASSED, strict=True)
         ]
         batch = units.batch.select([feature.name for feature in features]).take(rows)
         schema = adapter_config(features, PASSED).arrow_schema
@@ -114,7 +113,7 @@ def _only(batch: pa.RecordBatch, split: Split) -> pa.RecordBatch:
 
 def _row_counts(units: Units, trial: Trial) -> np.ndarray:
     arms = len(trial.labels)
-    cell = units.split(trial).astype(int) * arms + units.numbered(trial.labels)
+    cell = units.split(trial).astype(int) * arms + units.arm.numbered(trial.labels)
     return np.bincount(cell, minlength=len(Split) * arms).reshape(len(Split), arms)
 
 
@@ -124,7 +123,9 @@ def _write_manifest(counts: np.ndarray, checks: Checks, folder: str, temporary: 
     trial, tokens = checks.trial, 1
     if any(feature.is_categorical for feature in checks.features):
         tokens += tft.TFTransformOutput(folder).vocabulary_size_by_name(VOCABULARY)
-    card = prepared.ModelCard(FORMAT_VERSION, checks.features, trial.labels, trial.outcome, checks.binary, trial.id)
+    card = prepared.ModelCard(
+        FORMAT_VERSION, checks.features, trial.labels, trial.outcome, checks.binary, trial.id, trial.observational
+    )
     manifest = prepared.Manifest(card, tokens, {split.name.lower(): counts[split].tolist() for split in Split})
     storage.write(storage.join(folder, prepared.MANIFEST), to_json(manifest))
     storage.remove(temporary)

@@ -48,9 +48,11 @@ class ReadTable(beam.PTransform):
         )
 
 
-def read_twice(job: beam.Pipeline, table: Table, columns: Sequence[str]) -> tuple[beam.PCollection, ...]:
-    """For a transform with two passes: reading again is cheaper than having the runner keep the rows."""
-    return tuple(job | f"Read {label}" >> ReadTable(table, columns) for label in ("first", "again"))
+def read_again(
+    job: beam.Pipeline, table: Table, columns: Sequence[str], times: int = 2
+) -> tuple[beam.PCollection, ...]:
+    """For a transform with several passes: reading again is cheaper than having the runner keep the rows."""
+    return tuple(job | f"Read {number + 1}" >> ReadTable(table, columns) for number in range(times))
 
 
 class Spread(beam.PTransform):

@@ -29,6 +29,10 @@ class Sample:
         merged = Sample(held, self.limit, rate)
         return merged.trimmed() if len(held) > 2 * self.limit else merged
 
+    def with_columns(self, columns: dict[str, pa.Array]) -> "Sample":
+        """The same rows with other columns, which are often cheaper to make once the rows are drawn."""
+        return dataclasses.replace(self, held=pa.table({**columns, DRAW: self.held[DRAW]}))
+
     def below(self, rate: float) -> pa.Table:
         return self.held if rate >= self.rate else self.held.filter(pc.less(self.held[DRAW], rate))
 

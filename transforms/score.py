@@ -12,9 +12,12 @@ from apache_beam.ml.inference.base import ModelHandler, RunInference
 from tfx_bsl.tfxio.tensor_adapter import TensorAdapter
 
 from liftline import prepared, storage
+from liftline.errors import UsageError
 from liftline.features import model_inputs
 from liftline.transforms.model_card import read_card
 from liftline.transforms.tensors import adapter_config, input_columns
+from liftline.transforms.units import Units
+from liftline.trial import Split, Trial
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,54 +27,74 @@ class Scored:
     batch: pa.RecordBatch
     scores: pa.RecordBatch
     unseen: dict[str, int]  # for each feature, the rows with a category that training did not see
+    cross_fitted: dict[str, np.ndarray]  # only on a run's own rows: `outcomes` and `propensities`, by [row, arm]
 
 
 class ScoreUplift(beam.PTransform):
-    """From record batches of raw columns to `Scored`. Each worker loads the folder `model` once."""
+    """From record batches of raw columns to `Scored`. Each worker loads the folder `model` once.
 
-    def __init__(self, model: str) -> None:
+    If the rows are those of the `trial` that the model was trained on, each is also cross-fitted.
+    """
+
+    def __init__(self, model: str, trial: Trial | None = None) -> None:
         super().__init__()
-        self._model = storage.absolute(str(model))
+        self._model, self._trial = storage.absolute(str(model)), trial
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        return batches | RunInference(_Handler(self._model))
+        return batches | RunInference(_Handler(self._model, self._trial))
 
 
 class Scorer:
     """A loaded model: the plain function behind `ScoreUplift`."""
 
-    def __init__(self, model: str) -> None:
-        self.card = read_card(model)
+    def __init__(self, model: str, trial: Trial | None = None) -> None:
+        self.card, self._trial = read_card(model), trial
         with storage.local_copy(model) as copy:
-            self._model = tf.saved_model.load(copy)
+            try:
+                self._model = tf.saved_model.load(copy)
+            except (OSError, ValueError, IndexError, tf.errors.OpError) as error:
+                raise UsageError(f"The model in {model} is damaged. Copy it whole, or train it again.") from error
         self._adapter = TensorAdapter(adapter_config(self.card.features))
         self._inputs = model_inputs(self.card.features)
 
     def __call__(self, batch: pa.RecordBatch) -> Scored:
         columns = pa.record_batch(input_columns(batch, self.card.features), [each.key for each in self._inputs])
-        tensors = self._adapter.ToBatchTensors(columns)
-        outputs = self._model({each.name: tensors[each.key] for each in self._inputs})
-        uplifts = {column: outputs[column].numpy() for column in self.card.uplift_columns.values()}
+        outputs = self.predict(columns, _folds(batch, self._trial) if self._trial else None)
+        uplifts = {column: outputs[column] for column in self.card.uplift_columns.values()}
         by_arm = np.stack(list(uplifts.values()))
         best = by_arm.argmax(axis=0).astype(np.int8) if len(by_arm) > 1 else np.zeros(len(batch), np.int8)
         scores = {
             **uplifts,
             "uplift": by_arm.max(axis=0),
             "best_arm": pa.DictionaryArray.from_arrays(best, list(self.card.uplift_columns)),
-            "baseline": outputs["baseline"].numpy(),
+            "baseline": outputs["baseline"],
         }
         names = [feature.name for feature in self.card.features if feature.is_categorical]
-        unseen = np.count_nonzero(outputs[prepared.UNSEEN].numpy(), axis=0).tolist() if names else []
-        return Scored(batch, pa.record_batch(scores), dict(zip(names, unseen, strict=True)))
+        unseen = np.count_nonzero(outputs[prepared.UNSEEN], axis=0).tolist() if names else []
+        cross_fitted = {name: outputs[name] for name in outputs.keys() & {"outcomes", "propensities"}}
+        return Scored(batch, pa.record_batch(scores), dict(zip(names, unseen, strict=True)), cross_fitted)
+
+    def predict(self, columns: pa.RecordBatch, folds: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        """The model's outputs for a batch of `input_columns`."""
+        tensors = self._adapter.ToBatchTensors(columns)
+        named = {each.name: tensors[each.key] for each in self._inputs}
+        outputs = self._model(named) if folds is None else self._model.cross_fitted(named, folds)
+        return {name: tensor.numpy() for name, tensor in outputs.items()}
+
+
+def _folds(batch: pa.RecordBatch, trial: Trial) -> np.ndarray:
+    units, folds = Units.of(batch, trial), np.full(len(batch), prepared.NO_FOLD, np.int32)
+    folds[units.rows] = np.where(units.split(trial) == Split.TEST, prepared.NO_FOLD, units.fold)
+    return folds
 
 
 class _Handler(ModelHandler[pa.RecordBatch, Scored, Scorer]):
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, trial: Trial | None) -> None:
         super().__init__()
-        self._model = model
+        self._model, self._trial = model, trial
 
     def load_model(self) -> Scorer:
-        return Scorer(self._model)
+        return Scorer(self._model, self._trial)
 
     def run_inference(
         self, batch: Sequence[pa.RecordBatch], model: Scorer, inference_args: dict[str, Any] | None = None

@@ -21,6 +21,7 @@ Reduce = Callable[[pa.RecordBatch], pa.RecordBatch]
 class Regroup(beam.PTransform):
     """From record batches with a uniform uint64 `KEY` to one batch for each range of keys, sorted by key.
 
+    It takes one PCollection, or a tuple of them with one schema.
     `reduce` shrinks sorted rows. It runs before they are spilled too, so a key that repeats is never hot.
     """
 
@@ -29,14 +30,14 @@ class Regroup(beam.PTransform):
         self._folder, self._reduce = folder, reduce
         self._partitions = min(input_bytes // PARTITION_BYTES + 1, MOST_PARTITIONS)
 
-    def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        return (
+    def expand(self, sources: beam.PCollection | tuple[beam.PCollection, ...]) -> beam.PCollection:
+        places = [
             batches
-            | beam.BatchElements(SPILLED_ROWS, SPILLED_ROWS, element_size_fn=len)
-            | "Spill" >> beam.FlatMap(_spill, self._folder, self._partitions, self._reduce)
-            | beam.GroupByKey()
-            | "Gather" >> beam.Map(_gather, self._reduce)
-        )
+            | f"Gather {number}" >> beam.BatchElements(SPILLED_ROWS, SPILLED_ROWS, element_size_fn=len)
+            | f"Spill {number}" >> beam.FlatMap(_spill, self._folder, self._partitions, self._reduce)
+            for number, batches in enumerate(sources if isinstance(sources, tuple) else (sources,))
+        ]
+        return places | beam.Flatten() | beam.GroupByKey() | "Merge" >> beam.Map(_gather, self._reduce)
 
 
 def run_starts(keys: np.ndarray) -> np.ndarray:

@@ -39,6 +39,12 @@ class Summarise(beam.PTransform):
         return batches | "Batch" >> beam.Map(self._summary, *self._arguments) | beam.CombineGlobally(AddFn())
 
 
+def total(*summaries: beam.PCollection) -> beam.PCollection:
+    """The sum of several collections. Each is added up first, so that the runner holds little at their join."""
+    summed = [each | f"Add part {number}" >> beam.CombineGlobally(AddFn()) for number, each in enumerate(summaries)]
+    return summed | "Parts" >> beam.Flatten() | "Add parts" >> beam.CombineGlobally(AddFn())
+
+
 class AddFn(beam.CombineFn):
     def create_accumulator(self) -> Any:
         return None

@@ -1,4 +1,4 @@
-"""A batch of a trial's log as arrays: each row's unit key, arm, outcome and split."""
+"""A batch of a trial's log as arrays: each row's unit key, arm, outcome, weights and split."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -8,34 +8,81 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from liftline.errors import UsageError
+from liftline.prepared import FOLDS
 from liftline.stats.hashing import Salt, uniform
 from liftline.transforms import values
 from liftline.transforms.table import FILE_NUMBER, fold
 from liftline.trial import Split, Trial
 
 TRAIN_SHARE, VALIDATION_SHARE = 0.6, 0.15
-MOST_LABELS = 50
+MOST_LABELS = {"--treatment": 50, "--strata": 1000}
+OF_THE_ARM_RECEIVED = (
+    "--propensity is the probability of the arm that the row received. Other tools mean the probability of "
+    "being treated: for those, give control rows one minus it."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Labels:
+    """A column of few distinct values."""
+
+    names: list[str]
+    codes: np.ndarray
+
+    @classmethod
+    def of(cls, batch: pa.RecordBatch, column: str | None, option: str) -> "Labels":
+        if column is None:
+            return cls([""], np.zeros(len(batch), np.int32))
+
+        def encoded(array: pa.Array) -> pa.DictionaryArray:  # first, so that few values are turned into text
+            stored = pc.dictionary_encode(values.plain(array), null_encoding="encode")
+            return values.to_text(stored.dictionary).dictionary_encode().take(stored.indices)
+
+        found = values.converted(batch, column, encoded, "one label a row")
+        refuse_many_labels(len(found.dictionary), option, column)
+        return cls(found.dictionary.to_pylist(), found.indices.to_numpy())
+
+    def __getitem__(self, rows: np.ndarray) -> "Labels":
+        return Labels(self.names, self.codes[rows])
+
+    def numbered(self, names: Sequence[str]) -> np.ndarray:
+        """Each row's place in `names`, or -1."""
+        places = {name: place for place, name in enumerate(names)}
+        return np.array([places.get(name, -1) for name in self.names], int)[self.codes]
+
+    def groups(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Each label that occurs, with the indices of its rows."""
+        for code, name in enumerate(self.names):
+            if len(rows := np.flatnonzero(self.codes == code)):
+                yield name, rows
+
+    def arrow(self) -> pa.DictionaryArray:
+        return pa.DictionaryArray.from_arrays(self.codes, pa.array(self.names, pa.string()))
 
 
 @dataclasses.dataclass(frozen=True)
 class Units:
-    """The rows that the trial uses. Those of other arms, and dropped blanks, are left out."""
+    """The rows that the trial uses. Those of other arms and unusable strata, and dropped blanks, are left out."""
 
     batch: pa.RecordBatch
     rows: np.ndarray  # their indices in the batch that was given
     keys: np.ndarray
-    labels: list[str]
-    arm: np.ndarray  # an index into `labels`
+    arm: Labels
+    stratum: Labels
     outcome: np.ndarray
+    weight: np.ndarray | None
+    logged: np.ndarray | None  # the propensity
     label_counts: dict[str, int]  # of every row of the batch, used or not
     blank_outcomes: int
 
     @classmethod
     def of(cls, batch: pa.RecordBatch, trial: Trial) -> "Units":
-        labels, arm = _labels(batch, trial.treatment)
-        counts = dict(zip(labels, np.bincount(arm, minlength=len(labels)).tolist(), strict=True))
+        arm, stratum = Labels.of(batch, trial.treatment, "--treatment"), Labels.of(batch, trial.strata, "--strata")
+        counts = dict(zip(arm.names, np.bincount(arm.codes, minlength=len(arm.names)).tolist(), strict=True))
         wanted = {fold(label) for label in trial.labels}
-        used = np.array([not trial.arms or fold(label) in wanted for label in labels], bool)[arm]
+        used = np.array([not trial.arms or fold(label) in wanted for label in arm.names], bool)[arm.codes]
+        if trial.strata and trial.shares:
+            used &= stratum.numbered(list(trial.shares)) >= 0
         rows = np.flatnonzero(used)
         batch = batch if used.all() else batch.take(rows)
         outcome = values.numbers(batch, trial.outcome)
@@ -48,17 +95,21 @@ class Units:
             outcome[blank] = 0
         else:
             batch, rows, outcome = batch.filter(~blank), rows[~blank], outcome[~blank]
-        return cls(batch, rows, _keys(batch, trial.id), labels, arm[rows], outcome, counts, int(blank.sum()))
+        weight = _positive(batch, trial.weight, np.inf, "above 0", "Correct it, or remove the row.")
+        logged = _positive(batch, trial.propensity, 1, "above 0 and at most 1", OF_THE_ARM_RECEIVED)
+        keys = unit_keys(batch, trial.id)
+        return cls(batch, rows, keys, arm[rows], stratum[rows], outcome, weight, logged, counts, int(blank.sum()))
 
-    def by_label(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Each label that occurs, with the indices of its rows."""
-        for number, label in enumerate(self.labels):
-            if len(rows := np.flatnonzero(self.arm == number)):
-                yield label, rows
+    def propensity(self, trial: Trial) -> np.ndarray:
+        """Each row's chance of its arm, among the arms in use. The trial must be settled."""
+        assert trial.shares is not None
+        table = np.array(list(trial.shares.values()))
+        share = table[self.stratum.numbered(list(trial.shares)), self.arm.numbered(trial.labels)]
+        return np.asarray(share if self.logged is None else share * self.logged)
 
-    def numbered(self, labels: Sequence[str]) -> np.ndarray:
-        """Each row's place in `labels`, or -1."""
-        return np.array([labels.index(label) if label in labels else -1 for label in self.labels], int)[self.arm]
+    @property
+    def fold(self) -> np.ndarray:
+        return (uniform(self.keys, Salt.FOLD) * FOLDS).astype(np.int8)
 
     def split(self, trial: Trial) -> np.ndarray:
         draw = uniform(self.keys, Salt.SPLIT)
@@ -69,29 +120,24 @@ class Units:
         return np.where(is_test, Split.TEST, rest).astype(np.int8)
 
 
-def refuse_many_labels(count: int, column: str) -> None:
-    if count > MOST_LABELS:
-        raise UsageError(
-            f"--treatment {column!r} has more than {MOST_LABELS} labels. Name the column that holds the arm."
-        )
+def refuse_many_labels(count: int, option: str, column: str | None) -> None:
+    if count > MOST_LABELS[option]:
+        fix = "Give each row's chance with --propensity." if option == "--strata" else "Name the column with the arm."
+        raise UsageError(f"{option} {column!r} has more than {MOST_LABELS[option]:,} labels. {fix}")
 
 
-def _labels(batch: pa.RecordBatch, column: str) -> tuple[list[str], np.ndarray]:
-    """Encode first, so that only the few distinct values are turned into text."""
-
-    def encoded(array: pa.Array) -> pa.DictionaryArray:
-        stored = pc.dictionary_encode(values.plain(array), null_encoding="encode")
-        return values.to_text(stored.dictionary).dictionary_encode().take(stored.indices)
-
-    arms = values.converted(batch, column, encoded, "one label a row")
-    refuse_many_labels(len(arms.dictionary), column)
-    return arms.dictionary.to_pylist(), arms.indices.to_numpy()
-
-
-def _keys(batch: pa.RecordBatch, id_column: str | None) -> np.ndarray:
-    if id_column is None:
+def unit_keys(batch: pa.RecordBatch, id_column: str | None) -> np.ndarray:
+    if not id_column:
         return values.position_keys(batch)
     keys = values.keys(batch, id_column)
     blank = keys.is_null().to_numpy(zero_copy_only=False)
     values.refuse(batch, blank, f"The id {id_column!r} is blank", "Give every row an id, or leave out --id.")
     return keys.to_numpy()
+
+
+def _positive(batch: pa.RecordBatch, column: str | None, most: float, expected: str, fix: str) -> np.ndarray | None:
+    if column is None:
+        return None
+    numbers = values.numbers(batch, column)
+    values.refuse(batch, ~((numbers > 0) & (numbers <= most)) | np.isinf(numbers), f"{column!r} is not {expected}", fix)
+    return numbers

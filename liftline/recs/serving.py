@@ -5,16 +5,13 @@ import pyarrow as pa
 from liftline.job import Job
 from liftline.options import Data
 from liftline.pipelines import recs_recommend
-from liftline.pipelines.recs_recommend import IdList
 from liftline.recs import settings
 from liftline.report.recs_verdict import served
 from liftline.result import Result
 from liftline.transforms import values
-from liftline.transforms.formats import format_of
+from liftline.transforms.id_list import IdList
 from liftline.transforms.ids import Vocabulary
-from liftline.transforms.preview import Preview
 from liftline.transforms.recommender import Fits
-from liftline.transforms.table import fold
 
 
 def recommend(options: settings.Recommend) -> Result:
@@ -38,12 +35,7 @@ def write_lists(
 
 
 def _id_list(job: Job, data: Data, role: str, trained: str, known: Vocabulary) -> IdList:
-    """The column of that name or, in a file of one column, that one. A CSV of one column needs no header."""
-    table = job.table(data, f"{role}s")
-    header, column = table.header(), table.column(trained, role)
-    if len(header) == 1 and fold(header[0]) != fold(column):
-        column = header[0]
-        is_id = known.numbers(values.to_keys(pa.array(header)))[0] >= 0 or any(map(str.isdigit, column))
-        if is_id and not format_of(table.files[0]).TYPED:
-            return IdList(table, column, pa.string(), headless=True)
-    return IdList(table, column, Preview.of(table, [column]).stored_type(column))
+    def is_id(text: str) -> bool:
+        return any(map(str.isdigit, text)) or known.numbers(values.to_keys(pa.array([text])))[0] >= 0
+
+    return IdList.of(job.table(data, f"{role}s"), [trained, role], is_id)

@@ -14,7 +14,7 @@ from liftline.report.figures import Figures
 from liftline.stats.evaluation import DECILES
 from liftline.trial import Trial
 
-PLOTTED_POINTS = 250
+PLOTTED_POINTS, PLOTTED_DRIVERS = 250, 10
 
 Curves = Sequence[Mapping[str, Any]]
 
@@ -26,6 +26,7 @@ def render(
     checks: Checks | None,
     curves: Curves,
     losses: Sequence[Mapping[str, float]],
+    traits: Mapping[tuple[str, str], list[str]],
     record: Record,
 ) -> str:
     plots = {}
@@ -43,6 +44,8 @@ def render(
         figures=figures,
         checks=checks,
         plots=plots,
+        traits=traits,
+        drivers={arm: _drivers(figures, arm) for arm in trial.arms if traits},
         learning=_learning(losses) if losses else None,
         record=record,
     )
@@ -87,6 +90,17 @@ def _deciles(curves: Curves, figures: Figures, predicted: bool) -> Markup:
         plot.axhline(0, color=page.GREY, linewidth=0.8)
         plot.set_xticks(deciles)
         plot.legend(legend.values(), legend.keys())
+        return page.svg(plot)
+
+
+def _drivers(figures: Figures, arm: str) -> Markup:
+    of_arm = [each for each in figures.all("importance") if each.arm == arm]
+    top = sorted(of_arm, key=lambda each: each.estimate.value)[-PLOTTED_DRIVERS:]
+    with page.axes(f"Spread in predicted uplift, {figures.unit}", "", left=0.33) as plot:
+        heights = [each.estimate.value * figures.scale for each in top]
+        plot.barh(
+            range(len(top)), heights, tick_label=[each.slice[:24] for each in top], color=page.colour(0), alpha=0.55
+        )
         return page.svg(plot)
 
 

@@ -12,12 +12,18 @@ def verdict(trial: Trial, figures: Figures, checks: Checks | None = None) -> lis
         return ["This trial cannot be analysed as it stands.", *checks.stops]
     paragraphs = []
     for arm in trial.arms:
-        paragraphs.append(_effect(trial, figures, arm))
+        paragraphs.append(_effect(trial, figures, arm) if figures.all("effect") else _raw(trial, figures, arm))
         paragraphs += [_targeting(figures, gain, checks is None) for gain in figures.all("gain") if gain.arm == arm]
     paragraphs += [_comparison(figures, difference) for difference in figures.all("gain_difference")]
+    if trial.observational:
+        paragraphs.append(
+            "Nothing was randomised. These figures assume that the features hold everything that bore on both who "
+            "was treated and the outcome, which no check can confirm."
+        )
     if checks:
+        kind = "log" if trial.observational else "trial"
         warnings = [finding.message for finding in checks.findings if finding.level == "warn"]
-        paragraphs.append(" ".join(["Take care.", *warnings]) if warnings else "The trial passed its checks.")
+        paragraphs.append(" ".join(["Take care.", *warnings]) if warnings else f"The {kind} passed its checks.")
     if figures.all("true_effect"):
         paragraphs.append(_truth(figures, trial.arms[0]))
     return paragraphs
@@ -41,6 +47,11 @@ def _effect(trial: Trial, figures: Figures, arm: str) -> str:
     text = f"No evidence that {name} changed {outcome} on average: {after} against {before}, a difference of {size}."
     smallest = figures.get("smallest_detectable", arm)
     return text + (f" The trial could reliably detect {figures.change(smallest)}." if smallest.value > 0 else "")
+
+
+def _raw(trial: Trial, figures: Figures, arm: str) -> str:
+    difference = figures.change(figures.get("raw_difference", arm), figures.unit)
+    return f"{_named(trial, arm)} differs from control by {difference}. That is no effect: `uplift run` estimates one."
 
 
 def _targeting(figures: Figures, gain: Metric, named: bool) -> str:

@@ -27,37 +27,39 @@ class Randomisation:
     feature_aucs: list[Estimate]
 
 
-def randomisation_test(levels: np.ndarray, treated: np.ndarray, keys: np.ndarray) -> Randomisation:
-    """Fit on half of the units, and measure on the other half."""
+def randomisation_test(levels: np.ndarray, treated: np.ndarray, keys: np.ndarray, weight: np.ndarray) -> Randomisation:
+    """Fit on half of the units, and measure on the other half. `weight` undoes any known uneven assignment."""
     fitted = uniform(keys, Salt.FOLD) < 0.5
     held_out, bucket = ~fitted, buckets(keys[~fitted])
     if len(np.unique(treated[fitted])) < 2 or len(np.unique(treated[held_out])) < 2:
         return Randomisation(Estimate(np.nan), [Estimate(np.nan)] * len(levels))
-    residual = treated[fitted] - treated[fitted].mean()
+    residual = weight[fitted] * (treated[fitted] - np.average(treated[fitted], weights=weight[fitted]))
     alone = [_cell_means(cells[fitted], residual, cells.max() + 1)[0][cells[held_out]] for cells in levels]
     together = _boost(levels[:, fitted], residual, levels[:, held_out], int(levels.max()) + 1)
-    first, *rest = (auc(score, treated[held_out], bucket) for score in [together, *alone])
+    first, *rest = (auc(score, treated[held_out], bucket, weight[held_out]) for score in [together, *alone])
     return Randomisation(first, rest)
 
 
-def auc(score: np.ndarray, treated: np.ndarray, bucket: np.ndarray) -> Estimate:
+def auc(score: np.ndarray, treated: np.ndarray, bucket: np.ndarray, weight: np.ndarray | None = None) -> Estimate:
     """The chance that a treated row outscores a control row, with ties counting half."""
     edges = rank_edges(score, AUC_BINS)
     bins = len(edges) + 1
     cell = (bucket * 2 + treated) * bins + bin_of(score, edges)
-    counts = np.bincount(cell, minlength=BUCKETS * 2 * bins).reshape(BUCKETS, 2, bins)
+    counts = np.bincount(cell, weight, BUCKETS * 2 * bins).reshape(BUCKETS, 2, bins)
     rows = replicates(counts, counts.any(axis=(1, 2)))
     treated_above = rows[:, TREATED].cumsum(axis=1) - rows[:, TREATED] / 2
     return Estimate.of(ratio((rows[:, CONTROL] * treated_above).sum(axis=1), rows.sum(axis=2).prod(axis=1)))
 
 
-def treated_only_share(levels: np.ndarray, treated: np.ndarray, alpha: float) -> float:
+def treated_only_share(levels: np.ndarray, treated: np.ndarray, weight: np.ndarray, alpha: float) -> float:
     """The share of treated rows whose level of one feature never occurs in control, beyond chance.
 
     Rows must be of distinct units. `alpha` bounds the chance of any finding in a randomised trial.
     """
     rows, control_rows = np.bincount(levels), np.bincount(levels[~treated], minlength=levels.max() + 1)
-    chance_of_none = (1 - rows / len(levels)) ** control_rows.sum()
+    # Control rows are scarcest where their weight is largest, so that sets how many draws they are worth.
+    draws = weight[~treated].sum() / weight[~treated].max(initial=1e-12)
+    chance_of_none = (1 - np.bincount(levels, weight) / weight.sum()) ** draws
     certain = (control_rows == 0) & (chance_of_none < alpha / len(rows))
     return float(rows[certain].sum() / max(treated.sum(), 1))
 

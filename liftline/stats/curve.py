@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from liftline.stats.bins import bin_of
+from liftline.stats.effects import OutcomeSums, Strata
 from liftline.stats.intervals import BUCKETS, ratio, replicates
 
 CURVE_BINS = 1000
@@ -14,11 +15,11 @@ CONTROL, TREATED = 0, 1
 
 @dataclasses.dataclass(frozen=True)
 class CurveSums:
-    """One treated arm and the control, indexed by [bucket, CONTROL or TREATED, score bin]."""
+    """One treated arm and the control."""
 
-    rows: np.ndarray
-    total: np.ndarray
+    by_bucket: OutcomeSums  # indexed by [bucket, CONTROL or TREATED, score bin]
     score: np.ndarray  # by bin alone: predictions need no interval
+    by_stratum: OutcomeSums | None = None  # indexed like `by_bucket`
 
     @classmethod
     def of(
@@ -28,17 +29,36 @@ class CurveSums:
         treated: np.ndarray,
         outcome: np.ndarray,
         bucket: np.ndarray,
+        mass: np.ndarray | None = None,
+        propensity: np.ndarray | None = None,
+        strata: tuple[np.ndarray, int] | None = None,
     ) -> "CurveSums":
+        """`strata` is each row's stratum, and their number."""
         bins, score_bin = len(edges) + 1, bin_of(score, edges)
-        shape, cell = (BUCKETS, 2, bins), (bucket * 2 + treated) * bins + score_bin
-        return cls(
-            np.bincount(cell, minlength=BUCKETS * 2 * bins).reshape(shape),
-            np.bincount(cell, outcome, BUCKETS * 2 * bins).reshape(shape),
-            np.bincount(score_bin, score, bins),
-        )
+
+        def by(group: np.ndarray, groups: int) -> OutcomeSums:
+            sums = OutcomeSums.of(
+                (group * 2 + treated) * bins + score_bin, outcome, mass, propensity, groups * 2 * bins
+            )
+            return OutcomeSums(*(array.reshape(groups, 2, bins) for array in sums.arrays))
+
+        scores = np.bincount(score_bin, score if mass is None else score * mass, bins)
+        return cls(by(bucket, BUCKETS), scores, strata and by(*strata))
 
     def __add__(self, other: "CurveSums") -> "CurveSums":
-        return CurveSums(self.rows + other.rows, self.total + other.total, self.score + other.score)
+        by_stratum = self.by_stratum and other.by_stratum and self.by_stratum + other.by_stratum
+        return CurveSums(self.by_bucket + other.by_bucket, self.score + other.score, by_stratum)
+
+    def allowing_for(self, strata: Strata, arm: int) -> "CurveSums":
+        """With intervals that know that the strata's shares were estimated. `arm` is the treated one's number."""
+        if self.by_stratum is None:
+            return self
+        sums, sides = self.by_bucket, ((CONTROL, 0), (TREATED, arm))
+        weight, total = (
+            np.stack([strata.allowed_for(number, mine[:, side], theirs[:, side]) for side, number in sides], axis=1)
+            for mine, theirs in ((sums.weight, self.by_stratum.weight), (sums.total, self.by_stratum.total))
+        )
+        return CurveSums(OutcomeSums(sums.rows, sums.mass, weight, total), self.score)
 
 
 class Curve:
@@ -48,22 +68,23 @@ class Curve:
     """
 
     def __init__(self, sums: CurveSums) -> None:
-        used, filled = sums.rows.any(axis=(1, 2)), sums.rows.any(axis=(0, 1))
-        self.rows = _running(replicates(sums.rows[..., filled], used))
-        self.total = _running(replicates(sums.total[..., filled], used))
+        used, filled = sums.by_bucket.rows.any(axis=(1, 2)), sums.by_bucket.rows.any(axis=(0, 1))
+        self.rows, self.mass, self.weight, self.total = (
+            _running(replicates(array[..., filled], used)) for array in sums.by_bucket.arrays
+        )
         self.score = _running(sums.score[np.newaxis, filled])
-        self.n = self.rows.sum(axis=1)
+        self.n = self.mass.sum(axis=1)
         self.fraction = ratio(self.n, self.n[:, -1:])
 
     @cached_property
     def incremental(self) -> np.ndarray:
         """n x (treated mean - control mean) over the top n; NaN where those lack an arm."""
-        return np.where(self.n == 0, 0.0, self.n * _difference(self.total, self.rows))
+        return np.where(self.rows.any(axis=1), self.n * _difference(self.total, self.weight, self.rows), 0.0)
 
     @cached_property
     def qini(self) -> np.ndarray:
         """The same difference in means, times the treated rows alone."""
-        return self.incremental * self.rows[:, TREATED] / np.maximum(self.n, 1)
+        return self.incremental * np.nan_to_num(ratio(self.mass[:, TREATED], self.n))
 
     def mean_height(self, heights: np.ndarray) -> np.ndarray:
         """The area under `incremental` or `qini`, with the fraction as its width."""
@@ -80,7 +101,9 @@ class Curve:
 
     def observed(self, start: float, stop: float) -> np.ndarray:
         """The effect per row between two fractions. A tied block that straddles one is shared pro rata."""
-        return _difference(*(self._at(sums, stop) - self._at(sums, start) for sums in (self.total, self.rows)))
+        return _difference(
+            *(self._at(sums, stop) - self._at(sums, start) for sums in (self.total, self.weight, self.rows))
+        )
 
     def predicted(self, start: float, stop: float) -> float:
         """The mean score between two fractions."""
@@ -89,7 +112,7 @@ class Curve:
 
     def _bridged(self, heights: np.ndarray) -> np.ndarray:
         """Run straight from the origin to the first point that is estimable."""
-        first = np.argmax(~np.isnan(heights) & (self.n > 0), axis=1)[:, np.newaxis]
+        first = np.argmax(~np.isnan(heights) & self.rows.any(axis=1), axis=1)[:, np.newaxis]
         slope = ratio(np.take_along_axis(heights, first, 1), np.take_along_axis(self.n, first, 1))
         return np.where(np.isnan(heights), slope * self.n, heights)
 
@@ -104,6 +127,6 @@ def _running(by_bin: np.ndarray) -> np.ndarray:
     return np.cumulative_sum(by_bin, axis=-1, include_initial=True)
 
 
-def _difference(total: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    means = ratio(total, rows)
+def _difference(total: np.ndarray, weight: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    means = ratio(total, np.where(rows > 0, weight, 0))
     return means[:, TREATED] - means[:, CONTROL]

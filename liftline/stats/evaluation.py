@@ -72,5 +72,7 @@ def _points(curve: Curve) -> dict[str, np.ndarray]:
         "control_n": curve.rows[0, CONTROL],
         "treated_sum": curve.total[0, TREATED],
         "control_sum": curve.total[0, CONTROL],
+        "treated_weight": curve.weight[0, TREATED],
+        "control_weight": curve.weight[0, CONTROL],
         "qini": curve.qini[0],
     }

@@ -15,6 +15,8 @@ class Salt(enum.IntEnum):
     BUCKET = 2
     SAMPLE = 3
     FOLD = 4
+    TIE = 5
+    HOLDBACK = 6
 
 
 _GOLDEN = 0x9E3779B97F4A7C15

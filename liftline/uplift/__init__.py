@@ -8,7 +8,7 @@ from liftline.uplift import settings
 if TYPE_CHECKING:
     from liftline.result import Result
 
-__all__ = ["check", "evaluate", "prepare", "run", "score", "train"]
+__all__ = ["check", "evaluate", "prepare", "run", "score", "target", "train"]
 
 
 @Command
@@ -72,6 +72,19 @@ def score(options: settings.Score) -> "Result":
     from liftline.uplift import scoring
 
     return scoring.score(options)
+
+
+@Command
+def target(options: settings.Target) -> "Result":
+    """Give each unit an arm, or none, for the greatest profit within a budget.
+
+    Example:
+      liftline uplift target runs/offer customers.csv --value 40 --cost mail=0.6 --cost voucher=5 \\
+          --budget 10000 --holdback 0.1 --csv --out campaign
+    """
+    from liftline.uplift import targeting
+
+    return targeting.target(options)
 
 
 @Command

@@ -1,5 +1,7 @@
 """From options to a trial and its features, with the mistakes that the first rows already show."""
 
+import dataclasses
+
 from liftline.errors import UsageError, listed
 from liftline.features import Feature
 from liftline.job import Job
@@ -11,19 +13,14 @@ from liftline.trial import Trial
 from liftline.uplift.settings import Study, TrialLog
 
 
-def trial_of(options: TrialLog, crossover: bool = False, first_test_file: int | None = None) -> Trial:
-    trial = Trial(
-        treatment=options.treatment,
-        control=options.control,
-        outcome=options.outcome,
-        id=options.id or None,
-        arms=options.arms,
-        blank_outcome=options.blank_outcome,
-        crossover=crossover,
-        first_test_file=first_test_file,
-    )
+def trial_of(options: TrialLog, first_test_file: int | None = None) -> Trial:
+    shared = {field.name for field in dataclasses.fields(Trial)} & vars(options).keys()
+    given = {name: getattr(options, name) for name in shared if getattr(options, name) != ""}
+    trial = Trial(**given, first_test_file=first_test_file)
     if len({fold(name) for name in trial.columns}) < len(trial.columns):
-        raise UsageError("--treatment, --outcome and --id must name different columns.")
+        raise UsageError(f"One column has two roles among {listed(trial.columns)}. Name a different one for each.")
+    if sum(map(bool, (trial.strata, trial.propensity, trial.observational))) > 1:
+        raise UsageError("Declare one design: --strata, --propensity or --observational.")
     return trial
 
 
@@ -35,7 +32,7 @@ def open_study(job: Job, options: Study, keep: bool = False) -> tuple[Table, Tri
         if shared := {file.path for file in table.files} & {file.path for file in test.files}:
             raise UsageError(f"{listed(shared)} is in both DATA and --test. Test rows must be held out.")
         table, first_test_file = Table(table.files + test.files), len(table.files)
-    trial = trial_of(options, options.crossover, first_test_file)
+    trial = trial_of(options, first_test_file)
     names = _feature_names(table, options, trial)
     categorical = {fold(name) for name in table.expand(options.categorical, trial.columns)}
     if strays := categorical - {fold(name) for name in names}:
@@ -54,8 +51,9 @@ def _feature_names(table: Table, options: Study, trial: Trial) -> list[str]:
         raise UsageError(
             "--features '*' would let in whatever was recorded after treatment. Name the columns known before it."
         )
-    names = table.expand(options.features, trial.columns)
+    reserved = [name for name in trial.columns if name not in (trial.strata, trial.weight)]
+    names = table.expand(options.features, reserved)
     for name in names:
-        if fold(name) in map(fold, trial.columns):
-            raise UsageError(f"{name!r} is the treatment, the outcome or the id. Leave it out of --features.")
+        if fold(name) in map(fold, reserved):
+            raise UsageError(f"{name!r} is the treatment, outcome, id or propensity. Leave it out of --features.")
     return names

@@ -17,6 +17,9 @@ class TrialLog(Output):
     id: str | None = option(ID_HELP, "COL", None)
     arms: Names = option("The treated arms to use, if not all.", "A,B", ())
     blank_outcome: Literal["stop", "zero", "drop"] = option("What a blank outcome means.", default="stop")
+    weight: str | None = option("The column that says how many units each row stands for.", "COL", None)
+    strata: str | None = option("The column of groups within which all rows had the same chances.", "COL", None)
+    propensity: str | None = option("The column with each row's chance of the arm that it received.", "COL", None)
 
 
 @settings
@@ -24,25 +27,45 @@ class Study(TrialLog):
     features: Names = option("Columns known before treatment. Wildcards such as f* work.", "A,B,F*")
     categorical: Names = option("Features whose numbers are labels, such as store numbers.", "A,B", ())
     test: Data = option("Test rows of your own, instead of a quarter of DATA.", "DATA", None)
+    observational: bool = option("Nothing was randomised: estimate the chances from the features.", default=False)
     crossover: bool = option("Rows were randomised singly, so an id may be in several arms.", default=False)
 
 
 @settings
-class Run(Study, Training):
+class Keeping:
+    keep: Names = option("Other columns to copy into the results.", "A,B", ())
+
+
+@settings
+class Run(Study, Training, Keeping):
     pass
 
 
 @settings
-class Train(Execution, Training):
+class Train(Execution, Training, Keeping):
     run: str = option("The folder that `uplift prepare` wrote.", "RUN", positional=True)
 
 
 @settings
-class Score(Output):
+class Score(Output, Keeping):
     run: str = option("The folder of a run, or its model/ folder.", "RUN", positional=True)
     data: Data = option(DATA_HELP, "DATA", positional=True)
     id: str | None = option("The id column, if not the run's. '' identifies rows by file and number.", "COL", None)
-    keep: Names = option("Other columns to copy beside the scores.", "A,B", ())
+
+
+@settings
+class Target(Score):
+    value: str = option("What one unit of the outcome is worth.", "X|COL")
+    cost: Names = option("What each arm costs a unit. Without ARM=, all cost that.", "ARM=X|COL", ())
+    budget: float | None = option(
+        "The most to spend. Without a limit, whoever pays is treated.", "X", None, least=0, most=1e12
+    )
+    count: int | None = option("The most units to treat, instead of a budget.", "N", None, least=0, most=10**12)
+    leave_out: Names = option("Arms not to offer.", "A,B", ())
+    suppress: Data = option("Ids that must not be treated.", "DATA", None)
+    holdback: float = option("The share of chosen units to hold back at random.", "SHARE", 0.0, least=0, most=0.95)
+    seed: int = option("Draws another holdback.", "N", 0, least=0, most=2**31 - 1)
+    csv: bool = option("Write targets.csv too.", default=False)
 
 
 @settings

@@ -8,13 +8,14 @@ from liftline.errors import UsageError
 from liftline.job import OUTPUTS, Job
 from liftline.pipelines import uplift_check, uplift_evaluate
 from liftline.result import Result
-from liftline.settings import Training
+from liftline.stats.groups import Grouping
 from liftline.stored import from_json, to_json
+from liftline.transforms.identity import Identity
 from liftline.transforms.model_card import read_card
 from liftline.transforms.table import Table
 from liftline.uplift import settings
 from liftline.uplift.inputs import open_study
-from liftline.uplift.scoring import output_columns, score_table
+from liftline.uplift.scoring import HELD_OUT, score_columns, score_table
 from liftline.uplift.summary import Summary
 
 CHECKS, PREPARED, MODEL_NAME = "checks.json", "prepared", "two_tower"
@@ -65,7 +66,7 @@ def _check(job: Job, options: settings.Study, keep: bool = False) -> tuple[Table
     checked = job.earlier() if job.continues("uplift check", settings.Study) else None
     job.claim(OUTPUTS, continues=checked is not None)
     table, trial, features = open_study(job, options, keep)
-    output_columns(trial.id, ())
+    Identity.of(table, trial.id, (), score_columns(trial.labels))
     if checked and checked.inputs == list(table.files):
         checks, job.record.timings = _stored_checks(job), checked.timings
     else:
@@ -84,21 +85,30 @@ def _prepare(job: Job, table: Table, checks: Checks) -> None:
     job.record.rows |= {split: sum(by_arm) for split, by_arm in manifest.rows.items()}
 
 
-def _train(job: Job, table: Table, checks: Checks, source: str, training: Training) -> Summary:
+def _train(job: Job, table: Table, checks: Checks, source: str, options: settings.Run | settings.Train) -> Summary:
+    trial, model = checks.trial, job.path("model")
+    identity = Identity.of(table, trial.id, table.expand(options.keep), score_columns(trial.labels))
+    if not job.record.rows["test"]:
+        raise UsageError("There are no test rows to judge a model by. Give more rows.")
     with job.stage("train"):
-        from liftline.pipelines.uplift_score import HeldOut
+        from liftline.pipelines.uplift_score import OwnRows
         from liftline.trainer import task
 
-        if not job.record.rows["test"]:
-            raise UsageError("There are no test rows to judge a model by. Give more rows.")
-        history = task.train(source, job.path(""), training)
-    held_out = HeldOut(checks.trial, job.scratch("test"))
-    score_table(job, table, job.path("model"), checks.trial.id, (), held_out, checks.rows["read"])
+        history = task.train(source, job.path(""), options)
+    means = (each for each in checks.metrics if each.metric in ("mean_outcome", "raw_mean"))
+    own = OwnRows(checks, Grouping(next(means).estimate.value), job.path(HELD_OUT))
+    totals = score_table(job, table, model, identity, own)
+    assert totals.adjustment and totals.groups
+    if trial.observational:
+        checks = dataclasses.replace(checks, findings=[*checks.findings, totals.adjustment.overlap(checks)])
+        checks.raise_if_stopped()
     with job.stage("evaluate", 2 * job.record.rows["test"]):
-        models = {MODEL_NAME: read_card(job.path("model")).uplift_columns}
-        tested = uplift_evaluate.run(job.engine, Table.at(held_out.folder), held_out.as_written, models).evaluation
+        models = {MODEL_NAME: read_card(model).uplift_columns}
+        tested = uplift_evaluate.on_held_out(job.engine, Table.at(own.folder), trial, models).evaluation
+        explained = totals.groups.explain(model, MODEL_NAME, own.grouping)
+    metrics = checks.metrics + totals.adjustment.metrics(checks) + tested.metrics + explained.metrics
     losses = [dataclasses.asdict(epoch) for epoch in history]
-    return Summary(checks.trial, checks.binary, checks.metrics + tested.metrics, checks, tested.curves, losses)
+    return Summary(trial, checks.binary, metrics, checks, tested.curves, losses, explained.traits)
 
 
 def _stored_checks(job: Job) -> Checks:

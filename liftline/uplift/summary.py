@@ -21,6 +21,7 @@ class Summary:
     checks: Checks | None = None
     curves: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     losses: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    traits: dict[tuple[str, str], list[str]] = dataclasses.field(default_factory=dict)
 
     def write(self, job: Job) -> None:
         figures = Figures(self.metrics, self.binary)
@@ -29,5 +30,7 @@ class Summary:
         job.write("metrics.csv", tables.to_csv(tables.metrics_frame(self.metrics)))
         if self.curves:
             job.write("curve.csv", tables.to_csv(tables.curve_frame(self.curves)))
-        page = uplift_page.render(answer, self.trial, figures, self.checks, self.curves, self.losses, job.record)
+        page = uplift_page.render(
+            answer, self.trial, figures, self.checks, self.curves, self.losses, self.traits, job.record
+        )
         job.write("report.html", page)

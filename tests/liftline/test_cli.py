@@ -33,7 +33,7 @@ def liftline(line, capsys):
         (f"uplift run empty.csv {OPTIONS}", "no rows in 'empty.csv'"),
         (f"uplift run tiny.csv {OPTIONS}", "too few rows"),
         (f"uplift run log.csv {OPTIONS} --features opend", "Did you mean 'opened'?"),
-        (f"uplift run log.csv {OPTIONS} --features x,opened", "'opened' seems to be recorded after treatment"),
+        (f"uplift run log.csv {OPTIONS} --features opened", "'opened' seems to be recorded after treatment"),
         (f"uplift run log.csv {OPTIONS} --features x,y", "Leave it out of --features"),
         (f"uplift run log.csv {OPTIONS} --features *", "Name the columns"),
         (f"uplift run log.csv {OPTIONS} --control 0", "'C': 200, 'T': 200"),

@@ -108,7 +108,7 @@ def test_sums_are_equal_in_any_sharding_and_order(rows):
     whole = curve_sums(score, treated, outcome, ids, edges)
     parts = [curve_sums(*(each[shard == at] for each in (score, treated, outcome, ids)), edges) for at in range(3)]
     for total in merged_every_way(parts):
-        assert (total.rows == whole.rows).all() and (total.total == whole.total).all()
+        np.testing.assert_array_equal(total.by_bucket.arrays, whole.by_bucket.arrays)
     assert Curve(whole).gain()[0] == pytest.approx(sorted_gain(score, treated > 0, outcome), abs=1e-12)
 
 

@@ -4,14 +4,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from liftline.stats.effects import OutcomeSums, detectable, effect
-from liftline.stats.intervals import buckets, t_quantile
+from liftline.stats.effects import OutcomeSums, detectable
+from liftline.stats.intervals import Estimate, buckets, t_quantile
 from liftline.stats.moments import Moments
 from support import merged_every_way
 
 
 def estimate(ids, treated, outcome):
-    return effect(*(OutcomeSums.of(buckets(ids[arm]), outcome[arm]) for arm in (treated, ~treated)))
+    first, second = (OutcomeSums.of(buckets(ids[arm]), outcome[arm]) for arm in (treated, ~treated))
+    used = (first + second).rows > 0
+    return Estimate.of(first.means(used) - second.means(used))
 
 
 @pytest.mark.parametrize("degrees", [1, 2, 3, 5, 30, 255])

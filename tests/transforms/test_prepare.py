@@ -79,6 +79,6 @@ def test_features_are_equal_at_training_and_scoring_time(fitted):
     preprocessing = tf.saved_model.load(str(folder / prepared.TRANSFORM))
     at_scoring = preprocessing.transform_fn(TensorAdapter(config).ToBatchTensors(raw))
     at_training = stored(folder, "train")
-    assert at_training.keys() - at_scoring.keys() == {prepared.ARM, prepared.OUTCOME}
+    assert at_training.keys() - at_scoring.keys() == {"arm", "outcome", "weight", "propensity", "fold"}
     for name in at_scoring.keys() - {prepared.UNSEEN}:
         assert [row.numpy().tolist() for row in at_scoring[name]] == at_training[name]

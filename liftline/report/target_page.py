@@ -1,0 +1,97 @@
+"""The verdict and the report of a campaign's list."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from markupsafe import Markup
+
+from liftline.errors import listed
+from liftline.record import Record
+from liftline.report import page
+from liftline.report.figures import Figures, direction, number, with_interval
+from liftline.stats.intervals import Metric
+from liftline.stats.policy import EVERYBODY, LIKELIEST, NOBODY, POLICY, RANDOM
+
+RIVALS = {
+    POLICY: "this list",
+    LIKELIEST: "the likeliest buyers",
+    RANDOM: "a random list",
+    EVERYBODY: "treating everybody",
+    NOBODY: "treating nobody",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    budget: float | None
+    count: int | None
+    outcome: str
+    observational: bool
+    arms: list[str]
+    metrics: list[Metric]
+    curves: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    averaged: list[str] = dataclasses.field(default_factory=list)  # columns that the held-out rows lack
+
+    def total(self, metric: str) -> float:
+        return float(sum(each.estimate.value for each in self.metrics if each.metric == metric))
+
+    def rival(self, metric: Metric) -> str:
+        name = RIVALS[metric.model.removeprefix(f"{POLICY} - ")]
+        return f'{name} with "{metric.arm}"' if metric.arm and len(self.arms) > 1 else name
+
+
+def verdict(plan: Plan, rows: Mapping[str, int]) -> list[str]:
+    figures, spend = Figures(plan.metrics), plan.total("spend")
+    of_budget = "" if plan.budget is None else f" of the budget of {plan.budget:,.2f}"
+    paragraphs = [
+        f"Treat {rows['treated']:,} of {rows['eligible']:,} units, for {spend:,.2f}{of_budget}. "
+        f"The model expects a profit of {number(plan.total('expected_gain') - spend)}."
+    ]
+    if not rows["treated"]:
+        paragraphs = [f"Treat none of the {rows['eligible']:,} units: no arm is both within reach and expected to pay."]
+    elif not plan.curves:
+        paragraphs.append("That is untested: give the run's folder, not only its model, to judge it on held-out rows.")
+    else:
+        paragraphs.append(_tested(plan, figures))
+    notes = {
+        "held_back": "Held back at random",
+        "suppressed": "Suppressed",
+        "suppression_ids_not_found": "Entries of the suppression list that match nobody",
+        "repeats": "Repeated rows, counted once",
+    }
+    left_out = " ".join(f"{text}: {rows[name]:,}." for name, text in notes.items() if rows.get(name))
+    return [*paragraphs, *filter(None, [left_out])]
+
+
+def render(answer: Sequence[str], plan: Plan, record: Record) -> str:
+    values = {"title": f"Whom to treat, for more {plan.outcome}", "answer": answer, "record": record}
+    plot = _profit(plan) if plan.curves else None
+    return page.render("target.html", **values, plan=plan, figures=Figures(plan.metrics), plot=plot)
+
+
+def _tested(plan: Plan, figures: Figures) -> str:
+    profit, differences = figures.get("profit", model=POLICY), figures.all("profit_difference")
+    text = f"Held-out rows of the trial put its profit at {with_interval(profit, label='95% interval ')}."
+    for sign, verb in ((1, "It beats"), (-1, "It loses to"), (0, "They cannot tell it from")):
+        rivals = [plan.rival(each) for each in differences if direction(each.estimate, len(differences)) == sign]
+        text += f" {verb} {'; '.join(rivals)}." if rivals else ""
+    if plan.averaged:
+        text += (
+            f" Those rows lack {listed(plan.averaged)}, so the test uses the mean; `uplift run --keep` keeps a column."
+        )
+    if plan.observational:
+        text += " This assumes that the features hold everything that decided who was treated."
+    return text
+
+
+def _profit(plan: Plan) -> Markup:
+    with page.axes("Budget" if plan.count is None else "Units treated", "Profit") as plot:
+        for index, curve in enumerate(plan.curves):
+            plot.plot(curve["budget"], curve["profit"], color=page.colour(index), label=RIVALS[curve["model"]])
+        ours = plan.curves[0]
+        plot.fill_between(ours["budget"], ours["low"], ours["high"], color=page.colour(0), alpha=0.15, linewidth=0)
+        plot.axvline(plan.total("spend" if plan.count is None else "treated"), color=page.GREY, linestyle=":")
+        plot.axhline(0, color=page.GREY, linewidth=0.8)
+        plot.legend()
+        return page.svg(plot)

@@ -1,0 +1,75 @@
+"""The third job of `uplift target`: judge the policy on the run's held-out rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+
+from liftline.pipelines.engine import Engine
+from liftline.stats import policy
+from liftline.stats.budget import MICROS
+from liftline.stats.intervals import Metric
+from liftline.transforms import held_out, values
+from liftline.transforms.offers import Campaign
+from liftline.transforms.read import ReadTable
+from liftline.transforms.sample import Sample
+from liftline.transforms.sums import Summarise
+from liftline.transforms.table import Table
+
+JUDGED_ROWS = 1_000_000
+
+Judged = tuple[list[Metric], list[dict[str, Any]], int]  # metrics, the points of profit.csv, and the rows used
+
+
+def run(
+    engine: Engine,
+    rows: Table,
+    labels: tuple[str, ...],
+    campaign: Campaign,
+    means: Mapping[str, float],
+    population: float,
+) -> Judged:
+    """`means` stand in for the campaign's columns where the rows lack them."""
+    wanted = {held_out.COLUMN.format(name).casefold() for name in campaign.columns}
+    columns = [
+        name for name in rows.header() if not name.startswith(held_out.COLUMN.format("")) or name.casefold() in wanted
+    ]
+
+    def sampled(batch: pa.RecordBatch) -> Sample:
+        return Sample.of(
+            {name: values.plain(batch[name]) for name in columns}, batch[held_out.UNIT].to_numpy(), JUDGED_ROWS
+        )
+
+    return engine.run(
+        lambda job: (
+            job | ReadTable(rows, columns) | Summarise(sampled) | beam.Map(_judge, labels, campaign, means, population)
+        )
+    )
+
+
+def _judge(
+    sample: Sample, labels: tuple[str, ...], campaign: Campaign, means: Mapping[str, float], population: float
+) -> Judged:
+    (rows,) = sample.rows().to_batches()
+    stored = {name.casefold(): name for name in rows.schema.names}
+
+    def column(name: str) -> np.ndarray:
+        found = stored.get(held_out.COLUMN.format(name).casefold())
+        return np.nan_to_num(values.numbers(rows, found), nan=means[name]) if found else np.full(len(rows), means[name])
+
+    value, cost = campaign.amounts(len(rows), column)
+    uplift = np.stack([rows[f"uplift_{arm}"].to_numpy() for arm in campaign.costs], axis=1)
+    control, *treated = (
+        rows[held_out.ROBUST.format(labels.index(arm))].to_numpy() for arm in (labels[0], *campaign.costs)
+    )
+    tested = policy.TestedOffers(
+        offers=campaign.offers(rows[held_out.UNIT].to_numpy(), value[:, np.newaxis] * uplift, cost),
+        earned=(value * (np.array(treated) - control)).T - cost,
+        baseline=value * rows["baseline"].to_numpy(),
+        weight=rows[held_out.WEIGHT].to_numpy() if held_out.WEIGHT in stored else np.ones(len(rows)),
+        population=population,
+    )
+    metrics, points = policy.compare(tested, list(campaign.costs), np.inf if campaign.limit is None else campaign.limit)
+    return metrics, [each | {"budget": each["budget"] / MICROS} for each in points], len(rows)

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.optimize import linprog
+
+from liftline.stats import budget as budgeting
+from liftline.stats import policy
+from liftline.stats.budget import NO_ARM, Boundary, Offers, at, micros, spend_by_bin
+
+
+def offers_of(gain, cost, keys=None):
+    gain, cost = np.broadcast_arrays(np.array(gain, float), np.array(cost, float))
+    keys = np.arange(len(gain)) if keys is None else keys
+    return Offers(keys.astype(np.uint64), gain - cost, micros(cost, up=True), np.ones(len(gain), bool))
+
+
+def allocate(offers, budget, bins=4, shards=3):
+    """As the Beam job does it, shard by shard."""
+    priorities = np.sort(offers.steps().priority)
+    edges = np.unique(priorities[:: len(priorities) // bins + 1])
+    parts = [offers[rows] for rows in np.array_split(np.arange(len(offers.keys)), shards)]
+    limit = None if budget is None else int(micros(budget, up=False))
+    boundary = Boundary.of(edges, sum(spend_by_bin(part, edges) for part in parts), limit)
+    contenders = boundary.contenders(parts[0])
+    for part in parts[1:]:
+        contenders = boundary.contenders(contenders + boundary.contenders(part))
+    arms = dict(zip(offers.keys, offers.arms_down_to(boundary.cut), strict=True))
+    return np.array(list((arms | dict(zip(contenders.keys, boundary.filled(contenders), strict=True))).values()))
+
+
+def total(by_arm, arms):
+    return at(by_arm, np.arange(len(arms)), arms).sum()
+
+
+def test_case_11_each_segment_gets_its_best_arm_or_none():
+    offers = offers_of([[4, 0], [0, 6], [-1, -1]], 0)
+    arms = allocate(offers, None)
+    assert arms.tolist() == [0, 1, NO_ARM]
+    assert (total(offers.profit, arms) / 3, offers.profit[:, 1].mean()) == pytest.approx((10 / 3, 5 / 3))
+
+
+def test_case_12_money_stays_unspent_when_nothing_profitable_fits():
+    assert allocate(offers_of([[10], [6], [5], [1]], [[8], [2], [2], [2]]), 8).tolist() == [NO_ARM, 0, 0, NO_ARM]
+
+
+def test_equal_units_fill_the_budget_exactly_and_by_id_alone(monkeypatch):
+    monkeypatch.setattr(budgeting, "SPARE_UNITS", 5)
+    keys = np.arange(1000)
+    forwards, backwards = (allocate(offers_of(np.ones((1000, 1)), 0.1, order), 30) for order in (keys, keys[::-1]))
+    assert (forwards == 0).sum() == 300 and (forwards == backwards[::-1]).all()
+    assert 100 < (forwards[:500] == 0).sum() < 200
+
+
+@given(st.integers(0, 10**6), st.integers(1, 3), st.floats(0, 150), st.booleans())
+def test_the_allocation_is_within_one_unit_of_the_linear_programme(seed, arms, budget, rounded):
+    random = np.random.default_rng(seed)
+    gain, cost = random.normal(3, 3, (60, arms)), random.exponential(2, (60, arms))
+    if rounded:  # ties and free arms
+        gain, cost = gain.round(), cost.round()
+    offers = offers_of(gain, cost)
+    chosen = allocate(offers, budget)
+    profit, spent = (at(each, np.arange(60), chosen) for each in (offers.profit, cost))
+    assert spent.sum() <= budget + 1e-9 and (profit[chosen != NO_ARM] > 0).all()
+    better_and_fits = (offers.profit > profit[:, None]) & (cost - spent[:, None] < budget - spent.sum() - 1e-4)
+    assert not better_and_fits.any()
+    limits = np.vstack([cost.ravel(), np.kron(np.eye(60), np.ones(arms))])
+    best = -linprog(-offers.profit.ravel(), limits, [budget, *[1] * 60]).fun
+    assert best - max(offers.profit.max(), 0) - 1e-6 <= profit.sum() <= best + 1e-6
+
+
+def test_the_interval_covers_a_policys_true_profit():
+    covered = []
+    for seed in range(300):
+        random = np.random.default_rng(seed)
+        effect = random.random((2000, 1))  # at a cost of 0.25, a budget for a quarter earns 0.25 * (0.875 - 0.25)
+        earned = effect - 0.25 + random.normal(size=(2000, 1))
+        offers = offers_of(effect, 0.25, np.arange(2000) + 2000 * seed)
+        tested = policy.TestedOffers(offers, earned, random.random(2000), np.ones(2000), population=16_000)
+        metrics, _ = policy.compare(tested, ["mail"], int(micros(1000, up=False)))
+        found = {each.model: each.estimate for each in metrics}
+        truths = {"policy": 2500, "random": 1000, "likeliest_buyers": 1000, "everybody": 4000, "policy - random": 1500}
+        covered.append([found[name].low < truth < found[name].high for name, truth in truths.items()])
+    assert (np.abs(np.mean(covered, axis=0) - 0.95) < 0.03).all()

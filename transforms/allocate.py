@@ -1,0 +1,83 @@
+"""Spend a budget on offers in three passes: find the boundary, settle it, and give each unit its arm."""
+
+import dataclasses
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+
+from liftline.stats.budget import NO_ARM, Boundary, Offers, at, spend_by_bin
+from liftline.stats.hashing import pair_keys
+from liftline.transforms.offers import Campaign
+from liftline.transforms.sample import Sample
+from liftline.transforms.sums import Summarise
+
+SAMPLED_STEPS, PRIORITY_BINS = 200_000, 20_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Allocated:
+    """The rows of a batch of offers that got an arm."""
+
+    rows: pa.RecordBatch
+    arm: np.ndarray
+    gain: np.ndarray
+    cost: np.ndarray
+    treated: np.ndarray  # False for those held back
+
+
+class Allocate(beam.PTransform):
+    """From three PCollections that read the same `offer_rows`, to `Allocated`. `sample` is their `sampled_steps`."""
+
+    def __init__(self, campaign: Campaign, sample: Sample) -> None:
+        super().__init__()
+        priorities = np.sort(sample.rows()["priority"].to_numpy())
+        self._campaign, self._edges = campaign, np.unique(priorities[:: len(priorities) // PRIORITY_BINS + 1])
+
+    def expand(self, reads: tuple[beam.PCollection, ...]) -> beam.PCollection:
+        campaign, edges, known = self._campaign, self._edges, beam.pvalue.AsSingleton
+        boundary = known(
+            reads[0]
+            | Summarise(_spend, campaign, edges)
+            | "Boundary" >> beam.Map(lambda spend: Boundary.of(edges, spend, campaign.limit))
+        )
+        settled = reads[1] | Summarise(_Contenders.of, campaign, boundary) | "Fill" >> beam.Map(_Contenders.settled)
+        return reads[2] | "Assign" >> beam.Map(_assign, campaign, boundary, known(settled))
+
+
+def sampled_steps(batch: pa.RecordBatch, campaign: Campaign) -> Sample:
+    offers = campaign.offers_in(batch)
+    steps = offers.steps()
+    return Sample.of(
+        {"priority": steps.priority}, pair_keys(offers.keys[steps.unit], steps.arm), SAMPLED_STEPS
+    ).trimmed()
+
+
+def _spend(batch: pa.RecordBatch, campaign: Campaign, edges: np.ndarray) -> np.ndarray:
+    return spend_by_bin(campaign.offers_in(batch), edges)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Contenders:
+    offers: Offers
+    boundary: Boundary
+
+    @classmethod
+    def of(cls, batch: pa.RecordBatch, campaign: Campaign, boundary: Boundary) -> "_Contenders":
+        return cls(boundary.contenders(campaign.offers_in(batch)), boundary)
+
+    def __add__(self, other: "_Contenders") -> "_Contenders":
+        return _Contenders(self.boundary.contenders(self.offers + other.offers), self.boundary)
+
+    def settled(self) -> dict[str, np.ndarray]:
+        offers = self.offers[np.argsort(self.offers.keys)]
+        return {"keys": offers.keys, "arms": self.boundary.filled(offers)}
+
+
+def _assign(batch: pa.RecordBatch, campaign: Campaign, boundary: Boundary, settled: dict[str, np.ndarray]) -> Allocated:
+    offers = campaign.offers_in(batch)
+    arms, contended = offers.arms_down_to(boundary.cut), np.isin(offers.keys, settled["keys"])
+    arms[contended] = settled["arms"][np.searchsorted(settled["keys"], offers.keys[contended])]
+    units = np.flatnonzero(arms != NO_ARM)
+    gain, cost = (at(each, units, arms[units]) for each in campaign.packed(batch))
+    return Allocated(batch.take(units), arms[units], gain, cost, offers.charged[units])

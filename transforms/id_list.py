@@ -1,0 +1,38 @@
+"""A file of ids, such as a suppression list or a catalogue."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import apache_beam as beam
+import pyarrow as pa
+
+from liftline.transforms.formats import format_of
+from liftline.transforms.preview import Preview
+from liftline.transforms.read import ReadTable
+from liftline.transforms.table import Table, fold
+
+
+@dataclasses.dataclass(frozen=True)
+class IdList:
+    table: Table
+    column: str
+    kind: pa.DataType
+    headless: bool = False  # the column's "name" is its first id
+
+    @classmethod
+    def of(cls, table: Table, names: Sequence[str], is_id: Callable[[str], bool]) -> "IdList":
+        """The column with one of the `names` or, in a file of one column, that one, which needs no header."""
+        header, column = table.header(), table.column(*names)
+        if len(header) == 1 and fold(header[0]) != fold(column):
+            column = header[0]
+            if not format_of(table.files[0]).TYPED and is_id(column):
+                return cls(table, column, pa.string(), headless=True)
+        return cls(table, column, Preview.of(table, [column]).stored_type(column))
+
+    def read(self, job: beam.Pipeline, label: str) -> beam.PCollection:
+        """Batches with `column`. Ids may repeat."""
+        batches = job | f"Read {label}" >> ReadTable(self.table, [self.column])
+        if not self.headless:
+            return batches
+        first = job | f"First of {label}" >> beam.Create([pa.record_batch({self.column: [self.column]})])
+        return (batches, first) | f"All {label}" >> beam.Flatten()
