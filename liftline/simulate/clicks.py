@@ -93,9 +93,7 @@ def clicks(
     truth = _truth(shop, quality, rng, seed)
     user, item = np.divmod(rng.permutation(_clicked_pairs(shop, truth, quality, rng)), shop.items)
     time = START + np.sort(rng.integers(DAYS * 86_400, size=shop.clicks))
-    return SimulatedClicks(
-        pa.table({"user": user, "item": item, "time": time}), truth, shop.users, shop.items
-    )
+    return SimulatedClicks(pa.table({"user": user, "item": item, "time": time}), truth, shop.users, shop.items)
 
 
 def _truth(shop: Scenario, quality: np.ndarray, rng: np.random.Generator, seed: int) -> Truth:

@@ -135,7 +135,5 @@ def _norms(factors: np.ndarray) -> np.ndarray:
 
 def _finite(factors: np.ndarray, side: str) -> np.ndarray:
     if not np.isfinite(factors).all():
-        raise FloatingPointError(
-            f"Some {side} factors are not finite, so the model is damaged. Train it again."
-        )
+        raise FloatingPointError(f"Some {side} factors are not finite, so the model is damaged. Train it again.")
     return np.asarray(factors, np.float32)
