@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from liftline.simulate.clicks import SCENARIOS, SimulatedClicks
-from liftline.simulate.clicks import clicks as simulate
+from liftline.simulate.click_logs import SCENARIOS, SimulatedClicks
+from liftline.simulate.click_logs import clicks as simulate
 from liftline.stats.clicks import Clicks, propensities
 from liftline.stats.ranking import tail_items
 from liftline.stats.topk import Catalogue

@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import spearmanr
 
 from liftline.errors import UsageError
-from liftline.simulate.clicks import SCENARIOS, clicks
+from liftline.simulate.click_logs import SCENARIOS, clicks
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

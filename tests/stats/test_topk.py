@@ -25,18 +25,14 @@ def test_lists_equal_brute_force(n_users, n_items, k, seen_share):
     rng = np.random.default_rng(n_items)
     users, items = small_integers(rng, n_users), small_integers(rng, n_items)
     seen, allowed = rng.random((n_users, n_items)) < seen_share, rng.random(n_items) < 0.8
-    found = Catalogue(items, allowed).top(
-        users, k, Clicks.from_pairs(*seen.nonzero(), *seen.shape), threads=2
-    )
+    found = Catalogue(items, allowed).top(users, k, Clicks.from_pairs(*seen.nonzero(), *seen.shape), threads=2)
     np.testing.assert_equal(found, brute_force(users, items, k, allowed & ~seen))
 
 
 def test_real_valued_scores_equal_brute_force():
     rng = np.random.default_rng(0)
     users, items = rng.normal(size=(100, 16)), rng.normal(size=(5000, 16)) * rng.lognormal(size=(5000, 1))
-    np.testing.assert_allclose(
-        Catalogue(items).top(users, 50)[1], brute_force(users, items, 50, True)[1], 1e-4
-    )
+    np.testing.assert_allclose(Catalogue(items).top(users, 50)[1], brute_force(users, items, 50, True)[1], 1e-4)
 
 
 def test_seen_and_withdrawn_items_leave_a_short_list():

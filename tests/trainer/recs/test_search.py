@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from liftline.errors import UsageError
-from liftline.simulate.clicks import clicks as simulate
+from liftline.simulate.click_logs import clicks as simulate
 from liftline.stats.clicks import Clicks
 from liftline.stats.topk import Catalogue
 from liftline.trainer.recs import expomf, search
