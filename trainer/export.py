@@ -11,8 +11,11 @@ from liftline import prepared
 from liftline.features import model_inputs
 from liftline.stored import to_json
 from liftline.trainer import files
+from liftline.trainer.feed import Rows, row_range
 from liftline.trainer.layers import InverseLink
 from liftline.trainer.outcome import Outcome
+
+BLOCK_ROWS = 4096
 
 
 def export(
@@ -30,7 +33,7 @@ def export(
 
     def predict(columns: dict[str, Any]) -> dict[str, tf.Tensor]:
         rows = model.preprocessing.transform_fn({each.key: columns[each.name] for each in inputs})
-        predicted = InverseLink(outcome.link)(network(rows, training=False))
+        predicted = InverseLink(outcome.link)(_in_blocks(network, rows))
         uplifts = tf.unstack(predicted["uplift"] * outcome.scale, axis=1)
         return {
             **dict(zip(card.uplift_columns.values(), uplifts, strict=True)),
@@ -50,6 +53,20 @@ def export(
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(model, folder, signatures=_signature(model, specs), options=options)
     files.write(to_json(card), folder, prepared.MODEL_CARD)
+
+
+def _in_blocks(network: keras.layers.Layer, rows: Rows) -> tf.Tensor:
+    """The logits of a few blocks at a time, each small enough for the processor's cache."""
+    count = tf.shape(rows.get(prepared.DENSE, rows.get(prepared.UNSEEN)))[0]
+    blocks = tf.maximum(-(-count // BLOCK_ROWS), 1)
+
+    def block(number: tf.Tensor, done: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
+        start = number * BLOCK_ROWS
+        logits = network(row_range(rows, start, tf.minimum(BLOCK_ROWS, count - start)), training=False)
+        return number + 1, done.write(number, logits)
+
+    empty = tf.TensorArray(tf.float32, blocks, infer_shape=False, element_shape=[None, len(network.heads.heads)])
+    return tf.while_loop(lambda number, _: number < blocks, block, (0, empty), parallel_iterations=4)[1].concat()
 
 
 def _signature(model: tf.Module, specs: Mapping[str, tf.TypeSpec]) -> Any:

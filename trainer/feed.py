@@ -1,7 +1,6 @@
 """Stream prepared shards in shuffled chunks of bounded size."""
 
 import functools
-import itertools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +11,7 @@ import tensorflow as tf
 
 from liftline.prepared import PILES
 
-CHUNK_BYTES = 32 << 20
-SAMPLE_CHUNKS = 8
+SMALL_CHUNK_BYTES, CHUNK_BYTES, SAMPLE_BYTES = 1 << 20, 32 << 20, 256 << 20
 OPEN_FILES = 128
 
 Rows = dict[str, Any]  # dense and ragged tensors with one first axis
@@ -24,39 +22,66 @@ class Shards:
         paths = [os.path.join(folder, name) for name in sorted(tf.io.gfile.listdir(folder))]
         self._segments = {path: _open(path).num_record_batches // PILES for path in paths}
 
-    def sample(self, random: np.random.Generator, rows: int) -> list[pa.RecordBatch]:
-        """A uniform sample of `rows` rows, or fewer if there are fewer or they pass `SAMPLE_CHUNKS`."""
-        sample = []
-        for chunk in itertools.islice(self.chunks(random), SAMPLE_CHUNKS):
-            sample.append(chunk[:rows])
-            if (rows := rows - len(chunk)) <= 0:
+    def sample(self, random: np.random.Generator, rows: int) -> pa.RecordBatch:
+        """A uniform sample of `rows` rows, or fewer if there are fewer or they pass `SAMPLE_BYTES`."""
+        taken, size, count = [], 0, 0
+        for chunk in self.chunks(random):
+            taken.append(chunk)
+            size, count = size + chunk.nbytes, count + len(chunk)
+            if count >= rows or size >= SAMPLE_BYTES:
                 break
-        return sample
+        return pa.concat_batches(taken)[:rows]
 
     def chunks(self, random: np.random.Generator) -> Iterator[pa.RecordBatch]:
-        """Every row once. A chunk is made of whole piles where they fit, so it is a sample of all files."""
-        blocks: list[pa.RecordBatch] = []
-        size = rows = 0
-        for block in self._blocks(random):
-            blocks.append(block)
-            size, rows = size + block.nbytes, rows + len(block)
-            if size >= CHUNK_BYTES:
-                yield pa.concat_batches(blocks).take(random.permutation(rows))
-                blocks, size, rows = [], 0, 0
-        if rows:
-            yield pa.concat_batches(blocks).take(random.permutation(rows))
+        """Every row once. A chunk is whole piles, and so a sample of all files, unless one passes `CHUNK_BYTES`.
 
-    def _blocks(self, random: np.random.Generator) -> Iterator[pa.RecordBatch]:
+        Chunks are otherwise small, because shuffling within the processor's cache is several times faster.
+        """
         segments = [(path, segment) for path, count in self._segments.items() for segment in range(count)]
-        opened = functools.lru_cache(OPEN_FILES)(_open)
+        opened, blocks, size = functools.lru_cache(OPEN_FILES)(_open), [], 0
         for pile in random.permutation(PILES):
-            for index in random.permutation(len(segments)):
+            for done, index in enumerate(random.permutation(len(segments)), 1):
                 path, segment = segments[index]
-                yield opened(path).get_batch(segment * PILES + pile)
+                blocks.append(opened(path).get_batch(segment * PILES + pile))
+                size += blocks[-1].get_total_buffer_size()
+                if size >= (SMALL_CHUNK_BYTES if done == len(segments) else CHUNK_BYTES):
+                    yield _shuffled(blocks, random)
+                    blocks, size = [], 0
+        if any(blocks):
+            yield _shuffled(blocks, random)
+
+    def stretches(self, random: np.random.Generator, rows: int) -> Iterator[pa.RecordBatch]:
+        """The `chunks` cut anew, to `rows` rows each but the last."""
+        held, count = [], 0
+        for chunk in self.chunks(random):
+            held.append(chunk)
+            count += len(chunk)
+            while count >= rows:
+                count -= rows
+                cut = len(held[-1]) - count
+                yield pa.concat_batches([*held[:-1], held[-1][:cut]])
+                held = [held[-1][cut:]]
+        if count:
+            yield pa.concat_batches(held)
+
+
+def _shuffled(blocks: list[pa.RecordBatch], random: np.random.Generator) -> pa.RecordBatch:
+    rows = pa.concat_batches(blocks)
+    return rows.take(random.permutation(len(rows)))
 
 
 def tensors(batch: pa.RecordBatch) -> Rows:
     return {name: _tensor(batch[name]) for name in batch.schema.names}
+
+
+def row_range(rows: Rows, start: Any, count: Any) -> Rows:
+    def cut(tensor: Any) -> Any:
+        if isinstance(tensor, tf.RaggedTensor):
+            return tensor[start : start + count]
+        inner = tensor.shape[1:].as_list()
+        return tf.slice(tensor, [start] + [0] * len(inner), [count, *inner])  # XLA needs the size apart
+
+    return {name: cut(tensor) for name, tensor in rows.items()}
 
 
 def _tensor(column: pa.Array) -> Any:
@@ -69,7 +94,7 @@ def _tensor(column: pa.Array) -> Any:
 
 
 def _open(path: str) -> pa.ipc.RecordBatchFileReader:
-    return pa.ipc.open_file(_File(path, "rb"))
+    return pa.ipc.open_file(_File(path, "rb") if "://" in path else pa.OSFile(path))  # Arrow's own needs no GIL
 
 
 class _File(tf.io.gfile.GFile):

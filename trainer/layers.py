@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tf_keras as keras
 
 from liftline.trainer.features import register
 
+FIRST_REPLICA = tf.VariableAggregation.ONLY_FIRST_REPLICA
 INVERSE_LINKS = {"identity": tf.identity, "logit": tf.sigmoid, "log": tf.exp}
 
 
@@ -79,26 +81,27 @@ class InverseLink(keras.layers.Layer):
 
 @register
 class TableDropout(keras.layers.Layer):
-    """Dropout in which each row draws one of many fixed masks.
+    """Dropout for [batch, width] in which rows take turns at a table of random masks, from a moving start.
 
     On a CPU, a random number for every unit costs more than the rest of a small network's step.
     """
 
-    MASKS = 1024
+    MASKS = 1024  # a power of two
 
     def __init__(self, rate: float, seed: int = 0, **options: Any) -> None:
         super().__init__(**options)
         self.rate, self.seed = rate, seed
 
     def build(self, input_shape: tf.TensorShape) -> None:
-        with tf.init_scope():
-            draws = tf.random.stateless_uniform([self.MASKS, input_shape[-1]], [self.seed, 0])
-            self._masks = (tf.cast(draws >= self.rate, tf.float32) / (1 - self.rate)).numpy()
+        kept = np.random.default_rng(self.seed).random((self.MASKS, input_shape[-1])) >= self.rate
+        self._masks = (kept / (1 - self.rate)).astype(np.float32)
+        self._calls = self.add_weight("calls", (), tf.int64, "zeros", trainable=False, aggregation=FIRST_REPLICA)
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         if not training:
             return inputs
-        chosen = tf.random.uniform(tf.shape(inputs)[:-1], 0, self.MASKS, tf.int32, seed=self.seed)
+        start = tf.cast(self._calls.assign_add(1) * (2 * self.seed + 389) % self.MASKS, tf.int32)
+        chosen = tf.bitwise.bitwise_and(start + tf.range(tf.shape(inputs)[0]), self.MASKS - 1)
         return inputs * tf.gather(self._masks, chosen)
 
     def get_config(self) -> dict[str, Any]:

@@ -6,19 +6,22 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
 import tf_keras as keras
 
 from liftline import prepared, progress
 from liftline.errors import UsageError
 from liftline.threads import prefetch
-from liftline.trainer.feed import Rows, Shards, tensors
+from liftline.trainer.feed import Rows, Shards, row_range, tensors
 from liftline.trainer.losses import uplift_labels
 
 LEARNING_RATE = 0.003
 TABLE_LEARNING_RATE = 0.05
 STEPS_AN_EPOCH, SMALLEST_BATCH, LARGEST_BATCH = 100, 64, 4096
-VALIDATION_ROWS, PREDICTED_AT_ONCE = 500_000, 16_384
+VALIDATION_ROWS, PREDICTED_AT_ONCE = 500_000, 8192
+STRETCH_BYTES = 8 << 20  # of rows for one graph call
+COMPILED_FROM_ROWS = 1_000_000  # XLA doubles the speed, but takes a second or two to compile
 PATIENCE_EPOCHS, PATIENCE_STEPS = 2, 500
 LEAST_IMPROVEMENT = 1e-4  # relative
 
@@ -44,18 +47,22 @@ def fit(
 ) -> list[Epoch]:
     """Train until the validation loss stops falling, and leave `network` with its best weights."""
     random = np.random.default_rng(seed)
-    held_out = [tensors(chunk) for chunk in validation.sample(random, VALIDATION_ROWS)]
+    sample = validation.sample(random, VALIDATION_ROWS)
+    held_out = [
+        tensors(sample[start : start + PREDICTED_AT_ONCE]) for start in range(0, len(sample), PREDICTED_AT_ONCE)
+    ]
     batch = min(rows, int(np.clip(2 ** round(math.log2(rows / STEPS_AN_EPOCH)), SMALLEST_BATCH, LARGEST_BATCH)))
-    stepper = Stepper(network, loss, held_out[0], batch, memory=rows // batch // 2)
+    stepper = Stepper(network, loss, held_out[0], batch, rows)
+    stretch = batch * -(-min(STRETCH_BYTES * len(sample) // sample.nbytes + 1, rows) // batch)
     patience = max(PATIENCE_EPOCHS, PATIENCE_STEPS * batch // rows)
     history: list[Epoch] = []
     best_loss, best_weights, waited = math.inf, None, 0
     while len(history) < epochs and waited < patience:
         losses, sizes = [], []
-        for chunk in prefetch(map(tensors, train.chunks(random))):
-            losses.append(float(stepper.train(chunk)))
-            sizes.append(len(chunk[prepared.ARM]))
-            progress.advance(sizes[-1])
+        for size, chunk in prefetch((len(each), _padded(each, stretch)) for each in train.stretches(random, stretch)):
+            losses.append(float(stepper.train(chunk, -(-size // batch))))
+            sizes.append(size)
+            progress.advance(size)
         stepper.swap_averages()
         epoch = Epoch(float(np.average(losses, weights=sizes)), stepper.validate(held_out))
         waited = 0 if epoch.validation_loss < best_loss * (1 - LEAST_IMPROVEMENT) else waited + 1
@@ -71,30 +78,34 @@ def fit(
 
 
 class Stepper:
-    """Gradient steps, and a running average of the weights over about the last `memory` steps.
+    """Gradient steps, and a running average of the weights over about the last half epoch.
 
     The average has little of the steps' noise, so no schedule of learning rates is needed.
     """
 
-    def __init__(self, network: keras.layers.Layer, loss: Loss, example: Rows, batch: int, memory: int) -> None:
-        self._network, self._loss, self._batch, self._memory = network, loss, batch, max(memory, 1)
-        network(_rows(example, 0, 1))
+    def __init__(self, network: keras.layers.Layer, loss: Loss, example: Rows, batch: int, rows: int) -> None:
+        self._network, self._loss, self._batch, self._memory = network, loss, batch, max(rows // batch // 2, 1)
+        network(row_range(example, 0, 1))
         # Adagrad touches only the rows of an embedding table that a step used; Adam would touch them all.
         self._tables = [weight for weight in network.trainable_weights if "table" in weight.name]
         self._dense = [weight for weight in network.trainable_weights if "table" not in weight.name]
         self._adam = keras.optimizers.legacy.Adam(LEARNING_RATE)
         self._adagrad = keras.optimizers.legacy.Adagrad(TABLE_LEARNING_RATE, initial_accumulator_value=1e-3)
+        for optimiser, weights in ((self._adam, self._dense), (self._adagrad, self._tables)):
+            if weights:  # a step of zero makes the optimiser's variables, which saves tracing the loop twice
+                optimiser.apply_gradients((tf.zeros_like(weight), weight) for weight in weights)
         self._averages = [tf.Variable(weight) for weight in self._dense]
         signature = [{name: _any_length(tensor) for name, tensor in example.items()}]
-        self.train = tf.function(self._train, input_signature=signature, autograph=False)
+        compiled = rows >= COMPILED_FROM_ROWS and not self._tables
+        self.train = tf.function(
+            self._train,
+            input_signature=[*signature, tf.TensorSpec([], tf.int32)],
+            autograph=False,
+            jit_compile=compiled,
+        )
         self._mean_loss = tf.function(self._loss_of, input_signature=signature, autograph=False)
 
-    def validate(self, chunks: list[Rows]) -> float:
-        parts = [
-            _rows(chunk, start, start + PREDICTED_AT_ONCE)
-            for chunk in chunks
-            for start in range(0, len(chunk[prepared.ARM]), PREDICTED_AT_ONCE)
-        ]
+    def validate(self, parts: list[Rows]) -> float:
         sizes = [len(part[prepared.ARM]) for part in parts]
         return float(np.average([self._mean_loss(part) for part in parts], weights=sizes))
 
@@ -104,13 +115,9 @@ class Stepper:
             weight.assign(average)
             average.assign(current)
 
-    def _train(self, chunk: Rows) -> tf.Tensor:
-        size = tf.size(chunk[prepared.ARM])
-        steps = tf.maximum(size // self._batch, 1)
-
+    def _train(self, chunk: Rows, steps: tf.Tensor) -> tf.Tensor:
         def step(number: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            start = number * self._batch
-            return number + 1, total + self._step(_rows(chunk, start, start + self._batch))
+            return number + 1, total + self._step(row_range(chunk, number * self._batch, self._batch))
 
         _, total = tf.while_loop(lambda number, _: number < steps, step, (0, 0.0), parallel_iterations=1)
         return total / tf.cast(steps, tf.float32)
@@ -132,8 +139,9 @@ class Stepper:
         return self._loss(labels, self._network(rows, training=training))
 
 
-def _rows(rows: Rows, start: Any, stop: Any) -> Rows:
-    return {name: tensor[start:stop] for name, tensor in rows.items()}
+def _padded(rows: pa.RecordBatch, length: int) -> Rows:
+    """Repeating rows gives an epoch's last stretch the shape of the others, so that XLA compiles only once."""
+    return tensors(rows if len(rows) == length else rows.take(np.arange(length) % len(rows)))
 
 
 def _any_length(tensor: Any) -> tf.TypeSpec:

@@ -18,6 +18,7 @@ from liftline.trainer.loop import Epoch, fit
 from liftline.trainer.networks import TwoTower
 from liftline.trainer.outcome import Outcome
 
+SAMPLED_ROWS = 500_000  # for the outcome's mean and scale
 FEWEST_ROWS = 10  # of each arm, in training
 
 
@@ -32,8 +33,8 @@ def train(source: str, out: str, training: Training) -> list[Epoch]:
             "Give more rows, or leave a small arm out with --arms."
         )
     shards, validation = (Shards(os.path.join(source, split)) for split in ("train", "validation"))
-    first_chunk = next(shards.chunks(np.random.default_rng(training.seed)))
-    outcome = Outcome.of(first_chunk[prepared.OUTCOME].to_numpy(), card.binary)
+    sample = shards.sample(np.random.default_rng(training.seed), SAMPLED_ROWS)
+    outcome = Outcome.of(sample[prepared.OUTCOME].to_numpy(), card.binary)
     keras.utils.set_random_seed(training.seed)
     network = TwoTower(len(card.labels), manifest.tokens, outcome.start)
     log = tf.summary.create_file_writer(os.path.join(out, "tensorboard"))

@@ -1,6 +1,7 @@
 """Simulated logs whose truth is known."""
 
+from liftline.simulate.campaigns import campaign
 from liftline.simulate.click_logs import SimulatedClicks, clicks
 from liftline.simulate.trials import SimulatedTrial, criteo_like, trial
 
-__all__ = ["SimulatedClicks", "SimulatedTrial", "clicks", "criteo_like", "trial"]
+__all__ = ["SimulatedClicks", "SimulatedTrial", "campaign", "clicks", "criteo_like", "trial"]
