@@ -35,7 +35,7 @@ def train_reference_network(prepared: Path, epochs: int) -> tuple[float, int, fl
     from liftline.trainer import task
 
     started = time.perf_counter()
-    history = task.train(str(prepared), str(DATA / "trained"), Training(epochs=epochs))
+    history = task.train(str(prepared), str(DATA / "trained"), Training(model="plain", epochs=epochs))
     seconds, rows = (
         time.perf_counter() - started,
         sum(json.loads((prepared / "manifest.json").read_text())["rows"]["train"]),

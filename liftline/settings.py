@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from liftline.options import Names, option, settings
 
@@ -27,6 +27,7 @@ class Output(Execution):
 
 @settings
 class Training:
+    model: Literal["auto", "plain"] = option("auto, or plain for the reference two-tower network.", default="auto")
     epochs: int = option(
         "The most passes over the training rows; validation usually stops it sooner.", "N", 100, least=1
     )

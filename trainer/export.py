@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 import tf_keras as keras
@@ -11,16 +11,21 @@ from liftline import prepared
 from liftline.features import model_inputs
 from liftline.stored import to_json
 from liftline.trainer import files
-from liftline.trainer.feed import Rows, row_range
-from liftline.trainer.layers import InverseLink
-from liftline.trainer.outcome import Outcome
+from liftline.trainer.feed import Rows, row_count, row_range
 
 BLOCK_ROWS = 4096
+PREDICTED, OUTCOMES, PROPENSITIES = "predicted", "outcomes", "propensities"
 
 
-def export(
-    network: keras.layers.Layer, outcome: Outcome, card: prepared.ModelCard, transform: str, folder: str
-) -> None:
+class Trained(Protocol):
+    network: keras.layers.Layer
+
+    def predict(self, rows: Rows, folds: tf.Tensor | None) -> dict[str, tf.Tensor]:
+        """By [row, arm]: the `PREDICTED` outcomes, and given the rows' folds, the `OUTCOMES` and any `PROPENSITIES`
+        as they are predicted without training on those folds."""
+
+
+def export(trained: Trained, card: prepared.ModelCard, transform: str, folder: str) -> None:
     inputs = model_inputs(card.features)
     specs = {
         each.name: tf.RaggedTensorSpec([None, None], dtype) if each.ragged else tf.TensorSpec([None], dtype)
@@ -29,44 +34,39 @@ def export(
     }
     # Only the weights are attached, not the layers: saving those traces each of them several times over.
     model = tf.Module()
-    model.preprocessing, model.weights = tf.saved_model.load(transform), list(network.weights)
+    model.preprocessing, model.weights = tf.saved_model.load(transform), list(trained.network.weights)
 
-    def predict(columns: dict[str, Any]) -> dict[str, tf.Tensor]:
+    def predict(columns: dict[str, Any], folds: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
         rows = model.preprocessing.transform_fn({each.key: columns[each.name] for each in inputs})
-        predicted = InverseLink(outcome.link)(_in_blocks(network, rows))
-        uplifts = tf.unstack(predicted["uplift"] * outcome.scale, axis=1)
-        return {
-            **dict(zip(card.uplift_columns.values(), uplifts, strict=True)),
-            "baseline": predicted["baseline"] * outcome.scale + outcome.shift,
-            **({prepared.UNSEEN: rows[prepared.UNSEEN]} if prepared.UNSEEN in rows else {}),
-        }
+        unseen = {prepared.UNSEEN: rows.pop(prepared.UNSEEN)} if prepared.UNSEEN in rows else {}
+        outputs = _in_blocks(trained, rows if folds is None else rows | {prepared.FOLD: folds}, card)
+        baseline, *treated = tf.unstack(outputs.pop(PREDICTED), axis=1)
+        uplifts = {name: each - baseline for name, each in zip(card.uplift_columns.values(), treated, strict=True)}
+        return uplifts | {"baseline": baseline} | unseen | outputs
 
-    model.__call__ = tf.function(predict, input_signature=[specs], autograph=False)
-
-    def cross_fitted(columns: dict[str, Any], folds: tf.Tensor) -> dict[str, tf.Tensor]:
-        outputs = model.__call__(columns)
-        uplifts = [tf.zeros_like(outputs["baseline"]), *(outputs[name] for name in card.uplift_columns.values())]
-        return outputs | {"outcomes": tf.transpose(tf.stack(uplifts) + outputs["baseline"])}
-
-    folds = tf.TensorSpec([None], tf.int32)
-    model.cross_fitted = tf.function(cross_fitted, input_signature=[specs, folds], autograph=False)
+    model.__call__ = tf.function(lambda columns: predict(columns), input_signature=[specs], autograph=False)
+    model.cross_fitted = tf.function(predict, input_signature=[specs, tf.TensorSpec([None], tf.int32)], autograph=False)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(model, folder, signatures=_signature(model, specs), options=options)
     files.write(to_json(card), folder, prepared.MODEL_CARD)
 
 
-def _in_blocks(network: keras.layers.Layer, rows: Rows) -> tf.Tensor:
-    """The logits of a few blocks at a time, each small enough for the processor's cache."""
-    count = tf.shape(rows.get(prepared.DENSE, rows.get(prepared.UNSEEN)))[0]
+def _in_blocks(trained: Trained, rows: Rows, card: prepared.ModelCard) -> dict[str, tf.Tensor]:
+    """Predictions for a few blocks at a time, each small enough for the processor's cache."""
+    count = row_count(rows)
     blocks = tf.maximum(-(-count // BLOCK_ROWS), 1)
+    names = [PREDICTED, OUTCOMES, PROPENSITIES][: 2 + card.observational if prepared.FOLD in rows else 1]
 
-    def block(number: tf.Tensor, done: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
+    def block(number: tf.Tensor, done: list[tf.TensorArray]) -> tuple[tf.Tensor, list[tf.TensorArray]]:
         start = number * BLOCK_ROWS
-        logits = network(row_range(rows, start, tf.minimum(BLOCK_ROWS, count - start)), training=False)
-        return number + 1, done.write(number, logits)
+        some = row_range(rows, start, tf.minimum(BLOCK_ROWS, count - start))
+        outputs = trained.predict(some, some.get(prepared.FOLD))
+        return number + 1, [array.write(number, outputs[name]) for name, array in zip(names, done, strict=True)]
 
-    empty = tf.TensorArray(tf.float32, blocks, infer_shape=False, element_shape=[None, len(network.heads.heads)])
-    return tf.while_loop(lambda number, _: number < blocks, block, (0, empty), parallel_iterations=4)[1].concat()
+    shape = [None, len(card.labels)]
+    empty = [tf.TensorArray(tf.float32, blocks, infer_shape=False, element_shape=shape) for _ in names]
+    _, done = tf.while_loop(lambda number, _: number < blocks, block, (0, empty), parallel_iterations=4)
+    return {name: array.concat() for name, array in zip(names, done, strict=True)}
 
 
 def _signature(model: tf.Module, specs: Mapping[str, tf.TypeSpec]) -> Any:

@@ -2,24 +2,26 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from liftline import prepared
 from liftline.prepared import PILES
 
 SMALL_CHUNK_BYTES, CHUNK_BYTES, SAMPLE_BYTES = 1 << 20, 32 << 20, 256 << 20
 OPEN_FILES = 128
+PART_ROWS = 8192
 
 Rows = dict[str, Any]  # dense and ragged tensors with one first axis
 
 
 class Shards:
-    def __init__(self, folder: str) -> None:
-        paths = [os.path.join(folder, name) for name in sorted(tf.io.gfile.listdir(folder))]
+    def __init__(self, *folders: str) -> None:
+        paths = [os.path.join(folder, name) for folder in folders for name in sorted(tf.io.gfile.listdir(folder))]
         self._segments = {path: _open(path).num_record_batches // PILES for path in paths}
 
     def sample(self, random: np.random.Generator, rows: int) -> pa.RecordBatch:
@@ -72,6 +74,31 @@ def _shuffled(blocks: list[pa.RecordBatch], random: np.random.Generator) -> pa.R
 
 def tensors(batch: pa.RecordBatch) -> Rows:
     return {name: _tensor(batch[name]) for name in batch.schema.names}
+
+
+def parts(batch: pa.RecordBatch) -> Iterator[Rows]:
+    """Few enough rows at a time for a network's activations to stay in the processor's cache."""
+    return (tensors(batch[start : start + PART_ROWS]) for start in range(0, len(batch), PART_ROWS))
+
+
+def row_count(rows: Rows) -> tf.Tensor:
+    return tf.shape(rows.get(prepared.DENSE, rows.get(prepared.CODES)))[0]
+
+
+def bags(rows: Rows) -> list[tuple[tf.RaggedTensor, tf.RaggedTensor | None]]:
+    """Each bag's tokens, and their weights if it has any."""
+    names = [name for name in sorted(rows) if name.removeprefix(prepared.BAG.format("")).isdigit()]
+    return [(rows[name], rows.get(f"{name}_weights")) for name in names]
+
+
+def embedded(embed: Callable[..., tf.Tensor], rows: Rows) -> list[tf.Tensor]:
+    codes = [embed(rows[prepared.CODES])] if prepared.CODES in rows else []
+    return codes + [embed(*bag) for bag in bags(rows)]
+
+
+def design_weights(rows: Rows, shares: np.ndarray) -> tf.Tensor:
+    """Row weights, of mean 1, under which every unit would have had the arms' `shares` as its chances."""
+    return rows[prepared.WEIGHT] * tf.gather(shares, tf.cast(rows[prepared.ARM], tf.int32)) / rows[prepared.PROPENSITY]
 
 
 def row_range(rows: Rows, start: Any, count: Any) -> Rows:

@@ -13,19 +13,15 @@ import tf_keras as keras
 from liftline import prepared, progress
 from liftline.errors import UsageError
 from liftline.threads import prefetch
-from liftline.trainer.feed import Rows, Shards, row_range, tensors
-from liftline.trainer.losses import uplift_labels
+from liftline.trainer.feed import Rows, Shards, bags, parts, row_range, tensors
 
-LEARNING_RATE = 0.003
 TABLE_LEARNING_RATE = 0.05
-STEPS_AN_EPOCH, SMALLEST_BATCH, LARGEST_BATCH = 100, 64, 4096
-VALIDATION_ROWS, PREDICTED_AT_ONCE = 500_000, 8192
+SMALLEST_BATCH, LARGEST_BATCH = 64, 4096
+VALIDATION_ROWS = 500_000
 STRETCH_BYTES = 8 << 20  # of rows for one graph call
 COMPILED_FROM_ROWS = 1_000_000  # XLA doubles the speed, but takes a second or two to compile
-PATIENCE_EPOCHS, PATIENCE_STEPS = 2, 500
+PATIENCE_EPOCHS = 2
 LEAST_IMPROVEMENT = 1e-4  # relative
-
-Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # from labels and logits to the mean loss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,30 +30,42 @@ class Epoch:
     validation_loss: float
 
 
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    rows: int
+    batch: int
+    learning_rate: float
+    epochs: int  # at most
+    patience: int  # in steps without a lower validation loss
+
+
+OnEpoch = Callable[[int, Epoch], None]
+
+
+def batch_size(rows: int, steps: int) -> int:
+    """For about so many `steps` an epoch."""
+    return min(rows, int(np.clip(2 ** round(math.log2(rows / steps)), SMALLEST_BATCH, LARGEST_BATCH)))
+
+
 def fit(
     network: keras.layers.Layer,
-    loss: Loss,
     train: Shards,
-    validation: Shards,
-    *,
-    rows: int,
-    epochs: int,
-    seed: int,
-    on_epoch: Callable[[int, Epoch], None],
+    validation: pa.RecordBatch,
+    plan: Plan,
+    random: np.random.Generator,
+    on_epoch: OnEpoch,
 ) -> list[Epoch]:
-    """Train until the validation loss stops falling, and leave `network` with its best weights."""
-    random = np.random.default_rng(seed)
-    sample = validation.sample(random, VALIDATION_ROWS)
-    held_out = [
-        tensors(sample[start : start + PREDICTED_AT_ONCE]) for start in range(0, len(sample), PREDICTED_AT_ONCE)
-    ]
-    batch = min(rows, int(np.clip(2 ** round(math.log2(rows / STEPS_AN_EPOCH)), SMALLEST_BATCH, LARGEST_BATCH)))
-    stepper = Stepper(network, loss, held_out[0], batch, rows)
-    stretch = batch * -(-min(STRETCH_BYTES * len(sample) // sample.nbytes + 1, rows) // batch)
-    patience = max(PATIENCE_EPOCHS, PATIENCE_STEPS * batch // rows)
+    """Train until the validation loss stops falling, and leave `network` with its best weights.
+
+    `network.loss(rows, training)` gives the mean loss, and a penalty that is minimised with it but not reported.
+    """
+    held_out, batch = list(parts(validation)), plan.batch
+    stepper = Stepper(network, held_out[0], plan)
+    stretch = batch * -(-min(STRETCH_BYTES * len(validation) // validation.nbytes + 1, plan.rows) // batch)
+    patience = max(PATIENCE_EPOCHS, plan.patience * batch // plan.rows)
     history: list[Epoch] = []
     best_loss, best_weights, waited = math.inf, None, 0
-    while len(history) < epochs and waited < patience:
+    while len(history) < plan.epochs and waited < patience:
         losses, sizes = [], []
         for size, chunk in prefetch((len(each), _padded(each, stretch)) for each in train.stretches(random, stretch)):
             losses.append(float(stepper.train(chunk, -(-size // batch))))
@@ -83,31 +91,31 @@ class Stepper:
     The average has little of the steps' noise, so no schedule of learning rates is needed.
     """
 
-    def __init__(self, network: keras.layers.Layer, loss: Loss, example: Rows, batch: int, rows: int) -> None:
-        self._network, self._loss, self._batch, self._memory = network, loss, batch, max(rows // batch // 2, 1)
+    def __init__(self, network: keras.layers.Layer, example: Rows, plan: Plan) -> None:
+        self._network, self._batch, self._memory = network, plan.batch, max(plan.rows // plan.batch // 2, 1)
         network(row_range(example, 0, 1))
         # Adagrad touches only the rows of an embedding table that a step used; Adam would touch them all.
         self._tables = [weight for weight in network.trainable_weights if "table" in weight.name]
         self._dense = [weight for weight in network.trainable_weights if "table" not in weight.name]
-        self._adam = keras.optimizers.legacy.Adam(LEARNING_RATE)
+        self._adam = keras.optimizers.legacy.Adam(plan.learning_rate)
         self._adagrad = keras.optimizers.legacy.Adagrad(TABLE_LEARNING_RATE, initial_accumulator_value=1e-3)
         for optimiser, weights in ((self._adam, self._dense), (self._adagrad, self._tables)):
             if weights:  # a step of zero makes the optimiser's variables, which saves tracing the loop twice
                 optimiser.apply_gradients((tf.zeros_like(weight), weight) for weight in weights)
         self._averages = [tf.Variable(weight) for weight in self._dense]
         signature = [{name: _any_length(tensor) for name, tensor in example.items()}]
-        compiled = rows >= COMPILED_FROM_ROWS and not self._tables
+        compiled = plan.rows >= COMPILED_FROM_ROWS and not self._tables and not bags(example)
         self.train = tf.function(
             self._train,
             input_signature=[*signature, tf.TensorSpec([], tf.int32)],
             autograph=False,
             jit_compile=compiled,
         )
-        self._mean_loss = tf.function(self._loss_of, input_signature=signature, autograph=False)
+        self._mean_loss = tf.function(lambda rows: network.loss(rows)[0], input_signature=signature, autograph=False)
 
-    def validate(self, parts: list[Rows]) -> float:
-        sizes = [len(part[prepared.ARM]) for part in parts]
-        return float(np.average([self._mean_loss(part) for part in parts], weights=sizes))
+    def validate(self, held_out: list[Rows]) -> float:
+        sizes = [len(part[prepared.ARM]) for part in held_out]
+        return float(np.average([self._mean_loss(part) for part in held_out], weights=sizes))
 
     def swap_averages(self) -> None:
         for weight, average in zip(self._dense, self._averages, strict=True):
@@ -124,8 +132,9 @@ class Stepper:
 
     def _step(self, rows: Rows) -> tf.Tensor:
         with tf.GradientTape() as tape:
-            loss = self._loss_of(rows, training=True)
-        dense, tables = tape.gradient(loss, (self._dense, self._tables))
+            loss, penalty = self._network.loss(rows, training=True)
+            objective = loss + penalty
+        dense, tables = tape.gradient(objective, (self._dense, self._tables))
         self._adam.apply_gradients(zip(dense, self._dense, strict=True))
         if tables:
             self._adagrad.apply_gradients(zip(tables, self._tables, strict=True))
@@ -133,10 +142,6 @@ class Stepper:
         for weight, average in zip(self._dense, self._averages, strict=True):
             average.assign_add(share * (weight - average))
         return loss
-
-    def _loss_of(self, rows: Rows, training: bool = False) -> tf.Tensor:
-        labels = uplift_labels(rows[prepared.ARM], rows[prepared.OUTCOME])
-        return self._loss(labels, self._network(rows, training=training))
 
 
 def _padded(rows: pa.RecordBatch, length: int) -> Rows:

@@ -2,31 +2,68 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import tf_keras as keras
 
-from liftline.trainer.losses import TrueLogitLoss
+from liftline.trainer.layers import inverse_link
+
+MOST_NEGATIVE = 0.25  # refunds, as a share of sales, up to which every unit's mean is taken to be positive
+LOGIT_RANGE, FLATTEST = 12.0, 6.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """A prediction is `shift + scale * inverse_link(logit)`."""
+    """A prediction is `shift + scale * inverse_link(logit)`. Every loss here is least at the outcome's mean."""
 
     link: str
     start: float = 0.0  # the logit of the mean outcome
     shift: float = 0.0
     scale: float = 1.0
+    limits: tuple[float, float] = (-math.inf, math.inf)  # of a sensible logit
 
     @classmethod
     def of(cls, sample: np.ndarray, binary: bool) -> "Outcome":
         if binary:
             rate = (sample.sum(dtype=float) + 0.5) / (len(sample) + 1)
-            return cls("logit", start=math.log(rate / (1 - rate)))
+            start = math.log(rate / (1 - rate))
+            return cls("logit", start, limits=(min(start, 0) - LOGIT_RANGE, max(start, 0) + LOGIT_RANGE))
         return cls("identity", shift=float(sample.mean(dtype=float)), scale=float(sample.std(dtype=float)) or 1.0)
 
-    def loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    @classmethod
+    def suited(cls, sample: np.ndarray, binary: bool) -> "Outcome":
+        """With a log link for counts and revenue: skewed outcomes whose noise grows with their mean."""
+        usual = cls.of(sample, binary)
+        refunds, sales = -sample[sample < 0].sum(), sample[sample > 0].sum()
+        positive = not refunds or (refunds < MOST_NEGATIVE * sales and np.median(sample) == 0)
+        if binary or not positive or not 0 < usual.shift < usual.scale:
+            return usual
+        return cls("log", scale=usual.shift, limits=(-LOGIT_RANGE, math.log(sample.max() / usual.shift)))
+
+    def scaled(self, outcome: Any) -> Any:
+        return (outcome - self.shift) / self.scale
+
+    def expected(self, logits: tf.Tensor) -> tf.Tensor:
+        return self.shift + self.scale * inverse_link(self.link, tf.clip_by_value(logits, *self.limits))
+
+    def losses(self, scaled: tf.Tensor, logit: tf.Tensor) -> tf.Tensor:
+        if self.link == "identity":
+            return tf.square(scaled - logit) / 2
         if self.link == "logit":
-            return TrueLogitLoss(tf.nn.sigmoid_cross_entropy_with_logits)(labels, logits)
-        return TrueLogitLoss(keras.losses.mse)((labels - [0, self.shift]) / [1, self.scale], logits)
+            return tf.nn.softplus(logit) - scaled * logit
+        # Poisson's, which takes any real outcome. The floor keeps a refund from lowering it without end.
+        return tf.exp(logit) - scaled * tf.maximum(logit, self.limits[0])
+
+    def gradient(self, scaled: tf.Tensor, logit: tf.Tensor) -> tf.Tensor:
+        return inverse_link(self.link, logit) - scaled
+
+    def slope(self, logit: tf.Tensor) -> tf.Tensor:
+        """The derivative of the scaled outcome's mean by the logit."""
+        mean = inverse_link(self.link, logit)
+        return mean * (1 - mean) if self.link == "logit" else mean if self.link == "log" else tf.ones_like(mean)
+
+    def flatness(self, logit: tf.Tensor) -> tf.Tensor:
+        """How much further the logit must move here than at `start`, for the same change in the outcome."""
+        usual = self.slope(tf.constant(self.start))
+        return usual / tf.maximum(self.slope(tf.clip_by_value(logit, *self.limits)), usual / FLATTEST)

@@ -12,13 +12,12 @@ from liftline.errors import UsageError
 from liftline.settings import Training
 from liftline.stored import from_json
 from liftline.trainer import files
+from liftline.trainer.default import Default
 from liftline.trainer.export import export
-from liftline.trainer.feed import Shards
-from liftline.trainer.loop import Epoch, fit
-from liftline.trainer.networks import TwoTower
-from liftline.trainer.outcome import Outcome
+from liftline.trainer.loop import Epoch
+from liftline.trainer.plain import Plain
 
-SAMPLED_ROWS = 500_000  # for the outcome's mean and scale
+MODELS: dict[str, type[Default | Plain]] = {"auto": Default, "plain": Plain}
 FEWEST_ROWS = 10  # of each arm, in training
 
 
@@ -32,11 +31,8 @@ def train(source: str, out: str, training: Training) -> list[Epoch]:
             f"training rows, and each arm needs {FEWEST_ROWS} or more, with some left for validation. "
             "Give more rows, or leave a small arm out with --arms."
         )
-    shards, validation = (Shards(os.path.join(source, split)) for split in ("train", "validation"))
-    sample = shards.sample(np.random.default_rng(training.seed), SAMPLED_ROWS)
-    outcome = Outcome.of(sample[prepared.OUTCOME].to_numpy(), card.binary)
     keras.utils.set_random_seed(training.seed)
-    network = TwoTower(len(card.labels), manifest.tokens, outcome.start)
+    model = MODELS[training.model](source, manifest, np.random.default_rng(training.seed))
     log = tf.summary.create_file_writer(os.path.join(out, "tensorboard"))
 
     def write_log(number: int, epoch: Epoch) -> None:
@@ -44,18 +40,9 @@ def train(source: str, out: str, training: Training) -> list[Epoch]:
             for name, value in dataclasses.asdict(epoch).items():
                 tf.summary.scalar(name, value)
 
-    history = fit(
-        network,
-        outcome.loss,
-        shards,
-        validation,
-        rows=sum(rows),
-        epochs=training.epochs,
-        seed=training.seed,
-        on_epoch=write_log,
-    )
+    history = model.fit(training.epochs, write_log)
     log.close()
-    export(network, outcome, card, os.path.join(source, prepared.TRANSFORM), os.path.join(out, "model"))
+    export(model, card, os.path.join(source, prepared.TRANSFORM), os.path.join(out, "model"))
     return history
 
 

@@ -1,0 +1,59 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from liftline import UsageError, simulate, uplift
+from support import figure
+
+OPTIONS = {"treatment": "arm", "control": "C", "outcome": "y", "features": "x*"}
+
+
+def width(row):
+    return row.high - row.low
+
+
+@pytest.mark.parametrize("model", ["auto", "plain"])
+def test_training_honours_weights_and_strata_that_are_no_feature(model, tmp_path):
+    random, rows = np.random.default_rng(0), 8000
+    x, (busy, heavy) = random.normal(size=rows), random.integers(2, size=(2, rows))
+    treated = random.random(rows) < np.where(busy, 0.8, 0.2)
+    y = 4 * busy + 3 * x + treated * (x + 4 * heavy) + random.normal(size=rows)
+    log = pd.DataFrame({"arm": np.where(treated, "T", "C"), "y": y, "x": x, "busy": busy, "units": 1 + 2 * heavy})
+    result = uplift.run(log, **OPTIONS, strata="busy", weight="units", model=model, out=tmp_path)
+    assert np.abs(result.scores.uplift - (x + 3)).mean() < 0.4  # 2.4 too high without strata, 1 too low unweighted
+    plain, adjusted = figure(result, "effect"), figure(result, "effect_adjusted")
+    assert abs(adjusted.value - 3) < width(adjusted)
+    assert model == "plain" or width(adjusted) < 0.6 * width(plain)
+
+
+def test_an_observational_log_of_three_arms_gives_the_true_effects(tmp_path):
+    random, rows = np.random.default_rng(0), 6000
+    x = random.uniform(-1.5, 1.5, rows)
+    arm = (np.outer(x, [0, 1, -1]) + random.gumbel(size=(rows, 3))).argmax(axis=1)
+    y = 3 * x + np.choose(arm, [0, 1 + x, -2]) + random.normal(size=rows)
+    log = pd.DataFrame({"arm": np.array(["C", "A", "B"])[arm], "y": y, "x": x})
+    result = uplift.run(log, **OPTIONS, observational=True, out=tmp_path)
+    for label, truth in (("A", 1 + x), ("B", np.full(rows, -2))):
+        found = figure(result, "effect", arm=label)
+        assert abs(found.value - truth.mean()) < width(found) < 0.3
+        assert np.abs(result.scores[f"uplift_{label}"] - truth).mean() < 0.15
+
+
+def test_arms_without_overlap_stop_the_run_and_the_plain_network_refuses_them(tmp_path):
+    x = np.random.default_rng(0).normal(size=(2000, 6))  # no one feature gives the arm away, but together they do
+    log = pd.DataFrame(x).add_prefix("x").assign(arm=np.where(x.sum(axis=1) > 0, "T", "C"), y=np.sin(x[:, 0]))
+    uplift.prepare(log, **OPTIONS, observational=True, out=tmp_path)
+    with pytest.raises(UsageError, match="--model auto"):
+        uplift.train(tmp_path, model="plain")
+    with pytest.raises(UsageError, match="too unlike to compare"):
+        uplift.train(tmp_path)
+
+
+@pytest.mark.parametrize("outcome", ["revenue", "count"])
+def test_skewed_outcomes_are_predicted_by_their_mean(outcome, tmp_path):
+    trial = simulate.campaign(20_000, effect="linear", outcome=outcome, numbers=8, seed=1)
+    result = uplift.run(trial.table, **trial.options, out=tmp_path)
+    log, scores = trial.table.to_pandas(), result.scores
+    assert (scores.baseline + log.mailed * scores.uplift).mean() == pytest.approx(log.outcome.mean(), rel=0.04)
+    assert np.corrcoef(scores.baseline, trial.baseline)[0, 1] > 0.6
+    assert np.mean((scores.uplift - trial.uplift) ** 2) < np.mean(trial.uplift**2)

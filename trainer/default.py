@@ -1,0 +1,94 @@
+"""The default model: an ensemble of two-tower networks, and wide paths fitted to what its members left out."""
+
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from liftline import prepared
+from liftline.trainer import loop
+from liftline.trainer.ensemble import ASSIGNMENT, Ensemble, passing, propensities
+from liftline.trainer.export import OUTCOMES, PREDICTED, PROPENSITIES
+from liftline.trainer.feed import Rows, Shards, design_weights, parts, tensors
+from liftline.trainer.outcome import Outcome
+from liftline.trainer.wide.search import Problem, search
+from liftline.trainer.wide.terms import WidePath
+
+LARGE_ROWS = 300_000  # from here on, two members
+WIDE_UP_TO_ROWS = 3_000_000  # beyond, the towers know more than a path fitted to a sample could
+WIDE_ROWS, WIDE_VALUES = 1_000_000, 30_000_000
+FITTED_SPLITS = ("train", "validation")
+
+
+class Default:
+    def __init__(self, source: str, manifest: prepared.Manifest, random: np.random.Generator) -> None:
+        self._shards, self._random = Shards(*(f"{source}/{split}" for split in FITTED_SPLITS)), random
+        self._rows = sum(sum(manifest.rows[split]) for split in FITTED_SPLITS)
+        self._sample = self._shards.sample(random, loop.VALIDATION_ROWS)
+        self.outcome = Outcome.suited(self._sample[prepared.OUTCOME].to_numpy(), manifest.card.binary)
+        self.network = Ensemble(tensors(self._sample), manifest, self.outcome, 5 if self._rows < LARGE_ROWS else 2)
+        self._wide: WidePath | None = None
+        self._assignment: list[WidePath] = []
+
+    def fit(self, epochs: int, on_epoch: loop.OnEpoch) -> list[loop.Epoch]:
+        batch = loop.batch_size(self._rows, 48)
+        steps = 1000 * max(self._rows / 200_000, 1) ** 0.5
+        epochs = min(epochs, math.ceil(steps * batch / self._rows))
+        plan = loop.Plan(self._rows, batch, 0.01, epochs, patience=250)
+        history = loop.fit(self.network, self._shards, self._sample, plan, self._random, on_epoch)
+        if self._rows <= WIDE_UP_TO_ROWS:
+            self._fit_wide()
+        return history
+
+    def predict(self, rows: Rows, folds: tf.Tensor | None) -> dict[str, tf.Tensor]:
+        inputs, outputs = self.network.backbone.columns(rows), self.network(rows)
+        predictions = {PREDICTED: self._outcomes(inputs, [tf.reduce_mean(each, 0) for each in outputs], None)[OUTCOMES]}
+        if folds is None:
+            return predictions
+        mix = self.network.mix(folds)
+        return predictions | self._outcomes(inputs, [tf.reduce_sum(each * mix, 0) for each in outputs], mix)
+
+    def _outcomes(self, inputs: tf.Tensor, outputs: list[tf.Tensor], mix: tf.Tensor | None) -> dict[str, tf.Tensor]:
+        """From the towers' outputs, through the wide paths' heads for all rows or a `mix` of the members' heads."""
+        guides, *assignment = outputs
+        if self._wide is None:
+            logits, chances = self.network.arm_logits(guides), list(map(propensities, assignment))
+        else:
+            chances = [self._propensities(inputs, each, mix) for each in assignment]
+            columns = [inputs, guides, *(each[:, 1:] for each in chances), self.outcome.flatness(guides[:, :1])]
+            logits = self._wide(tf.concat(columns, axis=1), mix)
+        return dict(zip((OUTCOMES, PROPENSITIES), [self.outcome.expected(logits), *chances], strict=False))
+
+    def _propensities(self, inputs: tf.Tensor, logits: tf.Tensor, mix: tf.Tensor | None) -> tf.Tensor:
+        paths = enumerate(self._assignment)
+        refined = [path(tf.concat([inputs, logits[:, at : at + 1]], axis=1), mix) for at, path in paths]
+        return propensities(tf.concat(refined, axis=1))
+
+    def _fit_wide(self) -> None:
+        network = self.network
+        width = network.backbone.columns(tensors(self._sample[:1])).shape[1]
+        sample = self._shards.sample(self._random, min(WIDE_ROWS, WIDE_VALUES // width))
+        pieces = [self._left_out(part) for part in parts(sample)]
+        inputs, guides, *assignment = (np.vstack(each) for each in zip(*pieces, strict=True))
+        rows = tensors(sample.select([prepared.ARM, prepared.WEIGHT, prepared.PROPENSITY, prepared.FOLD]))
+        arm, weight = rows[prepared.ARM].numpy(), design_weights(rows, network.shares).numpy()
+        member, adjusters = rows[prepared.FOLD].numpy() % network.members, np.empty((len(arm), 0), np.float32)
+
+        def fitted(outcome: Outcome, guides: np.ndarray, arm: np.ndarray, target: Any, weight: Any) -> WidePath:
+            problem = Problem(inputs.T, guides.T, adjusters.T, arm, target, weight, member)
+            return search(problem, outcome, network.members, 8, self._random)
+
+        for logits in assignment:
+            reached, passed = (each.numpy().T for each in passing(arm, len(network.shares)))
+            for at, logit in enumerate(logits.T):
+                self._assignment.append(
+                    fitted(ASSIGNMENT, logit[:, np.newaxis], 0 * arm, passed[at], weight * reached[at])
+                )
+            adjusters = self._propensities(inputs, logits, network.mix(member)).numpy()[:, 1:]
+        self._wide = fitted(self.outcome, guides, arm, self.outcome.scaled(sample[prepared.OUTCOME].to_numpy()), weight)
+
+    def _left_out(self, rows: Rows) -> list[tf.Tensor]:
+        """The rows' columns, and the outputs of the members that did not train on them."""
+        mix = self.network.mix(rows[prepared.FOLD])
+        return [self.network.backbone.columns(rows), *(tf.reduce_sum(each * mix, 0) for each in self.network(rows))]

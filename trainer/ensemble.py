@@ -1,0 +1,158 @@
+"""Several small two-tower networks, trained as one. Each leaves out its own folds, and is validated on them."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tf_keras as keras
+
+from liftline import prepared
+from liftline.trainer.columns import COMMON_TOKENS, Columns
+from liftline.trainer.features import EmbedTokens
+from liftline.trainer.feed import Rows, bags, design_weights, embedded
+from liftline.trainer.layers import Towers
+from liftline.trainer.outcome import Outcome
+
+OUTCOME_TOWER, EFFECT_TOWER, ASSIGNMENT_TOWER = (32, 16), (16, 8), (16, 8)
+OUTCOME_PENALTY, EFFECT_PENALTY = 0.2, 0.2  # in standard errors of a gradient
+EMBEDDING, EMBEDDING_PENALTY = 4, 5.0
+ASSIGNMENT = Outcome("logit", limits=(-12.0, 12.0))
+
+
+class Ensemble(keras.layers.Layer):
+    """Gives, by [member, row, ...]: the mean arm's logit with each treated arm's effect on it, and if the arms were
+    not randomised, the logits of `passing` each arm but the last."""
+
+    def __init__(self, sample: Rows, manifest: prepared.Manifest, outcome: Outcome, members: int) -> None:
+        super().__init__()
+        counts = np.add(manifest.rows["train"], manifest.rows["validation"])
+        self.members, self.outcome, self.shares = members, outcome, (counts / counts.sum()).astype(np.float32)
+        self._trained_rows = counts.sum() * (1 - 1 / members)
+        self.backbone = _Backbone(sample, manifest.tokens, members, counts.sum())
+        towers = [_Tower((*OUTCOME_TOWER, 1), outcome.start), _Tower((*EFFECT_TOWER, len(counts) - 1), 0.0)]
+        if manifest.card.observational:
+            later = np.cumsum(counts[::-1])[::-1][1:]
+            towers.append(_Tower((*ASSIGNMENT_TOWER, len(counts) - 1), np.log(later / counts[:-1])))
+        self.towers = Towers(self.backbone, towers)
+        self._noise = self.add_weight("noise", (), initializer="zeros", trainable=False)  # a running mean square
+
+    def call(self, rows: Rows) -> list[tf.Tensor]:
+        level, effects, *assignment = self.towers(rows)
+        return [tf.concat([level, effects], axis=2), *assignment]
+
+    def arm_logits(self, guides: tf.Tensor) -> tf.Tensor:
+        """From the first output's [..., level and effects] to [..., arm]."""
+        return tf.matmul(guides, self._loadings.T)
+
+    @property
+    def _loadings(self) -> np.ndarray:
+        """Effects are centred on the arms' shares, so that an error in the level does not pull on them."""
+        arms = len(self.shares)
+        return np.column_stack([np.ones(arms), (np.eye(arms) - self.shares)[:, 1:]]).astype(np.float32)
+
+    def mix(self, folds: Any) -> tf.Tensor:
+        """Weights by [member, row, 1] that pick the member that leaves a row out, or for `NO_FOLD` take the mean."""
+        folds = tf.cast(folds, tf.int32)
+        own = tf.one_hot(folds % self.members, self.members, axis=0)
+        return tf.where(folds == prepared.NO_FOLD, 1 / self.members, own)[..., tf.newaxis]
+
+    def loss(self, rows: Rows, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
+        """The mean loss, and the penalty. Outside training, each row is judged by the member that left it out."""
+        (guides, *assignment), arm = self(rows), tf.cast(rows[prepared.ARM], tf.int32)
+        own = self.mix(rows[prepared.FOLD])[..., 0]
+        weight = design_weights(rows, self.shares) * ((1 - own) / (self.members - 1) if training else own)
+        logit = tf.reduce_sum(guides * tf.gather(self._loadings, arm), axis=2)
+        target = self.outcome.scaled(rows[prepared.OUTCOME])
+        losses = self.outcome.losses(target, logit)
+        for logits in assignment:
+            reached, passed = passing(arm, len(self.shares))
+            losses += tf.reduce_sum(reached * ASSIGNMENT.losses(passed, logits), axis=2)
+        loss = tf.reduce_mean(tf.reduce_sum(weight * losses, axis=0))
+        if not training:
+            return loss, tf.zeros(())
+        errors = tf.stop_gradient(weight * self.outcome.gradient(target, logit))
+        noise = self._noise.assign_add(0.05 * (tf.reduce_mean(tf.reduce_sum(errors, axis=0) ** 2) - self._noise))
+        return loss, self._penalty(rows, noise) / self.members
+
+    def _penalty(self, rows: Rows, noise: tf.Tensor) -> tf.Tensor:
+        """In proportion to the noise in a gradient, so that one setting serves any outcome and number of rows."""
+        contrast = np.sqrt(np.mean(self.shares[1:] * (1 - self.shares[1:])))
+        level, effect, *assignment = (tower.size() / np.sqrt(self._trained_rows) for tower in self.towers.towers)
+        towers = tf.sqrt(noise) * (OUTCOME_PENALTY * level + EFFECT_PENALTY * contrast * effect)
+        towers += OUTCOME_PENALTY * contrast * sum(assignment)
+        return towers + EMBEDDING_PENALTY * noise * self.backbone.size(rows)
+
+
+def passing(arm: Any, arms: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """Assignment as a chain of binary choices. By [row, arm but the last]: did it reach this arm, and pass it?"""
+    steps = tf.cast(arm, tf.float32)[:, tf.newaxis] - np.arange(arms - 1, dtype=np.float32)
+    return tf.cast(steps >= 0, tf.float32), tf.cast(steps > 0, tf.float32)
+
+
+def propensities(logits: tf.Tensor) -> tf.Tensor:
+    """From the logits of `passing` to the chance of each arm."""
+    onward = tf.pad(ASSIGNMENT.expected(logits), [[0, 0], [0, 1]])
+    return tf.math.cumprod(onward, axis=1, exclusive=True) * (1 - onward)
+
+
+class _Backbone(keras.layers.Layer):
+    """What the towers share: the columns, and if there are more tokens than those hold, each member's embeddings."""
+
+    def __init__(self, sample: Rows, tokens: int, members: int, rows: int) -> None:
+        super().__init__()
+        self.columns, self._members = Columns(sample, tokens), members
+        self.embed = EmbedTokens(tokens, members * EMBEDDING) if tokens - 1 > COMMON_TOKENS else None
+        if self.embed is not None:
+            counts = np.bincount(_tokens(sample), minlength=tokens) * rows / len(sample[prepared.ARM])
+            self._rarity = tf.constant(1 / np.maximum(counts, 1), tf.float32)
+
+    def call(self, rows: Rows) -> tf.Tensor:
+        shared = tf.tile(self.columns(rows)[tf.newaxis], [self._members, 1, 1])
+        if self.embed is None:
+            return shared
+        vectors = tf.concat(embedded(self.embed, rows), axis=1)
+        by_member = tf.reshape(vectors, [-1, vectors.shape[1] // self._members, self._members])
+        return tf.concat([shared, tf.transpose(by_member, [2, 0, 1])], axis=2)
+
+    def size(self, rows: Rows) -> tf.Tensor:
+        """An estimate of the table's squared norm over the number of rows, from only the tokens in `rows`."""
+        if self.embed is None:
+            return tf.zeros(())
+        tokens = _tokens(rows)
+        squares = tf.reduce_sum(tf.gather(self.embed.table, tokens) ** 2, axis=1) * tf.gather(self._rarity, tokens)
+        return tf.reduce_sum(squares) / tf.cast(tf.size(rows[prepared.ARM]), tf.float32)
+
+
+def _tokens(rows: Rows) -> tf.Tensor:
+    codes = [tf.reshape(rows[prepared.CODES], [-1])] if prepared.CODES in rows else []
+    return tf.concat([*codes, *(bag.flat_values for bag, _ in bags(rows))], axis=0)
+
+
+class _Tower(keras.layers.Layer):
+    """A perceptron for each member, on [member, row, input]."""
+
+    def __init__(self, widths: Sequence[int], start: Any) -> None:
+        super().__init__()
+        self._widths, self._start = widths, start
+
+    def build(self, input_shape: tf.TensorShape) -> None:
+        members, _, inputs = input_shape
+        self.kernels, self.biases = [], []
+        for depth, shape in enumerate(itertools.pairwise((inputs, *self._widths)), 1):
+            last = depth == len(self._widths)
+            drawn = keras.initializers.RandomNormal(stddev=(0.3 if last else 1) / np.sqrt(shape[0]))
+            start = keras.initializers.Constant(np.resize(self._start if last else 0.0, (members, 1, shape[1])))
+            self.kernels.append(self.add_weight(f"kernel_{depth}", [members, *shape], initializer=drawn))
+            self.biases.append(self.add_weight(f"bias_{depth}", [members, 1, shape[1]], initializer=start))
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        for depth, (kernel, bias) in enumerate(zip(self.kernels, self.biases, strict=True)):
+            inputs = tf.matmul(tf.nn.relu(inputs) if depth else inputs, kernel) + bias
+        return inputs
+
+    def size(self) -> tf.Tensor:
+        """Each input's weights count by their norm, not its square, which drives those of idle inputs to zero."""
+        first, *others = self.kernels
+        return tf.reduce_sum(tf.sqrt(tf.reduce_sum(first**2, axis=2) + 1e-8)) + sum(map(tf.nn.l2_loss, others))

@@ -1,0 +1,1 @@
+"""The wide path: a few piecewise-linear terms beside the towers, and the Bayesian search that finds them."""

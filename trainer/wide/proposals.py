@@ -1,0 +1,122 @@
+"""Which terms to try next, and how likely each is beforehand."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from liftline.trainer.wide.knots import Knots
+from liftline.trainer.wide.terms import MOST_RAMPS, Products, Term, sides
+
+PARENTS, SCREENED, LINES, VARIED = 24, 40, 100, 150
+BENDS = 30  # a line is this many times as likely as any one other ramp of its column
+EXPECTED = (1.0, 0.5, 0.25, 0.1)  # terms of each degree, before any are found
+
+Beliefs = Mapping[Term, float]  # each term's chance of being in the model
+
+
+class Proposer:
+    def __init__(
+        self, columns: np.ndarray, arm: np.ndarray, roots: Sequence[Term], usable: int, random: np.random.Generator
+    ) -> None:
+        """`columns` is [column, row]. Terms are `roots` times ramps of the first `usable` columns, if not constant."""
+        every = (Knots(column, values) for column, values in enumerate(columns[:usable]))
+        self.knots = {column: knots for column, knots in enumerate(every) if len(knots.binned[0]) > 1}
+        self._columns, self._arm, self._roots, self._random = columns, arm, roots, random
+
+    def screened(self, beliefs: Beliefs, score: np.ndarray, information: np.ndarray) -> Iterator[Term]:
+        """Likely terms times the ramp that best fits what is left unexplained in the first `len(score)` rows."""
+        if not self.knots:
+            return
+        parents, rows, knots = self._parents(beliefs), len(score), list(self.knots.values())
+        loading = sides(self._arm.max() + 1)[:, self._arm[:rows]]
+        loading[1:] -= (loading[1:] @ information / information.sum())[:, np.newaxis]  # as if the baseline adapted
+        values = Products(parents)(self._columns[:, :rows]) * loading[[parent.side for parent in parents]]
+        by_row = tf.transpose(tf.concat([values * score, values**2 * information], 0))
+        evidence = [_evidence(each, by_row) for each in knots]
+        lines = np.array([each[0, : len(self._roots)] for each in evidence])
+        for column, root in _largest(lines, LINES):
+            yield self._roots[root].times(knots[column].line)
+        best = np.array([each.max(axis=0) for each in evidence])
+        for column, parent in _largest(best - [6 * len(parent.ramps) for parent in parents], SCREENED):
+            ramps = knots[column].ramps(*knots[column].spans[evidence[column][:, parent].argmax()])
+            yield from map(parents[parent].times, ramps[:1] if parent == 0 else ramps)
+            yield Term(0, parents[parent].ramps).times(ramps[0])
+
+    def varied(self, beliefs: Beliefs) -> Iterator[Term]:
+        """Neighbours of likely terms: on another side, with a ramp fewer, or with one changed."""
+        for term in self._drawn({term: chance for term, chance in beliefs.items() if self._is_open(term)}, VARIED):
+            ramp, move = term.ramps[self._random.integers(len(term.ramps))], self._random.random()
+            knots, rest = self.knots[ramp.column], term.without(ramp)
+            if move < 0.2:
+                yield self._moved(term)
+            elif move < 0.3:
+                yield rest
+            elif move < 0.45:
+                yield from map(rest.times, knots.ramps(ramp.low, ramp.high))
+            else:
+                yield rest.times(knots.nudged(ramp, self._random))
+
+    def odds(self, terms: Sequence[Term], beliefs: Beliefs) -> np.ndarray:
+        """Higher for the kinds of term, and the columns, that the model's other terms have been found to use."""
+        found: dict[tuple[int, ...], float] = {}
+        uses = np.zeros(len(self._columns))
+        for term in filter(self._is_open, beliefs):
+            found[self._kind(term)] = found.get(self._kind(term), 0) + beliefs[term]
+            uses[[ramp.column for ramp in term.ramps]] += beliefs[term]
+        in_use, odds = np.minimum(uses, 1).sum() + 1, np.ones(len(terms))
+        for place, term in enumerate(terms):
+            if self._is_open(term):
+                own, kind = beliefs.get(term, 0), self._kind(term)
+                odds[place] = EXPECTED[len(term.ramps)] + max(found.get(kind, 0) - own, 0)
+                odds[place] /= max(len(self._roots) - 1, 1) if term.side else 1
+                for number, ramp in enumerate(term.ramps, 1):
+                    share = (1 / len(self.knots) + np.clip(uses[ramp.column] - own, 0, 1) / in_use) / 2
+                    odds[place] *= number * share / (1 if self.knots[ramp.column].is_line(ramp) else BENDS)
+        return odds
+
+    def _moved(self, term: Term) -> Term:
+        return self._roots[self._random.integers(len(self._roots))]._replace(ramps=term.ramps)
+
+    def _kind(self, term: Term) -> tuple[int, ...]:
+        return (
+            term.side > 0,
+            term.additive,
+            len(term.ramps),
+            all(self.knots[ramp.column].is_line(ramp) for ramp in term.ramps),
+        )
+
+    def _is_open(self, term: Term) -> bool:
+        """Whether the search may vary it."""
+        return bool(term.ramps) and all(ramp.column in self.knots for ramp in term.ramps)
+
+    def _parents(self, beliefs: Beliefs) -> list[Term]:
+        """The roots first. The rest are parts of likely terms, on their own side or another."""
+        parts: dict[Term, float] = {}
+        for term in filter(self._is_open, beliefs):
+            moved = self._moved(term)
+            for part in (term, moved, *map(term.without, term.ramps)):
+                if 0 < len(part.ramps) < MOST_RAMPS:
+                    parts[part] = parts.get(part, 0) + beliefs[term] * (1 if part.side == term.side else 0.3)
+        return list(dict.fromkeys([*self._roots, *self._drawn(parts, PARENTS)]))
+
+    def _drawn(self, chances: Beliefs, count: int) -> list[Term]:
+        terms = list(chances)
+        weights = np.array([chances[term] * (3 if term.side else 1) for term in terms])  # the effect matters most
+        return [terms[at] for at in self._random.choice(len(terms), count, p=weights / weights.sum())] if terms else []
+
+
+def _evidence(knots: Knots, by_row: tf.Tensor) -> np.ndarray:
+    """By [span, parent], the squared score of their product, less the price of a bend."""
+    bins = knots.bins[: len(by_row)].astype(np.int32)
+    sums = tf.math.unsorted_segment_sum(by_row, bins, knots.binned.shape[1]).numpy().astype(np.float64)
+    score, information = np.hsplit(sums, 2)
+    squares, totals = knots.binned**2 @ information, knots.binned @ information
+    means = totals / (information.sum(axis=0) + 1e-30)
+    evidence = (knots.binned @ score - means * score.sum(axis=0)) ** 2 / (squares * 1.001 - means * totals + 1e-30)
+    evidence[1:] -= np.log(BENDS)
+    return np.asarray(evidence)
+
+
+def _largest(table: np.ndarray, count: int) -> list[tuple[int, int]]:
+    return [divmod(int(place), table.shape[1]) for place in np.argsort(-table, axis=None, kind="stable")[:count]]
