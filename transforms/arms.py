@@ -117,7 +117,7 @@ def settled(trial: Trial, counts: dict[str, int]) -> Trial:
         if not matches:
             raise UsageError(f"{option} {wanted!r} is not a label.{suggestion(wanted, labels)} {rows}")
         if len(matches) > 1:
-            raise UsageError(f"Some labels differ only in letter case. {rows} Spell each arm one way.")
+            raise UsageError(f"Some labels differ only in letter case or accents. {rows} Spell each arm one way.")
         return matches[0]
 
     control = spelled(trial.control, "--control")

@@ -21,6 +21,7 @@ from liftline.transforms.sums import Summary
 from liftline.transforms.tensors import input_columns
 
 SAMPLED_ROWS, SHUFFLED_VALUES = 20_000, 50_000_000
+FEWEST_MEASURED = 200  # below this a group often has no outcome at all, and its interval would be falsely narrow
 TRAITS, LEAST_TRAIT, FEWEST_IN_GROUP = 3, 0.25, 20  # a trait stands this many deviations from everybody
 
 
@@ -81,9 +82,8 @@ class Groups(Summary):
             for group, *arrays in zip(GROUPS, *(each.reshape(len(GROUPS), -1) for each in sums.arrays), strict=True):
                 part = OutcomeSums(*arrays)
                 estimate = Estimate.of(part.means(part.rows > 0))
-                yield Metric(
-                    metric, estimate if metric == "observed_uplift" else Estimate(estimate.value), arm, model, group
-                )
+                measured = metric == "observed_uplift" and part.rows.sum() >= FEWEST_MEASURED
+                yield Metric(metric, estimate if measured else Estimate(estimate.value), arm, model, group)
                 if metric == "baseline":
                     yield Metric("group_share", Estimate(part.mass.sum() / sums.mass.sum()), arm, model, group)
 

@@ -15,7 +15,7 @@ AS_CATEGORY = ", or name the column in --categorical if it holds labels"
 def feature_values(batch: pa.RecordBatch, feature: Feature) -> pa.Array:
     """Floats with NaN for missing, text with "" for missing, or lists of those, with [] for missing."""
     forms: dict[Kind, tuple[values.Convert, str, str]] = {
-        Kind.NUMBER: (_floats, "numbers", AS_CATEGORY),
+        Kind.NUMBER: (_floats, "plain numbers such as -1234.5", AS_CATEGORY),
         Kind.TIME: (lambda array: _floats(values.to_days(array)), "dates such as 2026-12-31", AS_CATEGORY),
         Kind.CATEGORY: (values.to_text, "one UTF-8 label a row", ""),
         Kind.NUMBER_LIST: (functools.partial(_lists, convert=_floats), "lists of numbers", ""),

@@ -16,7 +16,8 @@ PREVIEW_FILES = 8
 PREVIEW_ROWS = 50_000
 FEW_LABELS = 20
 WIDEST_VECTOR = 2048
-LOOKS_NUMERIC = r"^[-+(]?[$€£¥]?\s?[-+]?\d[\d.,' ]*\s?[%$€£)]?$"
+LOOKS_NUMERIC = r"^[-+\x{2212}(]?[$€£¥]?\s?[-+]?\d[\d.,' ]*\s?[-%$€£)]?$"
+LOOKS_LIKE_DATE = r"^(\d{1,4}[-/. ](\d\d?|\pL{3,9}\.?)[-/. ]\d{2,4}|\pL{3,9}\.? \d\d?,? \d{4})(,? \d\d?:\d\d.*)?$"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,9 +83,11 @@ def guessed_kind(column: pa.ChunkedArray) -> Kind:
         return Kind.NUMBER
     if values.converts(words, values.to_days):
         return Kind.TIME
-    # Amounts with a typo, a currency or decimal commas are no categories: as numbers they stop the run.
-    mostly_numeric = 2 * pc.match_substring_regex(words, LOOKS_NUMERIC).true_count > len(words)
-    return Kind.NUMBER if mostly_numeric and len(words) > FEW_LABELS else Kind.CATEGORY
+    # Dates and amounts in other spellings are no categories. As what they are, they stop the run with a message.
+    for pattern, kind in ((LOOKS_LIKE_DATE, Kind.TIME), (LOOKS_NUMERIC, Kind.NUMBER)):
+        if len(words) > FEW_LABELS and 2 * pc.match_substring_regex(words, pattern).true_count > len(words):
+            return kind
+    return Kind.CATEGORY
 
 
 def _list_feature(name: str, lists: list[pa.Array], categorical: bool) -> Feature:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fnmatch
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -97,8 +98,8 @@ class Table:
 
 
 def fold(name: str) -> str:
-    """A name without the differences that people do not mean: letter case and spaces around it."""
-    return name.strip().casefold()
+    """A name without the differences that people do not mean: letter case, spaces around it, Unicode forms."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def header_of(file: storage.File) -> list[str]:

@@ -10,7 +10,7 @@ from liftline.click_files import ClickCard
 from liftline.click_log import ClickColumns
 from liftline.errors import UsageError, listed
 from liftline.features import Feature, Kind
-from liftline.job import Job
+from liftline.job import PREPARED, Job
 from liftline.options import Data
 from liftline.pipelines import recs_prepare, recs_propensities
 from liftline.recs import settings
@@ -25,7 +25,7 @@ from liftline.transforms.preview import Preview
 from liftline.transforms.table import Piece, fold
 from liftline.trial import Split
 
-LOG, PREPARED, PROPENSITIES = "log.json", "prepared", "propensities"
+LOG, PROPENSITIES = "log.json", "propensities"
 MOST_SUMMARISED = 30
 
 

@@ -5,9 +5,8 @@ import dataclasses
 import numpy as np
 
 from liftline import options, simulate
-from liftline.job import Job
+from liftline.job import HELD_OUT, Job
 from liftline.recs import settings, study
-from liftline.recs.evaluation import HELD_OUT
 from liftline.result import Result
 from liftline.settings import Execution
 from liftline.simulate import SimulatedClicks
@@ -19,8 +18,8 @@ def run(out: str, execution: Execution) -> Result:
     log = simulate.clicks(users=1000, items=500, clicks=25_000)
     given = vars(execution) | {"data": log.table, "user": "user", "item": "item", "time": "time", "out": out}
     run_options = options.build(settings.Run, given)
-    job = Job("demo", out, run_options)
-    with job.running():
+    job = Job("recs demo", out, run_options)
+    with job.writing(study.OUTPUTS, job.follows("recs demo", settings.Run)):
         summary = study.run_in(job, run_options)
         judged, fits = summary.judged, Fits(job.path(HELD_OUT))
         assert judged is not None

@@ -7,12 +7,13 @@ import numpy as np
 from liftline import click_files, storage
 from liftline.click_files import Search
 from liftline.errors import UsageError
-from liftline.job import Job
+from liftline.folder import MODEL
+from liftline.job import HELD_OUT, PREPARED, SUMMARY, Job
 from liftline.pipelines import recs_evaluate
 from liftline.pipelines.recs_evaluate import Pairs, Sums
 from liftline.record import read_record
 from liftline.recs import settings
-from liftline.recs.counting import PREPARED, PROPENSITIES, weights
+from liftline.recs.counting import PROPENSITIES, weights
 from liftline.recs.summary import Summary
 from liftline.report.recs_verdict import Judged
 from liftline.result import Result
@@ -24,22 +25,22 @@ from liftline.transforms.evaluate_lists import Yardstick
 from liftline.transforms.recommender import Fits
 from liftline.transforms.user_blocks import OTHER_LISTS
 
-HELD_OUT, SEARCH = "held_out", "search.json"
+SEARCH = "search.json"
 BASELINES = ("popularity", "wmf", OTHER_LISTS)
 
 
 def evaluate(options: settings.Evaluate) -> Result:
-    run, earlier = storage.absolute(options.run), read_record(options.run)
+    run, earlier = storage.absolute(options.run), read_record(options.run, "recs")
     job = Job("recs evaluate", options.out, options)
-    job.refuse_inside(run)
+    if job.folder.path == run:
+        raise UsageError("--out is the run's own folder, and the results would replace it. Choose another.")
     if options.test is None and (options.liked or options.lists is not None):
         raise UsageError("--liked and --lists need --test, since another tool may have trained on the held-out clicks.")
-    folders = [path for name in (HELD_OUT, "model") if storage.exists(path := storage.join(run, name))]
+    folders = [path for name in (HELD_OUT, MODEL) if storage.exists(path := storage.join(run, name))]
     if not folders and options.lists is None:
         raise UsageError(f"{options.run} has no model. Run `liftline recs train` first, or give --lists.")
     options = options.inheriting(earlier.settings)
-    job.claim(["metrics.csv", "report.html"])
-    with job.running():
+    with job.writing(SUMMARY):
         prepared, path = storage.join(run, PREPARED), storage.join(run, SEARCH)
         if options.test is None:
             judged = judge_held_out(job, storage.join(run, HELD_OUT), prepared, options)

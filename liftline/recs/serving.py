@@ -18,8 +18,7 @@ def recommend(options: settings.Recommend) -> Result:
     job = Job("recs recommend", options.out, options)
     model = job.model_of(options.run)
     fits = Fits(model)
-    job.claim(["lists"])
-    with job.running():
+    with job.writing(["lists"]):
         users = None if options.users is None else _id_list(job, options.users, "user", fits.card.user, fits.users)
         items = None if options.items is None else _id_list(job, options.items, "item", fits.card.item, fits.items)
         write_lists(job, model, options.k, options.include_seen, users, items)

@@ -3,51 +3,51 @@
 import dataclasses
 
 from liftline import storage
-from liftline.job import OUTPUTS, Job
+from liftline.folder import MODEL
+from liftline.job import HELD_OUT, PREPARED, SUMMARY, Job
 from liftline.recs import counting, settings
-from liftline.recs.counting import LOG, PREPARED, PROPENSITIES
-from liftline.recs.evaluation import HELD_OUT, SEARCH, judge_held_out
+from liftline.recs.counting import LOG, PROPENSITIES
+from liftline.recs.evaluation import SEARCH, judge_held_out
 from liftline.recs.serving import write_lists
 from liftline.recs.summary import Summary, sample_lists
 from liftline.result import Result
 from liftline.stored import to_json
 
+OUTPUTS = (*SUMMARY, LOG, PROPENSITIES, PREPARED, MODEL, HELD_OUT, SEARCH, "lists")
+
 
 def run(options: settings.Run) -> Result:
     job = Job("recs run", options.out, options)
-    with job.running():
+    with job.writing(OUTPUTS, job.follows("recs propensities", settings.Log)):
         run_in(job, options).write(job)
     return Result(options.out)
 
 
 def run_in(job: Job, options: settings.Run) -> Summary:
-    job.claim(OUTPUTS)
     counting.prepare(job, counting.count(job, options), options.split_at)
-    return _train(job, job.path(""), options)
+    return _train(job, job.path(), options)
 
 
 def propensities(options: settings.Log) -> Result:
     job = Job("recs propensities", options.out, options)
-    job.claim([PROPENSITIES, LOG, "report.html"])
-    with job.running():
+    with job.writing([PROPENSITIES, LOG, "report.html"]):
         counting.count(job, options)
-        Summary.of_log(job.path("")).write(job)
+        Summary.of_log(job.path()).write(job)
     return Result(options.out)
 
 
 def prepare(options: settings.Prepare) -> Result:
     job = Job("recs prepare", options.out, options)
-    job.claim(OUTPUTS, continues=job.continues("recs propensities", settings.Log))
-    with job.running():
+    with job.writing(OUTPUTS, job.follows("recs propensities", settings.Log)):
         counting.prepare(job, counting.count(job, options), options.split_at)
-        Summary.of_log(job.path("")).write(job)
+        Summary.of_log(job.path()).write(job)
     return Result(options.out)
 
 
 def train(options: settings.Train) -> Result:
-    job = Job.finishing("recs", options.run, options, kept=(LOG, PREPARED, PROPENSITIES))
-    with job.running():
-        _train(job, job.out, options.inheriting(job.record.settings)).write(job)
+    job = Job("recs train", options.run, options)
+    with job.finishing(OUTPUTS, kept=(LOG, PREPARED, PROPENSITIES)):
+        _train(job, job.folder.path, options.inheriting(job.record.settings)).write(job)
     return Result(options.run)
 
 
@@ -57,9 +57,9 @@ def _train(job: Job, counted: str, options: settings.Run | settings.Train) -> Su
     with job.stage("train"):
         from liftline.trainer.recs import task
 
-        search = task.train(prepared, job.path(""), options)
+        search = task.train(prepared, job.path(), options)
     job.write(SEARCH, to_json(search))
     judged = judge_held_out(job, job.path(HELD_OUT), prepared, options)
-    write_lists(job, job.path("model"), options.k)
-    samples = sample_lists(job.path("model"), options.k)
+    write_lists(job, job.path(MODEL), options.k)
+    samples = sample_lists(job.path(MODEL), options.k)
     return dataclasses.replace(Summary.of_log(counted), search=search, judged=judged, samples=samples)

@@ -71,11 +71,14 @@ def render(answer: Sequence[str], plan: Plan, record: Record) -> str:
 
 
 def _tested(plan: Plan, figures: Figures) -> str:
-    profit, differences = figures.get("profit", model=POLICY), figures.all("profit_difference")
-    text = f"Held-out rows of the trial put its profit at {with_interval(profit, label='95% interval ')}."
-    for sign, verb in ((1, "It beats"), (-1, "It loses to"), (0, "They cannot tell it from")):
-        rivals = [plan.rival(each) for each in differences if direction(each.estimate, len(differences)) == sign]
-        text += f" {verb} {'; '.join(rivals)}." if rivals else ""
+    profit = figures.get("profit", model=POLICY)
+    pays = {1: "so it pays", 0: "so it is not proven to pay", -1: "so it loses money"}[direction(profit)]
+    text = f"Held-out rows of the trial put its profit at {with_interval(profit, label='95% interval ')}, {pays}."
+    at_equal_cost = [f"{POLICY} - {rival}" for rival in (RANDOM, LIKELIEST)]
+    differences = [each for each in figures.all("profit_difference") if each.model in at_equal_cost]
+    for sign, verb in ((1, "it beats"), (-1, "it loses to"), (0, "it cannot be told from")):
+        rivals = [plan.rival(each) for each in differences if direction(each.estimate) == sign]
+        text += f" For the same outlay {verb} {' and '.join(rivals)}." if rivals else ""
     if plan.averaged:
         text += (
             f" Those rows lack {listed(plan.averaged)}, so the test uses the mean; `uplift run --keep` keeps a column."

@@ -44,7 +44,8 @@ def _effect(trial: Trial, figures: Figures, arm: str) -> str:
     size = figures.change(effect, figures.unit, "95% interval ")
     if sign := direction(effect, len(trial.arms)):
         return f"{name} {'raised' if sign > 0 else 'lowered'} {outcome} from {before} to {after}: a change of {size}."
-    text = f"No evidence that {name} changed {outcome} on average: {after} against {before}, a difference of {size}."
+    allowing = f"once the {len(trial.arms)} arms are allowed for" if direction(effect) else "on average"
+    text = f"No evidence that {name} changed {outcome} {allowing}: {after} against {before}, a difference of {size}."
     smallest = figures.get("smallest_detectable", arm)
     return text + (f" The trial could reliably detect {figures.change(smallest)}." if smallest.value > 0 else "")
 
@@ -55,10 +56,14 @@ def _raw(trial: Trial, figures: Figures, arm: str) -> str:
 
 
 def _targeting(figures: Figures, gain: Metric, named: bool) -> str:
-    subject = f'targeting by "{gain.model}"' if named else "targeting by the model"
-    sign = direction(gain.estimate, len(figures.all("gain")))
+    gains = figures.all("gain")
+    arm = f' "{gain.arm}"' if len({each.arm for each in gains}) > 1 else ""
+    subject = f'targeting{arm} by "{gain.model}"' if named else f"targeting{arm} by the model"
+    sign = direction(gain.estimate, len(gains))
     if sign < 0:
         return f"No evidence that {subject} beats random: it does worse."
+    if sign == 0 and direction(gain.estimate) > 0:
+        return f"No evidence that {subject} beats random, once the {len(gains)} comparisons are allowed for."
     if sign == 0:
         return f"No evidence that {subject} beats random. The effect may be alike for all, or the rows too few to tell."
     top, everyone = (figures.get(f"uplift_at_{percent}", gain.arm, gain.model) for percent in (30, 100))

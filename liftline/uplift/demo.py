@@ -20,8 +20,8 @@ def run(out: str, execution: Execution) -> Result:
     trial = simulate.trial(ROWS)
     given = vars(execution) | trial.options | {"data": trial.table, "out": out}
     run_options = options.build(settings.Run, given)
-    job = Job("demo", out, run_options)
-    with job.running():
+    job = Job("uplift demo", out, run_options)
+    with job.writing(study.OUTPUTS, job.follows("uplift demo", settings.Run)):
         summary = study.run_in(job, run_options)
         scored = storage.read_parquet(job.path("scores"))
         predicted = scored.sort_by(summary.trial.id)["uplift"].to_numpy()

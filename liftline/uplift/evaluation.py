@@ -1,6 +1,6 @@
 """`uplift evaluate`."""
 
-from liftline.job import Job
+from liftline.job import SUMMARY, Job
 from liftline.pipelines import uplift_evaluate
 from liftline.result import Result
 from liftline.transforms.preview import Preview
@@ -11,8 +11,7 @@ from liftline.uplift.summary import Summary
 
 def evaluate(options: settings.Evaluate) -> Result:
     job = Job("uplift evaluate", options.out, options)
-    job.claim(["metrics.csv", "curve.csv", "report.html"])
-    with job.running():
+    with job.writing([*SUMMARY, "curve.csv"]):
         table, trial = job.table(options.data), trial_of(options)
         scores = table.expand(options.score, trial.columns)
         Preview.of(table, [*trial.columns, *scores])

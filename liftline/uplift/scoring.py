@@ -16,15 +16,12 @@ from liftline.uplift import settings
 if TYPE_CHECKING:
     from liftline.pipelines.uplift_score import OwnRows, Totals
 
-HELD_OUT = "held_out"
-
 
 def score(options: settings.Score) -> Result:
     job = Job("uplift score", options.out, options)
     model = job.model_of(options.run)
     card = read_card(model)
-    job.claim(["scores"])
-    with job.running():
+    with job.writing(["scores"]):
         table = job.table(options.data)
         score_table(job, table, model, identity_of(table, card, options.id, options.keep, score_columns(card.labels)))
         job.record.rows["read"] = rows = job.record.rows["scored"]

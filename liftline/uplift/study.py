@@ -5,7 +5,8 @@ import dataclasses
 from liftline import storage
 from liftline.checks import Checks
 from liftline.errors import UsageError
-from liftline.job import OUTPUTS, Job
+from liftline.folder import MODEL
+from liftline.job import HELD_OUT, PREPARED, SUMMARY, Job
 from liftline.pipelines import uplift_check, uplift_evaluate
 from liftline.result import Result
 from liftline.stats.groups import Grouping
@@ -15,15 +16,16 @@ from liftline.transforms.model_card import read_card
 from liftline.transforms.table import Table
 from liftline.uplift import settings
 from liftline.uplift.inputs import open_study
-from liftline.uplift.scoring import HELD_OUT, score_columns, score_table
+from liftline.uplift.scoring import score_columns, score_table
 from liftline.uplift.summary import Summary
 
-CHECKS, PREPARED, MODEL_NAME = "checks.json", "prepared", "two_tower"
+CHECKS, MODEL_NAME = "checks.json", "two_tower"
+OUTPUTS = (*SUMMARY, CHECKS, PREPARED, MODEL, HELD_OUT, "tensorboard", "scores", "curve.csv")
 
 
 def run(options: settings.Run) -> Result:
     job = Job("uplift run", options.out, options)
-    with job.running():
+    with job.writing(OUTPUTS, job.follows("uplift check", settings.Study)):
         run_in(job, options).write(job)
     return Result(options.out)
 
@@ -37,7 +39,7 @@ def run_in(job: Job, options: settings.Run) -> Summary:
 
 def check(options: settings.Study) -> Result:
     job = Job("uplift check", options.out, options)
-    with job.running():
+    with job.writing((*SUMMARY, CHECKS)):
         _, checks = _check(job, options)
         Summary(checks.trial, checks.binary, checks.metrics, checks).write(job)
     result = Result(options.out)
@@ -47,7 +49,7 @@ def check(options: settings.Study) -> Result:
 
 def prepare(options: settings.Study) -> Result:
     job = Job("uplift prepare", options.out, options)
-    with job.running():
+    with job.writing(OUTPUTS, job.follows("uplift check", settings.Study)):
         table, checks = _check(job, options, keep=True)
         checks.raise_if_stopped()
         _prepare(job, table, checks)
@@ -56,19 +58,19 @@ def prepare(options: settings.Study) -> Result:
 
 
 def train(options: settings.Train) -> Result:
-    job = Job.finishing("uplift", options.run, options, kept=(CHECKS, PREPARED, "input"))
-    with job.running():
-        _train(job, _same_table(job), _stored_checks(job), storage.join(job.out, PREPARED), options).write(job)
+    job = Job("uplift train", options.run, options)
+    with job.finishing(OUTPUTS, kept=(CHECKS, PREPARED)):
+        source = storage.join(job.folder.path, PREPARED)
+        _train(job, _same_table(job), _stored_checks(job), source, options).write(job)
     return Result(options.run)
 
 
 def _check(job: Job, options: settings.Study, keep: bool = False) -> tuple[Table, Checks]:
-    checked = job.earlier() if job.continues("uplift check", settings.Study) else None
-    job.claim(OUTPUTS, continues=checked is not None)
     table, trial, features = open_study(job, options, keep)
-    Identity.of(table, trial.id, (), score_columns(trial.labels))
-    if checked and checked.inputs == list(table.files):
-        checks, job.record.timings = _stored_checks(job), checked.timings
+    Identity.of(table, trial.id, table.expand(getattr(options, "keep", ())), score_columns(trial.labels))
+    earlier = job.folder.earlier
+    if earlier and job.follows("uplift check", settings.Study) and earlier.inputs == list(table.files):
+        checks, job.record.timings = _stored_checks(job), earlier.timings
     else:
         with job.stage("check"):
             checks = uplift_check.run(job.engine, table, trial, features)
@@ -86,7 +88,7 @@ def _prepare(job: Job, table: Table, checks: Checks) -> None:
 
 
 def _train(job: Job, table: Table, checks: Checks, source: str, options: settings.Run | settings.Train) -> Summary:
-    trial, model = checks.trial, job.path("model")
+    trial, model = checks.trial, job.path(MODEL)
     identity = Identity.of(table, trial.id, table.expand(options.keep), score_columns(trial.labels))
     if not job.record.rows["test"]:
         raise UsageError("There are no test rows to judge a model by. Give more rows.")
@@ -94,7 +96,7 @@ def _train(job: Job, table: Table, checks: Checks, source: str, options: setting
         from liftline.pipelines.uplift_score import OwnRows
         from liftline.trainer import task
 
-        history = task.train(source, job.path(""), options)
+        history = task.train(source, job.path(), options)
     means = (each for each in checks.metrics if each.metric in ("mean_outcome", "raw_mean"))
     own = OwnRows(checks, Grouping(next(means).estimate.value), job.path(HELD_OUT))
     totals = score_table(job, table, model, identity, own)
@@ -112,7 +114,7 @@ def _train(job: Job, table: Table, checks: Checks, source: str, options: setting
 
 
 def _stored_checks(job: Job) -> Checks:
-    path = storage.join(job.out, CHECKS)
+    path = storage.join(job.folder.path, CHECKS)
     return from_json(Checks, storage.read(path), path)
 
 
@@ -121,7 +123,7 @@ def _same_table(job: Job) -> Table:
     files = []
     for file in job.record.inputs:
         in_folder = file.name.startswith("<")
-        path = storage.join(job.out, file.path) if in_folder else file.path
+        path = storage.join(job.folder.path, file.path) if in_folder else file.path
         now = storage.find(path)[0] if storage.exists(path) else None
         if now is None or now.size != file.size or (now.modified != file.modified and not in_folder):
             raise UsageError(f"{file.name} is gone or has changed. Run `liftline uplift prepare` again.")

@@ -8,7 +8,7 @@ import pandas as pd
 
 from liftline import storage, tables
 from liftline.errors import UsageError, listed, suggestion
-from liftline.job import Job
+from liftline.job import HELD_OUT, SUMMARY, Job
 from liftline.pipelines import uplift_policy, uplift_target
 from liftline.pipelines.uplift_target import ASSIGNMENTS, HELD_BACK, TARGETS
 from liftline.prepared import ModelCard
@@ -23,7 +23,7 @@ from liftline.transforms.offers import LARGEST_COST, Amount, Campaign
 from liftline.transforms.preview import Preview
 from liftline.transforms.table import Piece, Table, fold
 from liftline.uplift import settings
-from liftline.uplift.scoring import HELD_OUT, identity_of
+from liftline.uplift.scoring import identity_of
 
 
 def target(options: settings.Target) -> Result:
@@ -31,8 +31,7 @@ def target(options: settings.Target) -> Result:
     model = job.model_of(options.run)
     card = read_card(model)
     campaign = _campaign(options, card, model)
-    job.claim([TARGETS, HELD_BACK, ASSIGNMENTS, "targets.csv", "profit.csv", "metrics.csv", "report.html"])
-    with job.running():
+    with job.writing([*SUMMARY, TARGETS, HELD_BACK, ASSIGNMENTS, "targets.csv", "profit.csv"]):
         table = job.table(options.data)
         identity = identity_of(table, card, options.id, options.keep, ("arm", "cost", "expected_gain", "propensity"))
         Preview.of(table, campaign.columns)

@@ -100,3 +100,11 @@ def test_a_run_prints_its_stages_and_verdict_and_no_library_log():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert [line.split()[0] for line in done.stderr.splitlines()] == ["check", "prepare", "train", "score", "evaluate"]
     assert done.stdout.startswith('No evidence that "T" changed y') and done.stdout.endswith("out/report.html\n")
+
+
+def test_a_later_stage_replaces_only_what_the_earlier_one_wrote(folder, capsys):
+    assert liftline(f"uplift check log.csv {OPTIONS}", capsys)[0] == 0
+    (folder / "out" / "curve.csv").write_text("mine")
+    assert "already has 'curve.csv'" in liftline(f"uplift run log.csv {OPTIONS}", capsys)[1].err
+    assert liftline(f"uplift check log.csv {OPTIONS} --overwrite", capsys)[0] == 0
+    assert (folder / "out" / "curve.csv").read_text() == "mine"

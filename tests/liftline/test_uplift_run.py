@@ -97,7 +97,7 @@ def test_case_28_a_second_scoring_leaves_no_stale_shard_and_a_failed_one_loses_n
     (out / "notes.txt").write_text("mine")
     with pytest.raises(UsageError, match="--overwrite"):
         uplift.score(finished.folder, trial.table[:7], out=out)
-    with pytest.raises(UsageError, match="'age' should hold numbers"):
+    with pytest.raises(UsageError, match="'age' should hold plain numbers"):
         bad = trial.table[:7].set_column(3, "age", pa.array(["old"] * 7))
         uplift.score(finished.folder, bad, out=out, overwrite=True)
     assert len(liftline.Result(out).scores) == 100
@@ -146,3 +146,27 @@ def test_the_demo_shows_the_truth_inside_its_intervals(tmp_path):
     for metric in ("effect", "gain", "uplift_at_30"):
         assert figure(result, metric).low < figure(result, f"true_{metric}").value < figure(result, metric).high
     assert "the truth is known" in Path(result.report).read_text()
+
+
+def test_several_workers_with_retried_bundles_give_the_same_results(finished, trial, tmp_path):
+    for number, batch in enumerate(trial.table.to_batches(20_000)):
+        pyarrow.csv.write_csv(batch, tmp_path / f"{number}.csv")
+    retried = ["--direct_num_workers=3", "--direct_runner_bundle_repeat=1"]
+    scored = uplift.score(
+        finished.folder, tmp_path / "*.csv", keep="group,bought", out=tmp_path / "a", beam_args=retried
+    )
+    assert len(list((tmp_path / "a" / "scores").iterdir())) > 1
+    assert sorted(scored.scores.customer.astype(int)) == finished.scores.customer.tolist()
+    options = {"score": "uplift", "treatment": "group", "control": "holdout", "outcome": "bought", "id": "customer"}
+    one, many = (
+        uplift.evaluate(tmp_path / "a" / "scores", **options, out=tmp_path / name, beam_args=arguments)
+        for name, arguments in (("b", ()), ("c", retried))
+    )
+    pd.testing.assert_frame_equal(one.metrics, many.metrics)
+
+
+def test_a_trained_run_is_replaced_only_by_another_and_is_no_recs_run(finished, trial):
+    with pytest.raises(UsageError, match="holds a trained run"):
+        uplift.score(finished.folder, trial.table, out=finished.folder, overwrite=True)
+    with pytest.raises(UsageError, match="written by `liftline uplift run`"):
+        liftline.recs.recommend(finished.folder, out=f"{finished.folder}/lists")

@@ -52,10 +52,10 @@ def test_declared_types_are_kept(cells, kind):
     assert len(feature_values(pa.record_batch({"x": cells}), Feature("x", kind))) == len(cells)
 
 
-@pytest.mark.parametrize("spelling", ["{},5", "${}", "{}%"])
-def test_amounts_in_another_spelling_stop_instead_of_becoming_categories(spelling):
+@pytest.mark.parametrize("spelling", ["{},5", "${}", "{}%", "\N{MINUS SIGN}{}", "{}-", "{}/01/2026", "Jan {}, 2026"])
+def test_amounts_and_dates_in_another_spelling_stop_instead_of_becoming_categories(spelling):
     cells = [spelling.format(n) for n in range(1, 40)]
-    with pytest.raises(UsageError, match="should hold numbers"):
+    with pytest.raises(UsageError, match=r"should hold (plain numbers|dates)"):
         feature_values(pa.record_batch({"x": cells}), Feature("x", kind_of(cells)))
 
 

@@ -27,12 +27,7 @@ class Blend(Model):
     weights: tuple[float, ...]
 
     def fit(
-        self,
-        clicks: Clicks,
-        *,
-        propensities: np.ndarray | None = None,
-        start: Factors | None = None,
-        seed: int = 0,
+        self, clicks: Clicks, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         starts = [None] * len(self.parts) if start is None else start.state
         fits = [

@@ -38,12 +38,7 @@ class ExpoMF(Model):
         return f"it touches every user-item pair, and this log has {pairs:,}, past its limit of {MOST_PAIRS:,}"
 
     def fit(
-        self,
-        clicks: Clicks,
-        *,
-        propensities: np.ndarray | None = None,
-        start: Factors | None = None,
-        seed: int = 0,
+        self, clicks: Clicks, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         if obstacle := self.obstacle(clicks):
             raise UsageError(f"Cannot fit expomf: {obstacle}. Use the model wmf, rel-mf or auto.")

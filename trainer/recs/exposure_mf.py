@@ -34,12 +34,7 @@ class ExposureMF(Debiased):
     tolerance: float = 0.05
 
     def fit(
-        self,
-        clicks: Clicks,
-        *,
-        propensities: np.ndarray | None = None,
-        start: Factors | None = None,
-        seed: int = 0,
+        self, clicks: Clicks, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         given = None if propensities is None else np.log(self.theta(clicks, propensities))
         users, items = self._sides(clicks, given, seed)

@@ -39,12 +39,7 @@ class Model(abc.ABC):
 
     @abc.abstractmethod
     def fit(
-        self,
-        clicks: Clicks,
-        *,
-        propensities: np.ndarray | None = None,
-        start: Factors | None = None,
-        seed: int = 0,
+        self, clicks: Clicks, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         """Learn from `clicks`.
 

@@ -15,11 +15,6 @@ class Popularity(Model):
     name = "popularity"
 
     def fit(
-        self,
-        clicks: Clicks,
-        *,
-        propensities: np.ndarray | None = None,
-        start: Factors | None = None,
-        seed: int = 0,
+        self, clicks: Clicks, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         return Factors.of(np.ones((clicks.n_users, 1)), clicks.clickers[:, None] / clicks.n_users, clicks)

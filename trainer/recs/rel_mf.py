@@ -26,12 +26,7 @@ class RelMF(Debiased):
     tolerance: float = 0.05
 
     def fit(
-        self,
-        clicks: Clicks,
-        *,
-        propensities: np.ndarray | None = None,
-        start: Factors | None = None,
-        seed: int = 0,
+        self, clicks: Clicks, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         weights = 1 / self.theta(clicks, propensities)
         ridge = self.regularization * als.noise_level(clicks, weights)

@@ -30,12 +30,7 @@ class RelMFLog(Debiased):
     tolerance: float = 0.05
 
     def fit(
-        self,
-        clicks: Clicks,
-        *,
-        propensities: np.ndarray | None = None,
-        start: Factors | None = None,
-        seed: int = 0,
+        self, clicks: Clicks, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         theta = self.theta(clicks, propensities)
         rate = np.clip(clicks.clickers @ (1 / theta) / clicks.n_users / clicks.n_items, 1e-9, 0.5)

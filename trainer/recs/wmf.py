@@ -28,12 +28,7 @@ class WMF(Model):
         return self.regularization * self.confidence * als.noise_level(clicks)
 
     def fit(
-        self,
-        clicks: Clicks,
-        *,
-        propensities: np.ndarray | None = None,
-        start: Factors | None = None,
-        seed: int = 0,
+        self, clicks: Clicks, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         by_user, by_item, ridge = Blocks.of(clicks), Blocks.of(clicks.transposed), self.ridge(clicks)
         return als.alternate(
