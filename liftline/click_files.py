@@ -10,13 +10,13 @@ from liftline.stats.clicks import Clicks
 CARD = "liftline.json"
 USERS, ITEMS = "users.parquet", "items.parquet"  # the ids, in the order that numbers them
 SHARDS = "pairs"  # .npz files of `user`, `item` and `split`, with each pair once
+CLICKERS = "clickers.npz"  # of each item: in the whole log, but beside held-out models in the training clicks
 GIVEN = "propensities.npz"  # the user's own, if any, as `propensity`
 
 # A folder of fits holds the ids, the files below, and an .npz for each model of `users`, `items` and `fallback`
 # factors, and of `known`: the items that it was trained with.
 SEEN = "seen.npz"  # the clicks to leave out of lists
 HELD_OUT = "test.npz"  # only beside the models that were fitted without it
-CLICKERS = "clickers.npz"  # likewise: those of each item among the training clicks
 PUBLISHED = "published"
 
 
@@ -27,6 +27,8 @@ class ClickCard:
     item: str
     users: int
     items: int
+    eta: float | None  # as given when the log was prepared
+    clip: float | None
     models: tuple[str, ...] = ()  # the chosen one first
     settings: str = ""  # of the chosen one
 

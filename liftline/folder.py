@@ -48,7 +48,8 @@ class Folder:
             )
 
     def would_replace(self, path: str) -> bool:
-        return any(f"{path}/".startswith(storage.join(self.path, name) + "/") for name in self._replaced)
+        inside = [storage.join(storage.resolved(self.path), name) + "/" for name in self._replaced]
+        return any(f"{each}/".startswith(tuple(inside)) for each in (path, storage.resolved(path)))
 
     @contextlib.contextmanager
     def drafting(self) -> Iterator[None]:

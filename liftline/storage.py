@@ -35,6 +35,10 @@ def absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path)) if is_local(path) else path.rstrip("/")
 
 
+def resolved(path: str) -> str:
+    return os.path.realpath(path) if is_local(path) else path
+
+
 def is_pattern(path: str) -> bool:
     return glob.escape(path) != path
 

@@ -9,15 +9,12 @@ from apache_beam.utils.shared import Shared
 
 from liftline import storage
 from liftline.pipelines.engine import Engine
-from liftline.stats.ranking import RankingSums
-from liftline.transforms.evaluate_lists import EvaluateLists, Yardstick
+from liftline.transforms.evaluate_lists import EvaluateLists, Ranked, Yardstick
 from liftline.transforms.read import ReadTable, Spread
 from liftline.transforms.recommender import Fits
 from liftline.transforms.spill import Regroup
 from liftline.transforms.table import Table
 from liftline.transforms.user_blocks import Block, given_blocks, given_rows, held_out_blocks
-
-Sums = dict[str, RankingSums]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +32,7 @@ class Pairs:
         return [name for name in (self.user, self.item, self.liked, self.rank) if name]
 
 
-def on_held_out(engine: Engine, folder: str, yardstick: Yardstick, most_users: int) -> Sums | None:
+def on_held_out(engine: Engine, folder: str, yardstick: Yardstick, most_users: int) -> Ranked | None:
     """Judge the models in `folder` on the test clicks beside them."""
     return engine.run(
         lambda job: (
@@ -51,14 +48,13 @@ def on_held_out(engine: Engine, folder: str, yardstick: Yardstick, most_users: i
 
 def on_given(
     engine: Engine, ids: str, folders: list[str], yardstick: Yardstick, test: Pairs, lists: Pairs | None
-) -> Sums | None:
+) -> Ranked | None:
     """Judge the models in `folders`, and `lists`, on `test`. The folder `ids` has the run's vocabularies."""
     sources = {"test": test} | ({"lists": lists} if lists else {})
     among_shown, shared = test.liked is not None and lists is None, Shared()
 
     def blocks(rows: pa.RecordBatch) -> Iterator[Block]:
-        known = shared.acquire(lambda: Fits(ids))
-        return given_blocks(rows, known.users, known.items, yardstick.k, among_shown, lists is not None)
+        return given_blocks(rows, shared.acquire(lambda: Fits(ids)), yardstick.k, among_shown, lists is not None)
 
     def build(job: beam.Pipeline) -> beam.PCollection:
         size, work = sum(each.table.bytes for each in sources.values()), storage.join(engine.work, "test")

@@ -9,7 +9,7 @@ from liftline import storage
 from liftline.pipelines.engine import Engine
 from liftline.stats.moments import Moments
 from liftline.transforms import values
-from liftline.transforms.allocate import sampled_steps
+from liftline.transforms.allocate import SAMPLED_STEPS, sampled_steps
 from liftline.transforms.id_list import IdList
 from liftline.transforms.identity import Identity
 from liftline.transforms.model_card import read_card
@@ -27,6 +27,7 @@ from liftline.transforms.write import WriteParquet
 class Offered(Summary):
     rows: dict[str, int] | None = None
     steps: Sample | None = None
+    best_profits: Sample | None = None
     unseen: dict[str, int] | None = None
     amounts: dict[str, Moments] | None = None  # of the campaign's columns
 
@@ -47,7 +48,9 @@ def run(
         return Offered(unseen=scored.unseen, amounts=amounts)
 
     def of_units(kept: tuple[pa.RecordBatch, dict[str, int]]) -> Offered:
-        return Offered(kept[1], sampled_steps(kept[0], campaign))
+        offers = campaign.offers_in(kept[0])
+        best = Sample.of({"profit": offers.profit.max(axis=1)}, offers.keys, SAMPLED_STEPS).trimmed()
+        return Offered(kept[1], sampled_steps(offers), best)
 
     def build(job: beam.Pipeline) -> beam.PCollection:
         scored = job | ReadTable(table, columns) | ScoreUplift(model)

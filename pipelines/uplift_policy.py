@@ -1,5 +1,6 @@
 """The third job of `uplift target`: judge the policy on the run's held-out rows."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,15 +24,16 @@ JUDGED_ROWS = 1_000_000
 Judged = tuple[list[Metric], list[dict[str, Any]], int]  # metrics, the points of profit.csv, and the rows used
 
 
-def run(
-    engine: Engine,
-    rows: Table,
-    labels: tuple[str, ...],
-    campaign: Campaign,
-    means: Mapping[str, float],
-    population: float,
-) -> Judged:
-    """`means` stand in for the campaign's columns where the rows lack them."""
+@dataclasses.dataclass(frozen=True)
+class Population:
+    """The units that the list was drawn from."""
+
+    size: float
+    means: Mapping[str, float]  # of the campaign's columns, which stand in where the held-out rows lack them
+    best_profits: np.ndarray  # of a sample of the units
+
+
+def run(engine: Engine, rows: Table, labels: tuple[str, ...], campaign: Campaign, population: Population) -> Judged:
     wanted = {held_out.COLUMN.format(name).casefold() for name in campaign.columns}
     columns = [
         name for name in rows.header() if not name.startswith(held_out.COLUMN.format("")) or name.casefold() in wanted
@@ -43,16 +45,12 @@ def run(
         )
 
     return engine.run(
-        lambda job: (
-            job | ReadTable(rows, columns) | Summarise(sampled) | beam.Map(_judge, labels, campaign, means, population)
-        )
+        lambda job: job | ReadTable(rows, columns) | Summarise(sampled) | beam.Map(_judge, labels, campaign, population)
     )
 
 
-def _judge(
-    sample: Sample, labels: tuple[str, ...], campaign: Campaign, means: Mapping[str, float], population: float
-) -> Judged:
-    (rows,) = sample.rows().to_batches()
+def _judge(sample: Sample, labels: tuple[str, ...], campaign: Campaign, population: Population) -> Judged:
+    (rows,), means = sample.rows().to_batches(), population.means
     stored = {name.casefold(): name for name in rows.schema.names}
 
     def column(name: str) -> np.ndarray:
@@ -69,7 +67,7 @@ def _judge(
         earned=(value * (np.array(treated) - control)).T - cost,
         baseline=value * rows["baseline"].to_numpy(),
         weight=rows[held_out.WEIGHT].to_numpy() if held_out.WEIGHT in stored else np.ones(len(rows)),
-        population=population,
-    )
+        population=population.size,
+    ).resembling(population.best_profits)
     metrics, points = policy.compare(tested, list(campaign.costs), np.inf if campaign.limit is None else campaign.limit)
     return metrics, [each | {"budget": each["budget"] / MICROS} for each in points], len(rows)

@@ -16,7 +16,7 @@ from liftline.transforms.sums import Summarise
 from liftline.transforms.table import Table
 from liftline.transforms.write import WriteParquet
 
-TARGETS, HELD_BACK, ASSIGNMENTS = "targets", "held_back", "assignments"
+TARGETS, ASSIGNMENTS = "targets", "assignments"
 
 
 def run(
@@ -34,14 +34,15 @@ def run(
     def own(chosen: Allocated) -> dict[str, pa.Array]:
         return {name: chosen.rows[OWN.format(name)] for name in identity.names}
 
-    def listed(chosen: Allocated, treated: bool) -> pa.RecordBatch:
+    def targets(chosen: Allocated) -> pa.RecordBatch:
         columns = own(chosen) | {"arm": arms.take(chosen.arm), "cost": chosen.cost, "expected_gain": chosen.gain}
-        return pa.record_batch(columns).filter(chosen.treated == treated)
+        return pa.record_batch(columns).filter(chosen.treated)
 
     def assignments(chosen: Allocated) -> pa.RecordBatch:
         propensity = np.where(chosen.treated, 1 - campaign.holdback, campaign.holdback)
         received = arms.take(np.where(chosen.treated, chosen.arm, len(arms) - 1))
-        return pa.record_batch(own(chosen) | {"arm": received, "propensity": propensity})
+        offered = {"offered": arms.take(chosen.arm)} if len(campaign.costs) > 1 else {}
+        return pa.record_batch(own(chosen) | {"arm": received, "propensity": propensity} | offered)
 
     def totals(chosen: Allocated) -> dict[tuple[str, str], float]:
         figures = {"treated": chosen.treated, "held_back": ~chosen.treated}
@@ -52,13 +53,13 @@ def run(
             for number, arm in enumerate(campaign.costs)
         }
 
-    folders = {name: path_of(name) for name in (TARGETS, HELD_BACK, ASSIGNMENTS)}
+    folders = {name: path_of(name) for name in (TARGETS, ASSIGNMENTS)}
 
     def build(job: beam.Pipeline) -> beam.PCollection:
         chosen = read_again(job, offers, offers.header(), 3) | Allocate(campaign, steps)
-        outputs = {TARGETS: beam.Map(listed, True)}
+        outputs = {TARGETS: beam.Map(targets)}
         if campaign.holdback:
-            outputs |= {HELD_BACK: beam.Map(listed, False), ASSIGNMENTS: beam.Map(assignments)}
+            outputs[ASSIGNMENTS] = beam.Map(assignments)
         for name, rows in outputs.items():
             _ = chosen | f"Rows of {name}" >> rows | f"Write {name}" >> WriteParquet(folders[name])
         return chosen | Summarise(totals)

@@ -45,8 +45,7 @@ class Allocate(beam.PTransform):
         return reads[2] | "Assign" >> beam.Map(_assign, campaign, boundary, known(settled))
 
 
-def sampled_steps(batch: pa.RecordBatch, campaign: Campaign) -> Sample:
-    offers = campaign.offers_in(batch)
+def sampled_steps(offers: Offers) -> Sample:
     steps = offers.steps()
     return Sample.of(
         {"priority": steps.priority}, pair_keys(offers.keys[steps.unit], steps.arm), SAMPLED_STEPS

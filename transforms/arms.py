@@ -8,6 +8,7 @@ import numpy as np
 from liftline.errors import UsageError, suggestion
 from liftline.stats.effects import OutcomeSums, Strata, effect_metrics, size_metrics
 from liftline.stats.intervals import BUCKETS, Estimate, Metric, buckets, replicates
+from liftline.stats.moments import Moments
 from liftline.transforms.sums import Summary
 from liftline.transforms.table import fold
 from liftline.transforms.units import OF_THE_ARM_RECEIVED, Units, refuse_many_labels
@@ -28,6 +29,7 @@ class Outcomes:
     rows: dict[str, int]  # read, used, and left out for each reason
     strata: Strata
     arms: dict[str, OutcomeSums]
+    moments: Moments  # of the outcome in all arms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Tally(Summary):
     cells: dict[tuple[str, str], OutcomeSums]  # by (arm, stratum)
     blank_outcomes: int
     non_binary: int
+    moments: Moments
 
     @classmethod
     def of(cls, units: Units) -> "Tally":
@@ -47,7 +50,7 @@ class Tally(Summary):
         by_name = zip(names, *(array.reshape(-1, BUCKETS) for array in sums.arrays), strict=True)
         cells = {name: OutcomeSums(*arrays) for name, *arrays in by_name if arrays[0].any()}
         non_binary = np.count_nonzero((units.outcome != 0) & (units.outcome != 1))
-        return cls(units.label_counts, cells, units.blank_outcomes, int(non_binary))
+        return cls(units.label_counts, cells, units.blank_outcomes, int(non_binary), Moments.of(units.outcome))
 
     def settle(self, trial: Trial) -> Outcomes:
         trial = settled(trial, self.label_counts)
@@ -71,8 +74,10 @@ class Tally(Summary):
         }
         shares = dict(zip(names, map(tuple, strata.shares.T.tolist()), strict=True))
         filled = np.sum([sums.rows for sums in arms.values()], axis=0) > 0
-        metrics = size_metrics(arms) + effect_metrics({arm: sums.means(filled) for arm, sums in arms.items()})
-        return Outcomes(dataclasses.replace(trial, shares=shares), metrics, not self.non_binary, rows, strata, arms)
+        means = {arm: sums.means(filled) for arm, sums in arms.items()}
+        metrics = size_metrics(arms) + effect_metrics(means, arms, self.moments.lump)
+        trial = dataclasses.replace(trial, shares=shares)
+        return Outcomes(trial, metrics, not self.non_binary, rows, strata, arms, self.moments)
 
     def check_propensities(self, trial: Trial) -> None:
         """In each arm, the inverse propensities must add up to about the number of rows in the whole log."""

@@ -17,6 +17,7 @@ from liftline.stats.moments import Moments
 from liftline.transforms import findings, values
 from liftline.transforms.arms import Tally
 from liftline.transforms.feature_values import feature_values
+from liftline.transforms.levels import items
 from liftline.transforms.sample import Sample
 from liftline.transforms.sums import Summarise, Summary
 from liftline.transforms.table import ROW
@@ -65,6 +66,7 @@ def survey(batch: pa.RecordBatch, trial: Trial, features: Sequence[Feature]) -> 
         for feature in features:
             found.present[label, feature.name], found.moments[label, feature.name] = _sums(of_arm[feature.name])
         design = {findings.KEY: keys, findings.STRATUM: units.stratum[rows].arrow()}
+        design[findings.OUTCOME] = units.outcome[rows]
         design |= {} if units.logged is None else {findings.LOGGED: units.logged[rows]}
         found.rows[label] = Sample.of(design | of_arm, row_keys[rows], limit)
         if trial.id:
@@ -84,7 +86,7 @@ def conclude(total: Survey | None, trial: Trial, features: Sequence[Feature]) ->
     incomplete = {profile.feature for profile in profiles if profile.missing}
     features = tuple(dataclasses.replace(each, flag_missing=each.name in incomplete) for each in features)
     found, aucs = findings.of_features(samples, features, trial)
-    found += findings.of_outcome(outcomes)
+    found += findings.of_unlikely_features(samples, features) + findings.of_outcome(outcomes)
     if trial.id:
         found += findings.of_ids([total.ids[label] for label in trial.labels], trial)
     rows = outcomes.rows | {"sampled": sum(map(len, samples.values()))}
@@ -114,7 +116,7 @@ def _profile(total: Survey, feature: Feature, arm: str, sample: pa.Table) -> Pro
     count, moments = total.present[arm, feature.name], total.moments[arm, feature.name]
     missing = sum(int(sums.rows.sum()) for (label, _), sums in total.tally.cells.items() if label == arm) - count
     column = sample[feature.name].combine_chunks()
-    commonest = commonest_values(findings.items(column) if feature.is_list else column)
+    commonest = commonest_values(items(column) if feature.is_list else column)
     if feature.kind is Kind.CATEGORY or not moments.count:
         return Profile(feature.name, arm, count, missing, None, None, {}, commonest)
     found = pc.quantile(pc.list_value_length(column) if feature.is_list else column, QUANTILES).to_pylist()

@@ -67,8 +67,10 @@ class CountClicks(beam.PTransform):
 
 
 def times(batch: pa.RecordBatch, time: Feature) -> np.ndarray:
-    convert = values.to_days if time.kind is Kind.TIME else values.to_number
-    found = values.converted(batch, time.name, convert, "numbers or dates such as 2026-12-31 23:59:00")
+    if time.kind is Kind.TIME:
+        found = values.converted(batch, time.name, values.to_days, "dates such as 2026-12-31 23:59:00")
+    else:
+        found = values.converted(batch, time.name, values.to_number, "numbers, like the log's first times")
     return found.to_numpy(zero_copy_only=False).astype(np.float64)
 
 

@@ -99,7 +99,8 @@ def _plan(survey: _Survey | None, trial: Trial, models: Models) -> _Plan:
 
 def _curve_sums(batch: pa.RecordBatch, plan: _Plan) -> dict[tuple[str, str], CurveSums]:
     trial = plan.outcomes.trial
-    units, strata = Units.of(batch, trial), list(trial.shares or ())
+    units = Units.of(batch, trial)
+    stratum = units.stratum.numbered(list(trial.shares or ()))
     number, bucket = units.arm.numbered(trial.labels), buckets(units.keys)
     propensity = units.propensity(trial) if trial.strata else units.logged
     scores = {column: _scores(units, column) for column in plan.edges}
@@ -114,15 +115,14 @@ def _curve_sums(batch: pa.RecordBatch, plan: _Plan) -> dict[tuple[str, str], Cur
             bucket[rows],
             mass=None if units.weight is None else units.weight[rows],
             propensity=None if propensity is None else propensity[rows],
-            strata=(units.stratum.numbered(strata)[rows], len(strata)) if trial.strata else None,
+            strata=(stratum[rows], plan.outcomes.strata.pair(trial.labels.index(arm))) if trial.strata else None,
         )
     return sums
 
 
 def _figures(sums: dict[tuple[str, str], CurveSums], plan: _Plan) -> Evaluated:
-    strata, labels = plan.outcomes.strata, plan.outcomes.trial.labels
-    allowed = {(arm, model): sums[arm, model].allowing_for(strata, labels.index(arm)) for arm, model in plan.columns}
-    return Evaluated(plan.outcomes, evaluation.evaluate(allowed))
+    ordered = {key: sums[key] for key in plan.columns}
+    return Evaluated(plan.outcomes, evaluation.evaluate(ordered, plan.outcomes.moments.lump))
 
 
 def _scores(units: Units, column: str) -> np.ndarray:

@@ -10,7 +10,7 @@ from apache_beam.utils.shared import Shared
 from liftline import progress
 from liftline.stats.ranking import RankingSums
 from liftline.transforms.recommender import Fits
-from liftline.transforms.sums import AddFn
+from liftline.transforms.sums import AddFn, Summary
 from liftline.transforms.user_blocks import Block
 
 
@@ -23,8 +23,14 @@ class Yardstick:
     tail: np.ndarray
 
 
+@dataclasses.dataclass(frozen=True)
+class Ranked(Summary):
+    sums: dict[str, RankingSums]
+    counts: dict[str, int]
+
+
 class EvaluateLists(beam.PTransform):
-    """From `Block`s to one dictionary, with the `RankingSums` of each model in `folders` and of the blocks' lists."""
+    """From `Block`s to one `Ranked`, with the sums of each model in `folders` and of the blocks' lists."""
 
     def __init__(self, folders: list[str], yardstick: Yardstick) -> None:
         super().__init__()
@@ -46,7 +52,7 @@ class _Judge(beam.DoFn):
     def setup(self) -> None:
         self._loaded = self._shared.acquire(lambda: _Loaded(self._folders))
 
-    def process(self, block: Block) -> Iterator[dict[str, RankingSums]]:
+    def process(self, block: Block) -> Iterator[Ranked]:
         k, propensities, tail = self._yardstick.k, self._yardstick.propensities, self._yardstick.tail
         lists = {}
         for fits in self._loaded.fits:
@@ -61,5 +67,6 @@ class _Judge(beam.DoFn):
             name: RankingSums.of(each, block.relevant, block.keys, *weights)
             for name, each in (lists | dict(block.lists)).items()
         }
-        yield {name: dataclasses.replace(each, listed=each.listed[: len(tail)]) for name, each in sums.items()}
+        sums = {name: dataclasses.replace(each, listed=each.listed[: len(tail)]) for name, each in sums.items()}
+        yield Ranked(sums, block.counts)
         progress.advance(len(block.users))

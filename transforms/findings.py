@@ -9,22 +9,22 @@ import pyarrow.compute as pc
 
 from liftline.checks import Finding
 from liftline.errors import listed
-from liftline.features import Feature
-from liftline.stats.balance import Randomisation, randomisation_test, treated_only_share
-from liftline.stats.bins import bin_of, rank_edges
-from liftline.stats.intervals import Estimate, Metric
-from liftline.transforms import values
+from liftline.features import Feature, Kind
+from liftline.stats.balance import Randomisation, auc, randomisation_test, treated_only_share
+from liftline.stats.intervals import Estimate, Metric, buckets
 from liftline.transforms.arms import FALSE_STOP, Outcomes
+from liftline.transforms.levels import levels_of, views_of
 from liftline.transforms.sample import Sample
 from liftline.trial import Trial
 
-KEY, IS_TEST, STRATUM, LOGGED = (f"liftline.{name}" for name in ("key", "is_test", "stratum", "logged"))
+KEY, IS_TEST, STRATUM, LOGGED, OUTCOME = (
+    f"liftline.{name}" for name in ("key", "is_test", "stratum", "logged", "outcome")
+)
 
 STOP_AUC = 0.53  # one feature reaches this when the arms' means are 0.1 deviations apart
 STOP_TREATED_ONLY, STOP_TREATED_ONLY_OBSERVED = 0.01, 0.05
 STOP_SHARED_IDS = 0.05
-NUMBER_BINS = 8
-CATEGORY_LEVELS = 30
+FEW_OUTCOMES, TELLTALE_AUC, MOSTLY_UNIQUE = 10, 0.98, 0.8
 
 
 def of_features(
@@ -38,8 +38,8 @@ def of_features(
         pair = pa.concat_tables([samples[trial.control], samples[arm]], promote_options="permissive")
         treated, keys = np.arange(len(pair)) >= len(samples[trial.control]), pair[KEY].to_numpy()
         weight = np.concatenate([_weights(samples[label], label, trial) for label in (trial.control, arm)])
-        views = [(each.name, view) for each in features for view in _views(pair[each.name].combine_chunks())]
-        names, levels = [name for name, _ in views], np.stack([_levels(view) for _, view in views])
+        views = [(each.name, view) for each in features for view in views_of(pair[each.name].combine_chunks())]
+        names, levels = [name for name, _ in views], np.stack([levels_of(view) for _, view in views])
         test, alpha = randomisation_test(levels, treated, keys, weight), FALSE_STOP / len(trial.arms)
         randomisation.append(_randomisation(test, names, arm, alpha, trial))
         aucs.append(Metric("randomisation_auc", test.auc, arm))
@@ -60,12 +60,37 @@ def _weights(sample: pa.Table, arm: str, trial: Trial) -> np.ndarray:
     return np.asarray(weight / weight.mean())
 
 
+def of_unlikely_features(samples: Mapping[str, pa.Table], features: Sequence[Feature]) -> list[Finding]:
+    """Features that are probably mistakes, though they leave the comparison of the arms sound."""
+    rows = pa.concat_tables(samples.values(), promote_options="permissive")
+    rows = rows.take(np.unique(rows[KEY].to_numpy(), return_index=True)[1])
+    happened, bucket, found = rows[OUTCOME].to_numpy() != 0, buckets(rows[KEY].to_numpy()), []
+    for feature in features:
+        column = views_of(rows[feature.name].combine_chunks())[0]
+        levels = levels_of(column)
+        rates = np.bincount(levels, happened) / np.maximum(np.bincount(levels), 1)
+        if min(happened.sum(), (~happened).sum()) > 100 and auc(rates[levels], happened, bucket).value > TELLTALE_AUC:
+            message = f"{feature.name!r} all but gives the outcome away. Leave it out if it was recorded with it."
+            found.append(Finding("Recorded after treatment", "warn", message))
+        if feature.kind is Kind.CATEGORY and len(column.unique()) > max(MOSTLY_UNIQUE * len(column), 100):
+            message = f"{feature.name!r} is read as a category, but hardly a value repeats. Is it an id, or a number?"
+            found.append(Finding("Feature types", "warn", message))
+    return found
+
+
 def of_outcome(outcomes: Outcomes) -> list[Finding]:
     name, blanks, found = outcomes.trial.outcome, outcomes.rows["blank_outcome"], []
     means = {each.estimate.value for each in outcomes.metrics if each.metric == "mean_outcome"}
     if outcomes.binary and means in ({0.0}, {1.0}):
         message = f"The outcome {name!r} is {means.pop():g} in every row. Name a column that varies."
         found.append(Finding("Outcome", "stop", message))
+    rarer = min(outcomes.moments.mean, 1 - outcomes.moments.mean)
+    expected = rarer * min(int(sums.rows.sum()) for sums in outcomes.arms.values())
+    if outcomes.binary and 0 < expected < FEW_OUTCOMES:
+        message = (
+            f"The smallest arm is expected to show the rarer outcome only {expected:.1f} times, so little can be told."
+        )
+        found.append(Finding("Outcome", "warn", message))
     if lacking := outcomes.rows["in_strata_lacking_an_arm"]:
         message = f"{lacking:,} rows are in strata that lack an arm. The figures leave them out."
         found.append(Finding("Strata", "warn", message))
@@ -103,12 +128,6 @@ def of_ids(samples: Sequence[Sample], trial: Trial) -> list[Finding]:
     return found
 
 
-def items(lists: pa.Array) -> pa.Array:
-    """The values in a list feature; of weighted categories, the keys."""
-    flat = lists.flatten()
-    return flat.field("key") if pa.types.is_struct(flat.type) else flat
-
-
 def _after_treatment(shares: Mapping[str, float], trial: Trial) -> Finding:
     if not shares:
         return Finding("Recorded after treatment", "pass", "No feature has common values that only the treated show.")
@@ -121,25 +140,29 @@ def _after_treatment(shares: Mapping[str, float], trial: Trial) -> Finding:
 
 
 def _randomisation(test: Randomisation, names: Sequence[str], arm: str, alpha: float, trial: Trial) -> Finding:
-    def certain(auc: Estimate, alpha: float) -> bool:
-        return bool(auc.value - auc.margin(2 * alpha) > 0.5)
+    def certain(found: Estimate, alpha: float) -> bool:
+        return bool(found.value - found.margin(2 * alpha) > 0.5)
 
-    auc = test.auc
-    if np.isnan(auc.low):
+    found = test.auc
+    if np.isnan(found.low):
         return Finding("Randomisation", "warn", f"There are too few rows to test how {arm!r} was assigned.")
     message = (
-        f"A classifier tells {arm!r} from control with a held-out AUC of {auc.value:.3f} "
-        f"(95% interval {auc.low:.3f} to {auc.high:.3f}), where random assignment gives 0.5."
+        f"A classifier tells {arm!r} from control with a held-out AUC of {found.value:.3f} "
+        f"(95% interval {found.low:.3f} to {found.high:.3f}), where random assignment gives 0.5."
     )
-    if not certain(auc, alpha):
+    if not certain(found, alpha):
         return Finding("Randomisation", "pass", message)
     ranked = sorted(zip(names, test.feature_aucs, strict=True), key=lambda pair: -pair[1].value)
     uneven = [name for name, alone in ranked if certain(alone, 0.05 / len(names))] or [ranked[0][0]]
     message += f" The arms differ in {listed(dict.fromkeys(uneven))}."
     if trial.observational:
         return Finding("Randomisation", "pass", f"{message} The estimates adjust for that.")
-    if auc.value < STOP_AUC:
-        return Finding("Randomisation", "warn", f"{message} The difference is real but small.")
+    if found.value < STOP_AUC:
+        return Finding(
+            "Randomisation",
+            "warn",
+            f"{message} The difference is small, but leave that out if it came after treatment.",
+        )
     fix = (
         "The declared design does not explain that. Correct it, or use --observational instead."
         if trial.strata or trial.propensity
@@ -147,23 +170,3 @@ def _randomisation(test: Randomisation, names: Sequence[str], arm: str, alpha: f
         "--propensity COL for logged chances, or --observational if they are unknown."
     )
     return Finding("Randomisation", "stop", f"{message} {fix} If it came after treatment, leave it out of --features.")
-
-
-def _views(column: pa.Array) -> list[pa.Array]:
-    """Plain columns that stand for a feature: for a list, its length and its first value."""
-    if not values.is_list(column.type):
-        return [column]
-    lengths = pc.list_value_length(column)
-    starts = pa.array(column.offsets[:-1].to_numpy() - column.offsets[0].as_py(), mask=lengths.to_numpy() == 0)
-    return [lengths, items(column).take(starts)]
-
-
-def _levels(column: pa.Array) -> np.ndarray:
-    """Small integers for the classifier: the commonest categories or rank bins, with one more for the rest."""
-    if values.is_text(column.type):
-        codes = column.fill_null("").dictionary_encode().indices.to_numpy()
-        rank = np.argsort(np.argsort(-np.bincount(codes), kind="stable"))
-        return np.minimum(rank, CATEGORY_LEVELS)[codes].astype(np.int16)
-    numbers = column.to_numpy(zero_copy_only=False)
-    missing = np.isnan(numbers)
-    return np.where(missing, 0, 1 + bin_of(numbers, rank_edges(numbers[~missing], NUMBER_BINS))).astype(np.int16)

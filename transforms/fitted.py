@@ -100,7 +100,8 @@ class Adjustment(Summary):
 
     def metrics(self, checks: Checks) -> list[Metric]:
         """Without random assignment these are the only effects there are; with it they stand beside the plain ones."""
-        found = effect_metrics(adjusted_means(self.errors.settle(checks.trial).arms, self.predicted))
+        errors = self.errors.settle(checks.trial)
+        found = effect_metrics(adjusted_means(errors.arms, self.predicted), errors.arms, errors.moments.lump)
         adjusted = [dataclasses.replace(each, metric="effect_adjusted") for each in found if each.metric == "effect"]
         return found + adjusted if checks.trial.observational else adjusted
 

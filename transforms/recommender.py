@@ -51,9 +51,14 @@ class Fits:
         return self._clicks(click_files.HELD_OUT)
 
     @property
-    def training_clickers(self) -> np.ndarray:
+    def clickers(self) -> np.ndarray:
         with self._file(click_files.CLICKERS) as path:
             return click_files.unpacked(storage.read(path))["clickers"]
+
+    @property
+    def given_propensities(self) -> np.ndarray | None:
+        with self._file(click_files.GIVEN) as path:
+            return click_files.unpacked(storage.read(path))["propensity"] if storage.exists(path) else None
 
     def _clicks(self, name: str) -> Clicks:
         with self._file(name) as path:

@@ -9,7 +9,6 @@ import pyarrow as pa
 from liftline.stats.clicks import Clicks
 from liftline.stats.hashing import Salt, uniform
 from liftline.transforms import values
-from liftline.transforms.ids import Vocabulary
 from liftline.transforms.recommender import Fits
 from liftline.transforms.spill import KEY
 
@@ -26,6 +25,7 @@ class Block:
     relevant: Clicks
     shown: Clicks | None = None  # if given, only these are ranked
     lists: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # made by other tools
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)  # of what does not match the run
 
 
 def held_out_blocks(fits: Fits, most_users: int) -> Iterator[Block]:
@@ -54,25 +54,30 @@ def given_rows(batch: pa.RecordBatch, user: str, item: str, liked: str | None, r
     return pa.record_batch(ids | {"rank": ranks, "liked": likes})
 
 
-def given_blocks(
-    rows: pa.RecordBatch, users: Vocabulary, items: Vocabulary, k: int, among_shown: bool, lists: bool
-) -> Iterator[Block]:
+def given_blocks(rows: pa.RecordBatch, run: Fits, k: int, among_shown: bool, lists: bool) -> Iterator[Block]:
     """From `given_rows`, regrouped by user. Those without a `rank` are of the test."""
     keys, user = np.unique(rows[KEY].to_numpy(), return_inverse=True)
     item_keys, rank, liked = (rows[name].to_numpy(zero_copy_only=False) for name in ("item", "rank", "liked"))
-    item = items.numbers(item_keys).copy()
+    item, known = run.items.numbers(item_keys).copy(), len(run.items)
     strangers, place = np.unique(item_keys[item < 0], return_inverse=True)
-    item[item < 0] = len(items) + place
+    item[item < 0] = known + place
 
     def clicks(chosen: np.ndarray) -> Clicks:
-        return Clicks.from_pairs(user[chosen], item[chosen], len(keys), len(items) + len(strangers))
+        return Clicks.from_pairs(user[chosen], item[chosen], len(keys), known + len(strangers))
 
-    relevant, tested = clicks(liked), np.isnan(rank)
-    judged = np.flatnonzero(relevant.degrees)
-    theirs = {OTHER_LISTS: _lists(user[~tested], item[~tested], rank[~tested], len(keys), k)[judged]} if lists else {}
-    shown = clicks(tested).take(judged) if among_shown else None
+    judged, tested = np.flatnonzero(clicks(liked).degrees), np.isnan(rank)
+    relevant, users = clicks(liked).take(judged), run.users.numbers(keys[judged])
+    counts = {"test_users": len(users), "unknown_users": int((users < 0).sum())}
+    counts |= {"test_pairs": len(relevant), "pairs_with_unknown_items": int((relevant.items >= known).sum())}
+    if run.card.models:
+        counts["pairs_in_the_log"] = int(run.seen.take(users).contains(relevant.users, relevant.items).sum())
+    theirs = {}
+    if lists:
+        theirs[OTHER_LISTS] = _lists(user[~tested], item[~tested], rank[~tested], len(keys), k)[judged]
+        usable = (theirs[OTHER_LISTS] >= 0) & (theirs[OTHER_LISTS] < known)
+        counts["users_without_a_list"] = int((~usable.any(axis=1)).sum())
     if len(judged):
-        yield Block(keys[judged], users.numbers(keys[judged]), relevant.take(judged), shown, theirs)
+        yield Block(keys[judged], users, relevant, clicks(tested).take(judged) if among_shown else None, theirs, counts)
 
 
 def _lists(user: np.ndarray, item: np.ndarray, rank: np.ndarray, users: int, k: int) -> np.ndarray:

@@ -15,6 +15,7 @@ from liftline.transforms.table import FILE, FILE_NUMBER, ROW
 
 # Only where a number is expected: as a category, NA is Namibia or North America.
 MISSING_WORDS = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
+NO_ID = pa.array(["", "NULL", "\\N"])  # as databases export it
 FLAG_WORDS = pa.array(["false", "no", "true", "yes"])
 MICROSECONDS_A_DAY = 86_400e6
 WHOLE_DIGITS = 18  # always fit an int64
@@ -56,9 +57,10 @@ def to_days(array: pa.Array) -> pa.Array:
     """Days since 1970 of dates, times and their ISO 8601 spellings. A time without a zone is taken as UTC."""
     array = plain(array)
     if is_text(array.type):
-        words = without_missing_words(array)
+        words = pc.replace_substring(without_missing_words(array), " UTC", "Z")
         zoned = pc.any(pc.match_substring_regex(words, r":\d\d(\.\d+)?(Z|[+-]\d\d(:?\d\d)?)$")).as_py()
-        array = words.cast(pa.timestamp("us", "UTC" if zoned else None))
+        unit = "ns" if pc.any(pc.match_substring_regex(words, r"\.\d{7}")).as_py() else "us"
+        array = words.cast(pa.timestamp(unit, "UTC" if zoned else None))
     elif not (pa.types.is_timestamp(array.type) or pa.types.is_date(array.type) or pa.types.is_null(array.type)):
         raise pa.ArrowInvalid("not a date")
     microseconds = array.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
@@ -66,10 +68,15 @@ def to_days(array: pa.Array) -> pa.Array:
 
 
 def to_text(array: pa.Array) -> pa.Array:
-    """Text without spaces around it, and "" for a blank. The number 2 and the text "2" are one value."""
+    """Text without spaces around it, and "" for a blank. The number 2, "2" and "2.0" are one value."""
     array = plain(array)
     if is_text(array.type):
-        return pc.utf8_trim_whitespace(array).fill_null("")
+        text = pc.utf8_trim_whitespace(array).fill_null("")
+        return (
+            pc.replace_substring_regex(text, r"^(-?\d+)\.0$", r"\1")
+            if pc.any(pc.ends_with(text, ".0")).as_py()
+            else text
+        )
     if pa.types.is_floating(array.type):  # pandas turns whole numbers into floats once one is missing
         array = pc.if_else(pc.is_nan(array), None, array)
         whole = pc.and_(pc.equal(pc.floor(array), array), pc.less(pc.abs(array), 2.0**63))
@@ -146,7 +153,7 @@ def to_keys(array: pa.Array) -> pa.Array:
     )
     is_whole = digits & (length <= WHOLE_DIGITS) & (~padded | (length == 1))
     keys[is_whole] = mix(labels.filter(is_whole).cast(pa.int64()).to_numpy())
-    return pa.array(keys, mask=length == 0)
+    return pa.array(keys, mask=pc.is_in(labels, NO_ID).to_numpy(zero_copy_only=False))
 
 
 def keys(batch: pa.RecordBatch, name: str) -> pa.Array:

@@ -52,24 +52,33 @@ def count(job: Job, options: settings.Log) -> Counted:
     with job.stage("count"):
         clicks = recs_propensities.run(job.engine, table, columns, id_types)
     given = None if options.propensities is None else _given(job, options.propensities, options.item, clicks.items)
-    propensity = weights(clicks.clickers, None, options) if given is None else np.maximum(given, options.clip or 0)
-    published = pa.table({"item": clicks.items.ids, "clickers": clicks.clickers, "propensity": propensity})
-    path = storage.join(job.path(PROPENSITIES), "part-00000-of-00001.parquet")
-    storage.write_parquet(path, published.sort_by([("clickers", "descending"), ("item", "ascending")]))
+    write_propensities(job, clicks.items, clicks.clickers, given, options)
     log = clicks.statistics
     job.write(LOG, to_json(log))
     job.record.rows |= {"read": log.rows, "rejected": log.rejected, "repeats": log.repeats, "pairs": log.pairs}
     return Counted(columns, clicks, given)
 
 
-def prepare(job: Job, counted: Counted, split_at: str | None) -> None:
+def write_propensities(
+    job: Job, items: Vocabulary, clickers: np.ndarray, given: np.ndarray | None, options: Debiasing
+) -> None:
+    propensity = weights(clickers, None, options) if given is None else np.maximum(given, options.clip or 0)
+    published = pa.table({"item": items.ids, "clickers": clickers, "propensity": propensity})
+    path = storage.join(job.path(PROPENSITIES), "part-00000-of-00001.parquet")
+    storage.write_parquet(path, published.sort_by([("clickers", "descending"), ("item", "ascending")]))
+
+
+def prepare(job: Job, counted: Counted, options: settings.Prepare) -> None:
     clicks, columns, folder = counted.clicks, counted.columns, job.path(PREPARED)
-    cuts = _cuts(clicks.first_times, columns.time, split_at)
-    card = ClickCard(FORMAT_VERSION, columns.user, columns.item, len(clicks.users), len(clicks.items))
+    cuts = _cuts(clicks.first_times, columns.time, options.split_at)
+    card = ClickCard(
+        FORMAT_VERSION, columns.user, columns.item, len(clicks.users), len(clicks.items), options.eta, options.clip
+    )
     with job.stage("prepare"):
         storage.write(storage.join(folder, click_files.CARD), to_json(card))
         clicks.users.write(storage.join(folder, click_files.USERS))
         clicks.items.write(storage.join(folder, click_files.ITEMS))
+        storage.write(storage.join(folder, click_files.CLICKERS), click_files.packed(clickers=clicks.clickers))
         if counted.given is not None:
             storage.write(storage.join(folder, click_files.GIVEN), click_files.packed(propensity=counted.given))
         sizes = recs_prepare.run(job.engine, clicks.pair_files, cuts, folder)

@@ -10,29 +10,38 @@ from liftline.errors import UsageError
 from liftline.folder import MODEL
 from liftline.job import HELD_OUT, PREPARED, SUMMARY, Job
 from liftline.pipelines import recs_evaluate
-from liftline.pipelines.recs_evaluate import Pairs, Sums
+from liftline.pipelines.recs_evaluate import Pairs
 from liftline.record import read_record
 from liftline.recs import settings
-from liftline.recs.counting import PROPENSITIES, weights
+from liftline.recs.counting import weights
 from liftline.recs.summary import Summary
 from liftline.report.recs_verdict import Judged
 from liftline.result import Result
 from liftline.settings import Debiasing
 from liftline.stats.ranking import tail_items
 from liftline.stored import from_json
-from liftline.transforms import values
-from liftline.transforms.evaluate_lists import Yardstick
+from liftline.transforms.evaluate_lists import Ranked, Yardstick
 from liftline.transforms.recommender import Fits
 from liftline.transforms.user_blocks import OTHER_LISTS
 
 SEARCH = "search.json"
+STOP_GAP = 0.9
+GAPS = {
+    "unknown_users": ("test_users", "users are not in the log, and get the fallback list"),
+    "users_without_a_list": (
+        "test_users",
+        "users have no item of the log in the other lists, which then score 0",
+    ),
+    "pairs_with_unknown_items": ("test_pairs", "relevant pairs have an item that is not in the log"),
+    "pairs_in_the_log": ("test_pairs", "relevant pairs are in the log already, so they are not held out"),
+}
 BASELINES = ("popularity", "wmf", OTHER_LISTS)
 
 
 def evaluate(options: settings.Evaluate) -> Result:
     run, earlier = storage.absolute(options.run), read_record(options.run, "recs")
     job = Job("recs evaluate", options.out, options)
-    if job.folder.path == run:
+    if storage.resolved(job.folder.path) == storage.resolved(run):
         raise UsageError("--out is the run's own folder, and the results would replace it. Choose another.")
     if options.test is None and (options.liked or options.lists is not None):
         raise UsageError("--liked and --lists need --test, since another tool may have trained on the held-out clicks.")
@@ -55,7 +64,7 @@ def judge_held_out(
     job: Job, folder: str, prepared: str, options: settings.Run | settings.Train | settings.Evaluate
 ) -> Judged:
     fits = Fits(folder)
-    yardstick = _yardstick(fits.training_clickers, prepared, options.k, options)
+    yardstick = _yardstick(fits.clickers, prepared, options.k, options)
     with job.stage("evaluate"):
         sums = recs_evaluate.on_held_out(job.engine, folder, yardstick, options.test_users)
     return _judged(job, sums, "held-out clicks", yardstick)
@@ -63,7 +72,7 @@ def judge_held_out(
 
 def _judge_given(job: Job, run: str, folders: list[str], options: settings.Evaluate) -> Judged:
     prepared = storage.join(run, PREPARED)
-    ids = Fits(folders[0] if folders else prepared)
+    ids = Fits(folders[-1] if folders else prepared)
 
     def pairs(data: object, name: str, **columns: str | None) -> Pairs:
         table = job.table(data, name)
@@ -71,33 +80,49 @@ def _judge_given(job: Job, run: str, folders: list[str], options: settings.Evalu
 
     test = pairs(options.test, "test", liked=options.liked)
     lists = None if options.lists is None else pairs(options.lists, "lists", rank="rank")
-    counted = storage.read_parquet(storage.join(run, PROPENSITIES)).combine_chunks()
-    clickers = np.zeros(len(ids.items), np.int64)
-    clickers[ids.items.numbers(values.to_keys(counted["item"].chunk(0)))] = counted["clickers"].to_numpy()
+    clickers = Fits(prepared).clickers
     yardstick = _yardstick(clickers, prepared, options.k, options)
     if options.liked:  # shown at random, so equally likely to be seen
         yardstick = dataclasses.replace(yardstick, propensities=np.ones(len(clickers)))
     with job.stage("evaluate"):
         sums = recs_evaluate.on_given(job.engine, ids.folder, folders, yardstick, test, lists)
-    among = ", each user's ranked among themselves" if options.liked and not lists else ""
+    among = " ranked among themselves" if options.liked and not lists else ""
     return _judged(job, sums, f"randomly shown items{among}" if options.liked else "the test set", yardstick)
 
 
+def _gaps(counts: dict[str, int]) -> list[str]:
+    """Some mismatch is natural. Nearly all means that ids are spelled differently, or that the file is the wrong one."""
+    found = []
+    for name, (whole, text) in GAPS.items():
+        if counts.get(name):
+            found.append(f"{counts[name]:,} of the test's {counts[whole]:,} {text}.")
+            if counts[name] >= STOP_GAP * counts[whole]:
+                raise UsageError(f"{found[-1]} Give new pairs, with their ids spelled as in the log.")
+    return found
+
+
 def _yardstick(clickers: np.ndarray, prepared: str, k: int, options: Debiasing) -> Yardstick:
-    path = storage.join(prepared, click_files.GIVEN)
-    given = click_files.unpacked(storage.read(path))["propensity"] if storage.exists(path) else None
+    given = Fits(prepared).given_propensities
     return Yardstick(min(k, len(clickers)), weights(clickers, given, options), tail_items(clickers))
 
 
-def _judged(job: Job, sums: Sums | None, on: str, yardstick: Yardstick) -> Judged:
+def _judged(job: Job, ranked: Ranked | None, on: str, yardstick: Yardstick) -> Judged:
     """Every model's metrics, and the first model's paired differences from the baselines."""
-    if not sums:
+    if ranked is None:
         raise UsageError("The test has no relevant pair to judge lists by.")
-    first = next(iter(sums))
+    sums, first = ranked.sums, next(iter(ranked.sums))
     metrics = [metric for name, each in sums.items() for metric in each.metrics(name)]
     for baseline in (name for name in BASELINES if name in sums):
         ours = click_files.PUBLISHED if baseline == OTHER_LISTS and click_files.PUBLISHED in sums else first
         if ours != baseline:
             metrics += sums[ours].differences(sums[baseline], f"{ours} - {baseline}")
-    job.record.rows["users_judged"] = sums[first].users
-    return Judged(list(sums), metrics, on, yardstick.k, sums[first].users, bool(np.ptp(yardstick.propensities)))
+    job.record.rows |= ranked.counts | {"users_judged": sums[first].users}
+    return Judged(
+        list(sums),
+        metrics,
+        on,
+        yardstick.k,
+        sums[first].users,
+        bool(np.ptp(yardstick.propensities)),
+        _gaps(ranked.counts),
+    )

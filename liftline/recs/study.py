@@ -12,6 +12,7 @@ from liftline.recs.serving import write_lists
 from liftline.recs.summary import Summary, sample_lists
 from liftline.result import Result
 from liftline.stored import to_json
+from liftline.transforms.recommender import Fits
 
 OUTPUTS = (*SUMMARY, LOG, PROPENSITIES, PREPARED, MODEL, HELD_OUT, SEARCH, "lists")
 
@@ -24,8 +25,8 @@ def run(options: settings.Run) -> Result:
 
 
 def run_in(job: Job, options: settings.Run) -> Summary:
-    counting.prepare(job, counting.count(job, options), options.split_at)
-    return _train(job, job.path(), options)
+    counting.prepare(job, counting.count(job, options), options)
+    return _train(job, job.path(PREPARED), options)
 
 
 def propensities(options: settings.Log) -> Result:
@@ -39,21 +40,24 @@ def propensities(options: settings.Log) -> Result:
 def prepare(options: settings.Prepare) -> Result:
     job = Job("recs prepare", options.out, options)
     with job.writing(OUTPUTS, job.follows("recs propensities", settings.Log)):
-        counting.prepare(job, counting.count(job, options), options.split_at)
+        counting.prepare(job, counting.count(job, options), options)
         Summary.of_log(job.path()).write(job)
     return Result(options.out)
 
 
 def train(options: settings.Train) -> Result:
     job = Job("recs train", options.run, options)
-    with job.finishing(OUTPUTS, kept=(LOG, PREPARED, PROPENSITIES)):
-        _train(job, job.folder.path, options.inheriting(job.record.settings)).write(job)
+    with job.finishing(OUTPUTS, kept=(PREPARED,)):
+        prepared = Fits(storage.join(job.folder.path, PREPARED))
+        options = options.inheriting(vars(prepared.card))
+        job.record.settings |= {"eta": options.eta, "clip": options.clip}
+        counting.write_propensities(job, prepared.items, prepared.clickers, prepared.given_propensities, options)
+        storage.write(job.path(LOG), storage.read(storage.join(job.folder.path, LOG)))
+        _train(job, prepared.folder, options).write(job)
     return Result(options.run)
 
 
-def _train(job: Job, counted: str, options: settings.Run | settings.Train) -> Summary:
-    """`counted` is the folder that has the earlier stages' outputs."""
-    prepared = storage.join(counted, PREPARED)
+def _train(job: Job, prepared: str, options: settings.Run | settings.Train) -> Summary:
     with job.stage("train"):
         from liftline.trainer.recs import task
 
@@ -62,4 +66,4 @@ def _train(job: Job, counted: str, options: settings.Run | settings.Train) -> Su
     judged = judge_held_out(job, job.path(HELD_OUT), prepared, options)
     write_lists(job, job.path(MODEL), options.k)
     samples = sample_lists(job.path(MODEL), options.k)
-    return dataclasses.replace(Summary.of_log(counted), search=search, judged=judged, samples=samples)
+    return dataclasses.replace(Summary.of_log(job.path()), search=search, judged=judged, samples=samples)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from liftline.stats.intervals import ALPHA, Estimate, Metric
 
 NOT_ESTIMABLE = "not estimable"
+ROUNDING = 1e-12
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -24,14 +25,14 @@ def with_interval(estimate: Estimate, scale: float = 1.0, unit: str = "", label:
     if not 1e-9 < margin < 1e15:
         return number(value) + ("" if math.isnan(value) else unit)
     places = max(1 - math.floor(math.log10(2 * margin)), 0)
-    middle, low, high = (f"{each:z,.{places}f}" for each in (value, value - margin, value + margin))
+    middle, low, high = (f"{each:z,.{places}f}" for each in (value, estimate.low * scale, estimate.high * scale))
     return f"{middle}{unit} ({label}{low} to {high})"
 
 
 def direction(estimate: Estimate, comparisons: int = 1) -> int:
     """1 or -1 if the figure is surely above or below zero, allowing for the number of comparisons; else 0."""
-    beyond_rounding = abs(estimate.value) > max(estimate.margin(ALPHA / comparisons), 1e-12)
-    return int(math.copysign(1, estimate.value)) if beyond_rounding else 0
+    low, high = estimate.bounds(ALPHA / comparisons)
+    return int(low > ROUNDING) - int(high < -ROUNDING)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,6 +20,7 @@ class Judged:
     k: int
     users: int
     weighted: bool  # whether the weights differ from item to item
+    gaps: list[str]  # where a given test does not match the run
 
     @property
     def figures(self) -> Figures:
@@ -39,6 +40,7 @@ def verdict(log: LogStatistics, clickers: np.ndarray, search: Search | None, jud
             paragraphs.append(_debiasing(judged, search))
         if "lists" in judged.models[1:]:
             paragraphs.append(f"The published model {_compared(judged, PUBLISHED, 'lists', 'the other lists')}.")
+        paragraphs += [" ".join(["Take care.", *judged.gaps])] if judged.gaps else []
         if judged.figures.all("true_ndcg"):
             paragraphs.append(_truth(judged))
     head = clickers[~tail_items(clickers)].sum() / log.pairs
@@ -63,7 +65,7 @@ def served(counts: Mapping[str, int], k: int) -> str:
 def _quality(judged: Judged) -> str:
     model = judged.models[0]
     ndcg = with_interval(judged.figures.get("ndcg_weighted", model=model), label="95% interval ")
-    text = f'On {judged.on} of {judged.users:,} users, "{model}" has a {judged.measure} of {ndcg}'
+    text = f'For {judged.users:,} users, on {judged.on}, "{model}" has a {judged.measure} of {ndcg}'
     if "popularity" in judged.models[1:]:
         return f"{text}, and {_compared(judged, model, 'popularity', 'a list of bestsellers')}."
     return f"{text}."
@@ -72,7 +74,7 @@ def _quality(judged: Judged) -> str:
 def _compared(judged: Judged, model: str, baseline: str, name: str) -> str:
     difference = judged.figures.get("ndcg_weighted_difference", model=f"{model} - {baseline}")
     verb = {1: "beats", 0: "cannot be told from", -1: "loses to"}[direction(difference)]
-    return f"{verb} {name}, at {number(judged.figures.get('ndcg_weighted', model=baseline).value)}"
+    return f"{verb} {name}, whose figure is {number(judged.figures.get('ndcg_weighted', model=baseline).value)}"
 
 
 def _debiasing(judged: Judged, search: Search) -> str:

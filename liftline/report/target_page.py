@@ -1,6 +1,7 @@
 """The verdict and the report of a campaign's list."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from liftline.report.figures import Figures, direction, number, with_interval
 from liftline.stats.intervals import Metric
 from liftline.stats.policy import EVERYBODY, LIKELIEST, NOBODY, POLICY, RANDOM
 
+UNLIKE = 0.25  # the gap between the profits expected of the list and of its test
 RIVALS = {
     POLICY: "this list",
     LIKELIEST: "the likeliest buyers",
@@ -54,6 +56,12 @@ def verdict(plan: Plan, rows: Mapping[str, int]) -> list[str]:
         paragraphs.append("That is untested: give the run's folder, not only its model, to judge it on held-out rows.")
     else:
         paragraphs.append(_tested(plan, figures))
+        if plan.averaged:
+            paragraphs[-1] += (
+                f" The test uses the mean of {listed(plan.averaged)}, which `uplift run --keep` would keep."
+            )
+    if plan.observational:
+        paragraphs.append("This assumes that the features hold everything that decided who was treated in the log.")
     notes = {
         "held_back": "Held back at random",
         "suppressed": "Suppressed",
@@ -72,6 +80,14 @@ def render(answer: Sequence[str], plan: Plan, record: Record) -> str:
 
 def _tested(plan: Plan, figures: Figures) -> str:
     profit = figures.get("profit", model=POLICY)
+    if math.isnan(profit.value):
+        return "That is untested: a list this short stands for too few of the trial's held-out rows."
+    there, here = figures.get("expected_profit", model=POLICY).value, plan.total("expected_gain") - plan.total("spend")
+    if abs(there - here) > UNLIKE * max(there, here):
+        return (
+            "That is untested, because these units, or their values and costs, are unlike the trial's held-out rows. "
+            f"Among those, the same budget is expected to earn {number(there)}, and earns {with_interval(profit)}."
+        )
     pays = {1: "so it pays", 0: "so it is not proven to pay", -1: "so it loses money"}[direction(profit)]
     text = f"Held-out rows of the trial put its profit at {with_interval(profit, label='95% interval ')}, {pays}."
     at_equal_cost = [f"{POLICY} - {rival}" for rival in (RANDOM, LIKELIEST)]
@@ -79,12 +95,6 @@ def _tested(plan: Plan, figures: Figures) -> str:
     for sign, verb in ((1, "it beats"), (-1, "it loses to"), (0, "it cannot be told from")):
         rivals = [plan.rival(each) for each in differences if direction(each.estimate) == sign]
         text += f" For the same outlay {verb} {' and '.join(rivals)}." if rivals else ""
-    if plan.averaged:
-        text += (
-            f" Those rows lack {listed(plan.averaged)}, so the test uses the mean; `uplift run --keep` keeps a column."
-        )
-    if plan.observational:
-        text += " This assumes that the features hold everything that decided who was treated."
     return text
 
 

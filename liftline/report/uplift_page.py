@@ -76,16 +76,16 @@ def _deciles(curves: Curves, figures: Figures, predicted: bool) -> Markup:
                 [figures.get(metric, curve["arm"], curve["model"], f"decile_{decile}") for decile in deciles]
                 for metric in ("observed_uplift", "predicted_uplift")
             )
-            height, margin, score = (
+            height, low, high, score = (
                 figures.scale
                 * np.array(
-                    [(seen.value, seen.margin(), said.value) for seen, said in zip(observed, scores, strict=True)]
+                    [(seen.value, seen.low, seen.high, said.value) for seen, said in zip(observed, scores, strict=True)]
                 ).T
             )
             name = "observed" if len(curves) == 1 else curve["model"]
             legend[name] = plot.bar(x, height, width, color=page.colour(index), alpha=0.55)
-            plot.errorbar(x, height, margin, fmt="none", ecolor=page.GREY, elinewidth=1)
-            if predicted or np.abs(score).max() <= 2 * np.nan_to_num(np.abs(height) + margin).max():
+            plot.vlines(x, low, high, color=page.GREY, linewidth=1)
+            if predicted or np.abs(score).max() <= 2 * np.nan_to_num(np.abs([height, low, high])).max():
                 legend["predicted"] = plot.plot(x, score, "D", color="#1f2328", markersize=4)[0]
         plot.axhline(0, color=page.GREY, linewidth=0.8)
         plot.set_xticks(deciles)

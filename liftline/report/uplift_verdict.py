@@ -47,7 +47,9 @@ def _effect(trial: Trial, figures: Figures, arm: str) -> str:
     allowing = f"once the {len(trial.arms)} arms are allowed for" if direction(effect) else "on average"
     text = f"No evidence that {name} changed {outcome} {allowing}: {after} against {before}, a difference of {size}."
     smallest = figures.get("smallest_detectable", arm)
-    return text + (f" The trial could reliably detect {figures.change(smallest)}." if smallest.value > 0 else "")
+    return text + (
+        f" The trial could reliably detect {figures.change(smallest, figures.unit)}." if smallest.value > 0 else ""
+    )
 
 
 def _raw(trial: Trial, figures: Figures, arm: str) -> str:
@@ -61,7 +63,7 @@ def _targeting(figures: Figures, gain: Metric, named: bool) -> str:
     subject = f'targeting{arm} by "{gain.model}"' if named else f"targeting{arm} by the model"
     sign = direction(gain.estimate, len(gains))
     if sign < 0:
-        return f"No evidence that {subject} beats random: it does worse."
+        return f"No evidence that {subject} beats random. On these rows it does worse."
     if sign == 0 and direction(gain.estimate) > 0:
         return f"No evidence that {subject} beats random, once the {len(gains)} comparisons are allowed for."
     if sign == 0:

@@ -1,6 +1,7 @@
 """The uplift and Qini curves, as functions of fixed-size sums."""
 
 import dataclasses
+import math
 from functools import cached_property
 
 import numpy as np
@@ -19,7 +20,6 @@ class CurveSums:
 
     by_bucket: OutcomeSums  # indexed by [bucket, CONTROL or TREATED, score bin]
     score: np.ndarray  # by bin alone: predictions need no interval
-    by_stratum: OutcomeSums | None = None  # indexed like `by_bucket`
 
     @classmethod
     def of(
@@ -31,34 +31,29 @@ class CurveSums:
         bucket: np.ndarray,
         mass: np.ndarray | None = None,
         propensity: np.ndarray | None = None,
-        strata: tuple[np.ndarray, int] | None = None,
+        strata: tuple[np.ndarray, Strata] | None = None,
     ) -> "CurveSums":
-        """`strata` is each row's stratum, and their number."""
+        """`strata` is each row's stratum, and the `Strata` of these two arms."""
         bins, score_bin = len(edges) + 1, bin_of(score, edges)
 
         def by(group: np.ndarray, groups: int) -> OutcomeSums:
-            sums = OutcomeSums.of(
-                (group * 2 + treated) * bins + score_bin, outcome, mass, propensity, groups * 2 * bins
-            )
+            cell = (group * 2 + treated) * bins + score_bin
+            sums = OutcomeSums.of(cell, outcome, mass, propensity, groups * 2 * bins)
             return OutcomeSums(*(array.reshape(groups, 2, bins) for array in sums.arrays))
 
-        scores = np.bincount(score_bin, score if mass is None else score * mass, bins)
-        return cls(by(bucket, BUCKETS), scores, strata and by(*strata))
+        sums = by(bucket, BUCKETS)
+        if strata:
+            stratum, design = strata
+            by_stratum = by(stratum, design.shares.shape[1])
+            weight, total = (
+                np.stack([design.allowed_for(side, mine[:, side], theirs[:, side]) for side in (CONTROL, TREATED)], 1)
+                for mine, theirs in ((sums.weight, by_stratum.weight), (sums.total, by_stratum.total))
+            )
+            sums = OutcomeSums(sums.rows, sums.mass, weight, total)
+        return cls(sums, np.bincount(score_bin, score if mass is None else score * mass, bins))
 
     def __add__(self, other: "CurveSums") -> "CurveSums":
-        by_stratum = self.by_stratum and other.by_stratum and self.by_stratum + other.by_stratum
-        return CurveSums(self.by_bucket + other.by_bucket, self.score + other.score, by_stratum)
-
-    def allowing_for(self, strata: Strata, arm: int) -> "CurveSums":
-        """With intervals that know that the strata's shares were estimated. `arm` is the treated one's number."""
-        if self.by_stratum is None:
-            return self
-        sums, sides = self.by_bucket, ((CONTROL, 0), (TREATED, arm))
-        weight, total = (
-            np.stack([strata.allowed_for(number, mine[:, side], theirs[:, side]) for side, number in sides], axis=1)
-            for mine, theirs in ((sums.weight, self.by_stratum.weight), (sums.total, self.by_stratum.total))
-        )
-        return CurveSums(OutcomeSums(sums.rows, sums.mass, weight, total), self.score)
+        return CurveSums(self.by_bucket + other.by_bucket, self.score + other.score)
 
 
 class Curve:
@@ -96,7 +91,7 @@ class Curve:
 
     def uplift_at(self, fraction: float) -> np.ndarray:
         """The effect per row among the top `fraction`."""
-        per_row = ratio(self._at(self._bridged(self.incremental), fraction), fraction * self.n[:, -1])
+        per_row = ratio(self._at(self._bridged(self.incremental), fraction), self._at(self.n, fraction))
         return np.where((self._at(self.rows, fraction) > 0).all(axis=1), per_row, np.nan)
 
     def observed(self, start: float, stop: float) -> np.ndarray:
@@ -104,6 +99,11 @@ class Curve:
         return _difference(
             *(self._at(sums, stop) - self._at(sums, start) for sums in (self.total, self.weight, self.rows))
         )
+
+    def imbalance(self, start: float, stop: float) -> float:
+        """How much more one outcome weighs among the treated than in control, between two fractions."""
+        each = ratio(1, (self._at(self.rows, stop) - self._at(self.rows, start))[0])
+        return float(each[TREATED] - each[CONTROL])
 
     def predicted(self, start: float, stop: float) -> float:
         """The mean score between two fractions."""
@@ -117,10 +117,11 @@ class Curve:
         return np.where(np.isnan(heights), slope * self.n, heights)
 
     def _at(self, values: np.ndarray, fraction: float) -> np.ndarray:
-        """Interpolate each replicate's points."""
-        series = values.reshape(len(values), -1, values.shape[-1])
-        found = [[np.interp(fraction, x, y) for y in ys] for x, ys in zip(self.fraction, series, strict=True)]
-        return np.reshape(found, values.shape[:-1])
+        """Interpolate at the score where the whole reaches `fraction`. Replicates that each found their own
+        would swap rows at the edge, which is noise that a slice's effect does not have."""
+        place = float(np.interp(fraction, self.fraction[0], np.arange(values.shape[-1])))
+        before, after = values[..., math.floor(place)], values[..., math.ceil(place)]
+        return np.asarray(before + (after - before) * (place % 1))
 
 
 def _running(by_bin: np.ndarray) -> np.ndarray:

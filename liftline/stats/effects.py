@@ -68,6 +68,10 @@ class Strata:
         shifts = weight / of_arm - mass / of_all
         return cls((of_arm / of_all)[..., 0], shifts if len(mass) > 1 else np.zeros_like(shifts))
 
+    def pair(self, arm: int) -> "Strata":
+        """Of the control and one treated arm."""
+        return Strata(self.shares[[0, arm]], self.shifts[[0, arm]])
+
     def pooled(self, arm: int, sums: OutcomeSums) -> OutcomeSums:
         weight, total = (each / self.shares[arm, :, np.newaxis] for each in (sums.weight, sums.total))
         reweighted = (self.allowed_for(arm, each.sum(axis=0), each.sum(axis=1)) for each in (weight, total))
@@ -89,7 +93,7 @@ def adjusted_means(residuals: Mapping[str, OutcomeSums], predicted: Mapping[str,
 
 def detectable(estimate: Estimate) -> float:
     """The smallest true effect for which the interval would exclude zero in `POWER` of such trials."""
-    return estimate.margin() + NormalDist().inv_cdf(POWER) * estimate.error
+    return estimate.margin() - estimate.shift + NormalDist().inv_cdf(POWER) * estimate.error
 
 
 def size_metrics(arms: Mapping[str, OutcomeSums]) -> list[Metric]:
@@ -101,11 +105,12 @@ def size_metrics(arms: Mapping[str, OutcomeSums]) -> list[Metric]:
     ]
 
 
-def effect_metrics(means: Mapping[str, np.ndarray]) -> list[Metric]:
-    """From each arm's mean outcome in each replicate. The first arm is the control."""
+def effect_metrics(means: Mapping[str, np.ndarray], arms: Mapping[str, OutcomeSums], lump: float) -> list[Metric]:
+    """From each arm's mean outcome in each replicate. The first arm is the control. See `Moments.lump`."""
     control, *treated = means
-    metrics = [Metric("mean_outcome", Estimate.of(figures), arm) for arm, figures in means.items()]
+    lumps = {arm: lump / sums.rows.sum() for arm, sums in arms.items()}
+    metrics = [Metric("mean_outcome", Estimate.of(figures).lumpy(lumps[arm]), arm) for arm, figures in means.items()]
     for arm in treated:
-        found = Estimate.of(means[arm] - means[control])
+        found = Estimate.of(means[arm] - means[control]).lumpy(lumps[arm] - lumps[control])
         metrics += [Metric("effect", found, arm), Metric("smallest_detectable", Estimate(detectable(found)), arm)]
     return metrics

@@ -20,13 +20,13 @@ class Evaluation:
     curves: list[dict[str, Any]]  # for each arm and model, the columns of curve.csv
 
 
-def evaluate(sums: Mapping[tuple[str, str], CurveSums]) -> Evaluation:
-    """Evaluate each (arm, model), and compare the models of one arm on the same rows."""
+def evaluate(sums: Mapping[tuple[str, str], CurveSums], lump: float = 0.0) -> Evaluation:
+    """Evaluate each (arm, model), and compare the models of one arm on the same rows. See `Moments.lump`."""
     metrics, curves, gains = [], [], {}
     for (arm, model), curve_sums in sums.items():
         curve = Curve(curve_sums)
         gains[arm, model] = curve.gain()
-        metrics += [Metric(name, estimate, arm, model, part) for name, part, estimate in _figures(curve)]
+        metrics += [Metric(name, estimate, arm, model, part) for name, part, estimate in _figures(curve, lump)]
         curves.append({"arm": arm, "model": model, **_points(curve)})
     for (arm, first), (other_arm, second) in itertools.combinations(gains, 2):
         if arm == other_arm:
@@ -35,8 +35,9 @@ def evaluate(sums: Mapping[tuple[str, str], CurveSums]) -> Evaluation:
     return Evaluation(metrics, curves)
 
 
-def _figures(curve: Curve) -> Iterator[tuple[str, str, Estimate]]:
-    yield "gain", "all", Estimate.of(curve.gain())
+def _figures(curve: Curve, lump: float) -> Iterator[tuple[str, str, Estimate]]:
+    # An outcome moves the gain by up to half of what it moves the effect, in a direction set by its rank.
+    yield "gain", "all", Estimate.of(curve.gain()).lumpy(lump * curve.imbalance(0, 1) / 2, shifted=False)
     yield (
         "auuc_normalised",
         "all",
@@ -45,11 +46,12 @@ def _figures(curve: Curve) -> Iterator[tuple[str, str, Estimate]]:
     qini_end = curve.qini[:, -1]
     yield "qini_normalised", "all", _normalised(curve.mean_height(curve.qini) - qini_end / 2, qini_end)
     for percent in TOP_PERCENTS:
-        yield f"uplift_at_{percent}", "all", Estimate.of(curve.uplift_at(percent / 100))
+        top = Estimate.of(curve.uplift_at(percent / 100))
+        yield f"uplift_at_{percent}", "all", top.lumpy(lump * curve.imbalance(0, percent / 100))
     for decile in range(DECILES):
         span, name = (decile / DECILES, (decile + 1) / DECILES), f"decile_{decile + 1}"
         yield "predicted_uplift", name, Estimate(curve.predicted(*span))
-        yield "observed_uplift", name, Estimate.of(curve.observed(*span))
+        yield "observed_uplift", name, Estimate.of(curve.observed(*span)).lumpy(lump * curve.imbalance(*span))
 
 
 def _normalised(area: np.ndarray, end: np.ndarray) -> Estimate:

@@ -59,6 +59,7 @@ class Estimate:
     value: Any
     error: Any = math.nan
     degrees: int = 0
+    shift: float = 0.0  # of the interval's middle from the value
 
     def __post_init__(self) -> None:
         for name in (
@@ -81,13 +82,28 @@ class Estimate:
         """Half the width of the interval that misses with chance `alpha`."""
         return t_quantile(1 - alpha / 2, self.degrees) * self.error
 
+    def bounds(self, alpha: float = ALPHA) -> tuple[Any, Any]:
+        return self.value + self.shift - self.margin(alpha), self.value + self.shift + self.margin(alpha)
+
     @property
     def low(self) -> Any:
-        return self.value - self.margin()
+        return self.bounds()[0]
 
     @property
     def high(self) -> Any:
-        return self.value + self.margin()
+        return self.bounds()[1]
+
+    def lumpy(self, lump: float, shifted: bool = True) -> "Estimate":
+        """Allow for rare outcomes, each of which would move the figure by `lump`.
+
+        A small arm that happens to lack them shows a low mean and a low variance at once. For one rate this
+        gives Wilson's interval, very nearly; it fades as the rows grow.
+        """
+        if not math.isfinite(lump):
+            return self
+        half = NormalDist().inv_cdf(1 - ALPHA / 2) * lump / 2
+        shift = half * NormalDist().inv_cdf(1 - ALPHA / 2) if shifted else 0.0
+        return dataclasses.replace(self, error=np.hypot(self.error, half), shift=float(shift))
 
 
 @dataclasses.dataclass(frozen=True)

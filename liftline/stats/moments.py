@@ -13,6 +13,7 @@ class Moments:
     squares: float = 0.0  # about the mean, so that a large offset cannot cancel the spread
     low: float = math.inf
     high: float = -math.inf
+    cubes: float = 0.0
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Moments":
@@ -23,7 +24,8 @@ class Moments:
             return cls()
         mean, low, high = float(present.mean()), float(present.min()), float(present.max())
         present -= mean
-        return cls(len(present), mean, float(np.square(present, out=present).sum()), low, high)
+        squared = np.square(present)
+        return cls(len(present), mean, float(squared.sum()), low, high, float(np.einsum("i,i", squared, present)))
 
     def __add__(self, other: "Moments") -> "Moments":
         count = self.count + other.count
@@ -31,7 +33,15 @@ class Moments:
             return self
         share, gap = other.count / count, other.mean - self.mean
         squares = self.squares + other.squares + gap * gap * self.count * share
-        return Moments(count, self.mean + gap * share, squares, min(self.low, other.low), max(self.high, other.high))
+        cubes = self.cubes + other.cubes + gap**3 * self.count * share * (1 - 2 * share)
+        cubes += 3 * gap * ((1 - share) * other.squares - share * self.squares)
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        return Moments(count, self.mean + gap * share, squares, low, high, cubes)
+
+    @property
+    def lump(self) -> float:
+        """The size of the rare values that skew the column: 1 for a rare event, 0 for a symmetric column."""
+        return self.cubes / self.squares if self.squares else 0.0
 
     @property
     def deviation(self) -> float:

@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from liftline.stats.bins import bin_of, rank_edges
 from liftline.stats.budget import NO_ARM, Offers, Steps, ranked, rise
 from liftline.stats.intervals import BUCKETS, Estimate, Metric, buckets, replicates
 
 CURVE_POINTS = 41
+LIKENESS_BINS = 20
+FEWEST_TREATED = 100  # held-out rows that the policy would treat, below which its profit is not estimable
 POLICY, NOBODY, EVERYBODY, RANDOM, LIKELIEST = "policy", "nobody", "everybody", "random", "likeliest_buyers"
 
 
@@ -21,6 +24,17 @@ class TestedOffers:
     baseline: np.ndarray  # the predicted value without treatment
     weight: np.ndarray
     population: float
+
+    def resembling(self, best_profits: np.ndarray) -> "TestedOffers":
+        """Reweighted to the population's spread of predicted profits, since a campaign's units are not a trial's."""
+        own = self.offers.profit.max(axis=1)
+        edges = rank_edges(own, min(LIKENESS_BINS, len(own) // FEWEST_TREATED + 1))
+        bins = bin_of(own, edges[1:])
+        theirs = np.bincount(bin_of(best_profits, edges[1:]), minlength=len(edges))
+        weight = self.weight * theirs[bins] / np.bincount(bins, self.weight)[bins]
+        kept = np.flatnonzero(weight) if weight.any() else np.arange(len(weight))
+        weight = weight if weight.any() else self.weight
+        return TestedOffers(self.offers[kept], self.earned[kept], self.baseline[kept], weight[kept], self.population)
 
     def earnings(self, steps: Steps, budgets: np.ndarray) -> np.ndarray:
         """The population's profit from taking `steps` in order within each rising budget, as [replicate, budget]."""
@@ -59,7 +73,8 @@ class TestedOffers:
 def compare(tested: TestedOffers, arms: list[str], budget: float) -> tuple[list[Metric], list[dict[str, Any]]]:
     """Profits within `budget`, and against the budget. Rivals spend what the policy does, on one arm."""
     steps, full_cost = tested.offers.steps(), tested.total(tested.offers.size)
-    most = float(rise(tested.offers.size, steps) @ tested.weight[steps.unit]) * tested.scale
+    sizes = rise(tested.offers.size, steps) * tested.weight[steps.unit]
+    most = float(sizes.sum()) * tested.scale
     spend = min(budget, most)
     budgets = np.union1d(np.linspace(0, max(most, full_cost.min()), CURVE_POINTS), [spend])
     here = int(np.searchsorted(budgets, spend))
@@ -71,7 +86,11 @@ def compare(tested: TestedOffers, arms: list[str], budget: float) -> tuple[list[
         (LIKELIEST, arms[favourite]): tested.earnings(tested.likeliest_first(favourite), budgets),
         (RANDOM, arms[favourite]): np.outer(everybody[favourite], reach[:, favourite]),
     }
-    profits = {name: curve[:, here] for name, curve in curves.items()}
+    order = np.argsort(~steps.priority, stable=True)
+    taken = order[np.cumsum(sizes[order]) * tested.scale <= spend * (1 + 1e-9)]
+    expected = rise(tested.offers.profit, steps)[taken] @ tested.weight[steps.unit[taken]] * tested.scale
+    estimable = 1 if len(np.unique(steps.unit[taken])) >= FEWEST_TREATED else np.nan
+    profits = {name: curve[:, here] * estimable for name, curve in curves.items()}
     profits |= {(EVERYBODY, arm): profit for arm, profit in zip(arms, everybody, strict=True)}
     profits[NOBODY, ""] = np.zeros_like(everybody[0])
     metrics = [Metric("profit", Estimate.of(profit), arm, model) for (model, arm), profit in profits.items()]
@@ -80,6 +99,7 @@ def compare(tested: TestedOffers, arms: list[str], budget: float) -> tuple[list[
         for (model, arm), profit in profits.items()
         if model != POLICY
     ]
+    metrics.append(Metric("expected_profit", Estimate(expected), model=POLICY))
     points = [
         {"arm": arm, "model": model, "budget": budgets, "profit": found.value, "low": found.low, "high": found.high}
         for (model, arm), curve in curves.items()

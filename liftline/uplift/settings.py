@@ -17,7 +17,7 @@ class TrialLog(Output):
     id: str | None = option(ID_HELP, "COL", None)
     arms: Names = option("The treated arms to use, if not all.", "A,B", ())
     blank_outcome: Literal["stop", "zero", "drop"] = option("What a blank outcome means.", default="stop")
-    weight: str | None = option("The column that says how many units each row stands for.", "COL", None)
+    weight: str | None = option("The column of sampling weights. Each row is still one observation.", "COL", None)
     strata: str | None = option("The column of groups within which all rows had the same chances.", "COL", None)
     propensity: str | None = option("The column with each row's chance of the arm that it received.", "COL", None)
 

@@ -4,10 +4,11 @@ import dataclasses
 
 from liftline import storage
 from liftline.checks import Checks
-from liftline.errors import UsageError
+from liftline.errors import UsageError, listed
 from liftline.folder import MODEL
 from liftline.job import HELD_OUT, PREPARED, SUMMARY, Job
 from liftline.pipelines import uplift_check, uplift_evaluate
+from liftline.prepared import MANIFEST, Manifest
 from liftline.result import Result
 from liftline.stats.groups import Grouping
 from liftline.stored import from_json, to_json
@@ -90,8 +91,9 @@ def _prepare(job: Job, table: Table, checks: Checks) -> None:
 def _train(job: Job, table: Table, checks: Checks, source: str, options: settings.Run | settings.Train) -> Summary:
     trial, model = checks.trial, job.path(MODEL)
     identity = Identity.of(table, trial.id, table.expand(options.keep), score_columns(trial.labels))
-    if not job.record.rows["test"]:
-        raise UsageError("There are no test rows to judge a model by. Give more rows.")
+    manifest = from_json(Manifest, storage.read(storage.join(source, MANIFEST)), source)
+    if untested := [arm for arm, rows in zip(trial.labels, manifest.rows["test"], strict=True) if not rows]:
+        raise UsageError(f"There are too few rows to judge a model: no test row is in {listed(untested)}. Give more.")
     with job.stage("train"):
         from liftline.pipelines.uplift_score import OwnRows
         from liftline.trainer import task

@@ -10,7 +10,7 @@ from liftline import storage, tables
 from liftline.errors import UsageError, listed, suggestion
 from liftline.job import HELD_OUT, SUMMARY, Job
 from liftline.pipelines import uplift_policy, uplift_target
-from liftline.pipelines.uplift_target import ASSIGNMENTS, HELD_BACK, TARGETS
+from liftline.pipelines.uplift_target import ASSIGNMENTS, TARGETS
 from liftline.prepared import ModelCard
 from liftline.report import target_page
 from liftline.report.target_page import Plan
@@ -31,9 +31,11 @@ def target(options: settings.Target) -> Result:
     model = job.model_of(options.run)
     card = read_card(model)
     campaign = _campaign(options, card, model)
-    with job.writing([*SUMMARY, TARGETS, HELD_BACK, ASSIGNMENTS, "targets.csv", "profit.csv"]):
+    with job.writing([*SUMMARY, TARGETS, ASSIGNMENTS, "targets.csv", "profit.csv"]):
         table = job.table(options.data)
-        identity = identity_of(table, card, options.id, options.keep, ("arm", "cost", "expected_gain", "propensity"))
+        identity = identity_of(
+            table, card, options.id, options.keep, ("arm", "cost", "expected_gain", "propensity", "offered")
+        )
         Preview.of(table, campaign.columns)
         suppress = None
         if options.suppress is not None:
@@ -45,8 +47,13 @@ def target(options: settings.Target) -> Result:
             from liftline.pipelines import uplift_offers
 
             offered = uplift_offers.run(job.engine, table, model, campaign, identity, suppress, job.scratch("offers"))
-        assert offered.rows and offered.steps and offered.amounts is not None
+        assert offered.rows and offered.steps and offered.best_profits and offered.amounts is not None
         job.record.rows, job.record.unseen = offered.rows, {name: n for name, n in (offered.unseen or {}).items() if n}
+        if suppress and not offered.rows["suppressed"]:
+            raise UsageError(
+                f"No id in {suppress.table.files[0].name} is among the {identity.id!r} of DATA. "
+                "Spell them alike or, if nobody needs suppressing, leave out --suppress."
+            )
         if not offered.rows["eligible"]:
             raise UsageError("Every unit is suppressed, so there is nobody to target.")
         with job.stage("allocate", 3 * offered.rows["eligible"]):
@@ -57,19 +64,25 @@ def target(options: settings.Target) -> Result:
         metrics = [Metric(name, Estimate(total), arm) for (name, arm), total in totals.items()]
         plan = Plan(campaign.budget, campaign.count, card.outcome, card.observational, list(campaign.costs), metrics)
         job.record.rows |= {name: round(plan.total(name)) for name in ("treated", "held_back")}
-        means = {name: moments.mean for name, moments in offered.amounts.items()}
-        _summarise(job, _judged(job, plan, model, card, campaign, means))
+        population = uplift_policy.Population(
+            size=offered.rows["eligible"] * (1 - campaign.holdback),
+            means={name: moments.mean for name, moments in offered.amounts.items()},
+            best_profits=offered.best_profits.rows()["profit"].to_numpy(),
+        )
+        _summarise(job, _judged(job, plan, model, card, campaign, population))
     return Result(options.out)
 
 
-def _judged(job: Job, plan: Plan, model: str, card: ModelCard, campaign: Campaign, means: dict[str, float]) -> Plan:
+def _judged(
+    job: Job, plan: Plan, model: str, card: ModelCard, campaign: Campaign, population: uplift_policy.Population
+) -> Plan:
     """A model that was moved out of its run has no held-out rows to be judged on."""
     folder = storage.join(model.removesuffix("/model"), HELD_OUT)
     if not storage.exists(folder):
         return plan
-    rows, population = Table.at(folder), job.record.rows["eligible"] * (1 - campaign.holdback)
+    rows = Table.at(folder)
     with job.stage("evaluate"):
-        metrics, curves, tested = uplift_policy.run(job.engine, rows, card.labels, campaign, means, population)
+        metrics, curves, tested = uplift_policy.run(job.engine, rows, card.labels, campaign, population)
     job.record.rows["test"], stored = tested, {fold(name) for name in rows.header()}
     averaged = [name for name in campaign.columns if fold(held_out.COLUMN.format(name)) not in stored]
     return dataclasses.replace(plan, metrics=plan.metrics + metrics, curves=curves, averaged=averaged)
@@ -90,13 +103,19 @@ def _campaign(options: settings.Target, card: ModelCard, model: str) -> Campaign
     if not options.cost and options.count is None:
         raise UsageError("Missing --cost: one for all arms, such as 0.5, or ARM=X for each. Say 0 if they are free.")
     arms = card.labels[1:]
-    costs: dict[str, Amount] = {}
-    for given in options.cost or ["0"]:
-        arm, equals, amount = given.rpartition("=")
-        named = [each for each in arms if not equals or fold(each) == fold(arm)]
-        if not named:
-            raise UsageError(f"--cost names no arm {arm!r}.{suggestion(arm, arms)} The arms are {listed(arms)}.")
-        costs |= dict.fromkeys(named, _amount(amount, "--cost", 0))
+    given: dict[str | None, Amount] = {}
+    for each in options.cost or ["0"]:
+        name, equals, amount = each.rpartition("=")
+        arm = next((arm for arm in arms if fold(arm) == fold(name)), None) if equals else None
+        if equals and arm is None:
+            raise UsageError(f"--cost names no arm {name!r}.{suggestion(name, arms)} The arms are {listed(arms)}.")
+        if arm in given or (not equals and given and amount.isdigit()):
+            raise UsageError(
+                f"--cost {','.join(options.cost)} is ambiguous. Write numbers like 1200.5, give each arm one cost, "
+                "and put a cost for all other arms first."
+            )
+        given[arm] = _amount(amount, "--cost", 0)
+    costs = {arm: given[arm if arm in given else None] for arm in arms if arm in given or None in given}
     if missing := [arm for arm in arms if arm not in costs and fold(arm) not in map(fold, options.leave_out)]:
         raise UsageError(f"There is no --cost for {listed(missing)}. Give one, or name the arm in --leave-out.")
     if strays := [arm for arm in options.leave_out if fold(arm) not in map(fold, arms)]:

@@ -77,7 +77,7 @@ def test_case_21_a_repeat_is_no_test_and_held_out_propensities_use_earlier_days(
     fits = Fits(f"{result.folder}/held_out")
     items = fits.items.ids.to_pylist()
     assert [items[item] for item in fits.held_out.items] == ["b"]
-    assert fits.training_clickers[[items.index("a"), items.index("b")]].tolist() == [1, 0]
+    assert fits.clickers[[items.index("a"), items.index("b")]].tolist() == [1, 0]
     assert figure(result, "recall", model="wmf").value == 0  # no held-out model can know of b
     assert "b" in result.propensities["item"].tolist()
 
@@ -185,7 +185,7 @@ def test_auto_works_on_a_thousand_clicks_and_keeps_ids_as_text(tmp_path):
         (lambda log: log[:40], {}, "1,000 clicks or more"),
         (lambda log: log.assign(who=None), {}, "No row has both"),
         (lambda log: log.assign(at=1), {"time": "at"}, "same 'at'"),
-        (lambda log: log.assign(at="yesterday"), {"time": "at"}, "numbers or dates"),
+        (lambda log: log.assign(at="yesterday"), {"time": "at"}, "dates such as"),
         (lambda log: log, {"time": "at", "split_at": "2030-01-01"}, "one side empty"),
         (lambda log: log, {"item": "skew"}, "no column 'skew'"),
         (lambda log: log, {"model": "relmf"}, "rel-mf"),
@@ -195,3 +195,22 @@ def test_auto_works_on_a_thousand_clicks_and_keeps_ids_as_text(tmp_path):
 def test_a_mistake_is_named(log, change, options, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         recs.run(change(log), **COLUMNS | options, out=tmp_path / "out")
+
+
+def test_a_test_that_does_not_match_the_run_is_counted_or_refused(run, log, tmp_path):
+    fresh = pd.DataFrame({"who": log.who.unique(), "sku": log.sku[0]})
+    for options, message in [
+        ({"test": log}, "in the log already"),
+        ({"test": fresh.assign(who=fresh.who + 10**6)}, "users are not in the log"),
+        ({"test": fresh, "lists": run.lists.assign(user="u" + run.lists.user.astype(str))}, "in the other lists"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            recs.evaluate(run.folder, **options, out=tmp_path)
+    half = recs.evaluate(run.folder, test=fresh, lists=run.lists[run.lists.user % 2 == 0], out=tmp_path)
+    assert f"{(fresh.who % 2).sum()} of the test's {len(fresh)} users have no item" in half.verdict
+
+
+def test_train_publishes_the_propensities_of_its_own_settings(log, tmp_path):
+    recs.prepare(log, **COLUMNS, clip=0.4, out=tmp_path)
+    assert recs.train(tmp_path, model="popularity", clip=0.7).propensities.propensity.min() == 0.7
+    assert recs.train(tmp_path, model="popularity", overwrite=True).propensities.propensity.min() == 0.4

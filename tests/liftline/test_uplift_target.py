@@ -30,7 +30,7 @@ def test_the_list_is_the_best_that_the_budget_buys_and_its_profit_is_measured(fi
 def test_columns_suppression_repeats_and_a_holdback(finished, customers, tmp_path, monkeypatch):
     monkeypatch.setattr(spill, "PARTITION_BYTES", 100_000)
     priced = customers[:20_000].assign(postage=0.1 + 0.2 * (customers.customer % 3))
-    (tmp_path / "no.csv").write_text("\n".join(map(str, range(1, 20_000, 2))))
+    (tmp_path / "no.csv").write_text("\n".join(f"{id}.0" for id in range(1, 20_000, 2)))
     options = {
         "value": "past_spend",
         "cost": "postage",
@@ -46,7 +46,7 @@ def test_columns_suppression_repeats_and_a_holdback(finished, customers, tmp_pat
     assert assigned.groupby("arm").propensity.agg(set).to_dict() == {"holdout": {0.2}, "offer": {0.8}}
     assert (assigned.arm == "holdout").mean() == pytest.approx(0.2, abs=0.025)
     assert [result.record.rows[name] for name in ("repeats", "suppressed", "eligible")] == [50, 10_000, 10_000]
-    assert "lack 'postage'" in result.verdict
+    assert "mean of 'postage'" in result.verdict
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "a" / "targets.csv"), targets)
     again = uplift.target(finished.folder, priced[::-1], **options, out=tmp_path / "b")
     assert set(again.targets.customer) == set(targets.customer)
@@ -73,6 +73,9 @@ def test_nobody_is_treated_at_a_loss(finished, customers, tmp_path):
         ({"cost": "age"}, "'age' is blank or out of range"),
         ({"cost": "postage"}, "no column 'postage'"),
         ({"cost": 1, "budget": 5, "count": 5}, "not both"),
+        ({"cost": "0,5"}, "ambiguous"),
+        ({"cost": "offer=1,200"}, "ambiguous"),
+        ({"cost": 1, "suppress": pd.DataFrame({"customer": ["x1"]})}, "No id in"),
         ({}, "Missing --cost"),
         ({"cost": 1, "id": "region"}, "several rows that differ"),
     ],
@@ -80,3 +83,14 @@ def test_nobody_is_treated_at_a_loss(finished, customers, tmp_path):
 def test_a_mistake_is_named(finished, customers, tmp_path, options, message):
     with pytest.raises(UsageError, match=message):
         uplift.target(finished.folder, customers[:500], value=9, **options, out=tmp_path)
+
+
+def test_a_list_from_unlike_units_or_a_short_one_is_not_credited_with_the_trials_profit(
+    finished, trial, customers, tmp_path
+):
+    middling = finished.scores.uplift.between(*finished.scores.uplift.quantile([0.3, 0.6])).to_numpy()
+    result = uplift.target(finished.folder, customers[middling], value=20, cost=0.1, budget=900, out=tmp_path / "a")
+    profit = figure(result, "profit", model="policy")
+    assert profit.low < (20 * trial.uplift[result.targets.customer - 1] - 0.1).sum() < profit.high
+    short = uplift.target(finished.folder, customers, value=20, count=50, out=tmp_path / "b")
+    assert np.isnan(figure(short, "profit", model="policy").value) and "untested" in short.verdict

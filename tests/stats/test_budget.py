@@ -78,7 +78,7 @@ def test_the_interval_covers_a_policys_true_profit():
         offers = offers_of(effect, 0.25, np.arange(2000) + 2000 * seed)
         tested = policy.TestedOffers(offers, earned, random.random(2000), np.ones(2000), population=16_000)
         metrics, _ = policy.compare(tested, ["mail"], int(micros(1000, up=False)))
-        found = {each.model: each.estimate for each in metrics}
+        found = {each.model: each.estimate for each in metrics if each.metric.startswith("profit")}
         truths = {"policy": 2500, "random": 1000, "likeliest_buyers": 1000, "everybody": 4000, "policy - random": 1500}
         covered.append([found[name].low < truth < found[name].high for name, truth in truths.items()])
     assert (np.abs(np.mean(covered, axis=0) - 0.95) < 0.03).all()

@@ -58,3 +58,4 @@ def test_moments_merge_in_any_order_under_a_large_offset(shards):
     for total in merged_every_way([Moments.of(shard) for shard in shards]):
         assert (total.count, total.low, total.high) == (np.isfinite(whole).sum(), np.nanmin(whole), np.nanmax(whole))
         assert total.deviation == pytest.approx(np.nanstd(whole - 1e9), abs=1e-5)
+        assert total.cubes == pytest.approx(np.nansum((whole - 1e9 - np.nanmean(whole - 1e9)) ** 3), abs=0.5)

@@ -137,3 +137,15 @@ def test_a_blank_id_and_a_constant_outcome_stop():
     with pytest.raises(UsageError, match="id 'id' is blank"):
         check(log(np.arange(2), id=["a", " "]))
     assert "0 in every row" in check(log(np.arange(9) % 2, y=np.zeros(9))).stops[0]
+
+
+def test_a_category_of_unique_values_warns_but_does_not_stop(random):
+    for _ in range(10):
+        checks = check(log(np.arange(5000) >= 300, x=[f"zip {n}" for n in random.permutation(5000)]))
+        assert not checks.stops and level(checks, "Feature types") == "warn"
+
+
+def test_a_feature_that_gives_the_outcome_away_warns(random):
+    bought = random.random(20_000) < 0.01
+    checks = check(log(random.random(20_000) < 0.5, y=bought, x=bought * random.exponential(size=20_000)))
+    assert any("gives the outcome away" in finding.message for finding in checks.findings)

@@ -41,7 +41,7 @@ def effect(batch, **design):
 def curve(batch, **design):
     trial, models = dataclasses.replace(TRIAL, **design), {"m": "score"}
     plan = evaluate._plan(evaluate._survey(batch, trial, models), trial, models)
-    return Curve(evaluate._curve_sums(batch, plan)["T", "m"].allowing_for(plan.outcomes.strata, 1))
+    return Curve(evaluate._curve_sums(batch, plan)["T", "m"])
 
 
 def check(batch, **design):
@@ -76,7 +76,7 @@ def test_a_weight_counts_like_copies_of_the_row():
     batch = uneven(400)
     copies = batch.take(np.repeat(np.arange(400), batch["w"].to_numpy()))
     weighted, copied = effect(batch, weight="w", strata="region"), effect(copies, strata="region")
-    assert (weighted.value, weighted.low) == pytest.approx((copied.value, copied.low))
+    assert (weighted.value, weighted.error) == pytest.approx((copied.value, copied.error), rel=1e-3)
     np.testing.assert_allclose(curve(batch, weight="w").incremental[0], curve(copies).incremental[0])
 
 
@@ -106,3 +106,16 @@ def test_a_stratum_that_lacks_an_arm_is_left_out_and_counted():
     both = pa.concat_batches([batch, lone.set_column(1, "region", pa.array([7] * 30))])
     assert effect(both, strata="region").value == pytest.approx(effect(batch, strata="region").value)
     assert check(both, strata="region").rows["in_strata_lacking_an_arm"] == 30
+
+
+@pytest.mark.parametrize(
+    ("control", "rate", "amounts"), [(200, 0.005, 0), (500, 0.01, 0), (1500, 0.01, 0), (500, 0.03, 1)]
+)
+def test_a_rare_outcome_in_a_small_control_is_not_taken_for_an_effect(control, rate, amounts):
+    random, found = np.random.default_rng(0), []
+    batch = pa.record_batch({"id": np.arange(6000), "arm": ["C"] * control + ["T"] * (6000 - control)})
+    for _ in range(800):
+        outcome = (random.random(6000) < rate) * random.lognormal(0, 0.7 * amounts, 6000)
+        found.append(effect(batch.append_column("y", pa.array(outcome))))
+    assert np.mean([each.low > 0 for each in found]) < 0.04
+    assert 0.93 < np.mean([each.low < 0 < each.high for each in found]) < 0.99

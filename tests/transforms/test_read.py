@@ -92,7 +92,7 @@ def test_a_stray_quote_does_not_move_a_cut_into_a_field(tmp_path):
 
 
 def test_headers_match_in_any_case_and_order(tmp_path):
-    (tmp_path / "a.CSV").write_text("\n Arm ;Y\r\nT;1\r\n;\r\n")
+    (tmp_path / "a.CSV").write_text("\nArm ;Y\r\nT;1\r\n;\r\n")
     (tmp_path / "b.csv.gz").write_bytes(gzip.compress(b"y,arm\n0,") + gzip.compress(b"C\n"))
     assert values(read(tmp_path, ["arm", "y"]), "arm", "y") == [("T", "1"), ("C", "0")]
 
@@ -122,6 +122,7 @@ def test_a_name_with_brackets_is_no_glob(tmp_path):
         ("a.csv.gz", gzip.compress(b"x,y\n" + b"1,2\n" * 9999)[:-20], "Cannot read"),
         ("a.csv", b"x,y\n1,2\n3\n", "Row #3"),
         ("a.csv", b'x,y\n1,"2\n3,4\n5,6\n', "never closed"),
+        ("a.csv", b'x,y\n1,"big\n2,a\n3,b\n4,c\n5,5" disk\n', "swallows whole rows"),
         ("a.csv", "x,y\n1,2\n".encode("utf-16"), "UTF-8"),
         ("a.csv", b"x,y\n\xe9,2\n", "UTF-8"),
         ("a.csv", b"x,x\n1,2\n", "2 columns named"),

@@ -28,7 +28,7 @@ def kind_of(column, typed=False):
         (["01234", "90210"], Kind.CATEGORY),
         (["1", "2", "3+"], Kind.CATEGORY),
         (["2026-01-31", "2026-02-01 10:00:00"], Kind.TIME),
-        (["2026-02-01T10:00:00Z"], Kind.TIME),
+        (["2026-02-01T10:00:00.123456789Z", "2026-02-01 10:00:00 UTC"], Kind.TIME),
     ],
 )
 def test_what_a_csv_column_holds(cells, kind):
@@ -71,7 +71,9 @@ def test_a_date_is_the_same_as_text_and_typed():
     )
 
 
-@pytest.mark.parametrize("cells", [[10**15, None], [1e15, np.nan], [" 1000000000000000", ""]])
+@pytest.mark.parametrize(
+    "cells", [[10**15, None], [1e15, np.nan], [" 1000000000000000", ""], ["1000000000000000.0", None]]
+)
 def test_case_24_a_label_is_the_same_in_any_type(cells):
     assert values.to_text(pa.array(cells)).to_pylist() == ["1000000000000000", ""]
 

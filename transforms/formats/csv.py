@@ -65,6 +65,7 @@ def read(file: File, span: Span, columns: Sequence[str]) -> Iterator[pa.RecordBa
         for batch in _parse(stream, header, types, skip=0 if span.start else header.lines):
             if len(batch):
                 last_field = batch.column(len(types) - 1)[-1:].cast(pa.binary())[0].as_py() or b""
+            _refuse_swallowed_rows(batch, file, header.separator)
             wanted = batch.select([header.names.index(name) for name in columns])
             wanted = wanted.rename_columns(list(columns)) if columns else wanted
             if all(column.null_count for column in batch.columns):
@@ -73,6 +74,20 @@ def read(file: File, span: Span, columns: Sequence[str]) -> Iterator[pa.RecordBa
             yield wanted
     if b"\n" in last_field and not _ends_in_quote(file, span):  # Arrow lets the end of the file close a quote
         raise UsageError(f"{file.name} has a quote that is never closed, and it swallows the rows after it.")
+
+
+def _refuse_swallowed_rows(batch: pa.RecordBatch, file: File, separator: str) -> None:
+    """Two stray quotes are valid CSV, but make one field of all the rows between them."""
+    fewest, separators = 1 if batch.num_columns > 3 else 3, batch.num_columns - 1
+    for column in batch.columns:
+        if separators and (np.frombuffer(column.buffers()[2] or b"", np.uint8) == NEWLINE).any():
+            for field in column.filter(pc.match_substring(column, "\n")).cast(pa.binary()).to_pylist():
+                inner = [line for line in field.splitlines()[1:-1] if line]
+                if len(inner) >= fewest and all(line.count(separator.encode()) == separators for line in inner):
+                    raise UsageError(
+                        f"{file.name} has a quoted field that swallows whole rows, starting at "
+                        f"{field[:40].decode(errors='replace')!r}. Remove the stray quote, or save the file as Parquet."
+                    )
 
 
 def _ends_in_quote(file: File, span: Span) -> bool:
@@ -110,10 +125,7 @@ def _header(file: File) -> _Header:
     if "\0" in text:
         raise UsageError(f"{file.name} is not UTF-8 text. Save it as CSV in UTF-8.")
     first = next((line for line in text.splitlines() if line.strip(SEPARATORS + " ")), "")
-    try:
-        separator = csv.Sniffer().sniff(first, SEPARATORS).delimiter
-    except csv.Error:  # one column
-        separator = ","
+    separator = max(SEPARATORS, key=lambda each: len(next(csv.reader([first], delimiter=each))))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
     found = next((row for row in reader if "".join(row).strip()), [])
     return _Header(found, separator, reader.line_num)
