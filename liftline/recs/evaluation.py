@@ -30,7 +30,7 @@ GAPS = {
     "unknown_users": ("test_users", "users are not in the log, and get the fallback list"),
     "users_without_a_list": (
         "test_users",
-        "users have no item of the log in the other lists, which then score 0",
+        "users have no item of the log in the other lists, and score 0",
     ),
     "pairs_with_unknown_items": ("test_pairs", "relevant pairs have an item that is not in the log"),
     "pairs_in_the_log": ("test_pairs", "relevant pairs are in the log already, so they are not held out"),
@@ -91,7 +91,7 @@ def _judge_given(job: Job, run: str, folders: list[str], options: settings.Evalu
 
 
 def _gaps(counts: dict[str, int]) -> list[str]:
-    """Some mismatch is natural. Nearly all means that ids are spelled differently, or that the file is the wrong one."""
+    """Some mismatch is natural. Nearly all means that ids are spelled differently, or the file is the wrong one."""
     found = []
     for name, (whole, text) in GAPS.items():
         if counts.get(name):
