@@ -41,6 +41,9 @@ class Debiasing:
     )
     clip: float | None = option(f"The floor for propensities: {CLIP}, or a model's own.", "X", None, least=0, most=1)
 
+    def or_else(self, eta: float, clip: float) -> tuple[float, float]:
+        return eta if self.eta is None else self.eta, clip if self.clip is None else self.clip
+
     def inheriting(self, earlier: Mapping[str, Any]) -> Self:
         """With an earlier stage's values, where none are given now."""
         unset = [name for name in ("eta", "clip") if getattr(self, name) is None]
@@ -49,7 +52,9 @@ class Debiasing:
 
 @settings
 class Choosing(Debiasing):
-    model: str = option("auto, exposure-mf, rel-mf, rel-mf-log, wmf, expomf or popularity.", "NAME", "auto")
+    model: Literal["auto", "exposure-mf", "rel-mf", "rel-mf-log", "wmf", "expomf", "popularity"] = option(
+        "auto searches among the others: exposure-mf, rel-mf, rel-mf-log, wmf, expomf and popularity.", "NAME", "auto"
+    )
     factors: int | None = option(
         "The most factors that a model has, if not its own number.", "N", None, least=1, most=1024
     )

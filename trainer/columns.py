@@ -4,9 +4,10 @@ import numpy as np
 import tensorflow as tf
 
 from liftline import prepared
-from liftline.trainer.feed import Rows, bags, row_count
+from liftline.trainer.feed import Rows, bags, row_count, row_range
 
 COMMON_TOKENS = 128
+LEAST_SPREAD = 0.35  # so that a rare token is not blown up
 SKEWED, FEWEST_VALUES = 1.5, 12
 SAMPLED_ROWS = 20_000
 
@@ -19,6 +20,9 @@ class Columns:
         dense = sample[prepared.DENSE][:SAMPLED_ROWS].numpy().T if prepared.DENSE in sample else []
         logs = {column: _logarithm(values) for column, values in enumerate(dense) if _is_skewed(values)}
         self._skewed, self._logs = list(logs), np.array(list(logs.values()), np.float32).T
+        if self._common:
+            counts = self._token_columns(row_range(sample, 0, min(SAMPLED_ROWS, row_count(sample)))).numpy()
+            self._usual, self._spread = counts.mean(axis=0), np.maximum(counts.std(axis=0), LEAST_SPREAD)
 
     def __call__(self, rows: Rows) -> tf.Tensor:
         parts = [rows[prepared.DENSE]] if prepared.DENSE in rows else []
@@ -26,7 +30,9 @@ class Columns:
             origin, stretch, mean, deviation = self._logs
             distance = tf.nn.relu((tf.gather(parts[0], self._skewed, axis=1) - origin) * stretch)
             parts.append((tf.math.log(1 + distance) - mean) / deviation)
-        return tf.concat([*parts, self._token_columns(rows)] if self._common else parts, axis=1)
+        if self._common:
+            parts.append((self._token_columns(rows) - self._usual) / self._spread)
+        return tf.concat(parts, axis=1)
 
     def _token_columns(self, rows: Rows) -> tf.Tensor:
         count = tf.cast(row_count(rows), tf.int64)

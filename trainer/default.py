@@ -1,6 +1,7 @@
 """The default model: an ensemble of two-tower networks, and wide paths fitted to what its members left out."""
 
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -15,27 +16,30 @@ from liftline.trainer.outcome import Outcome
 from liftline.trainer.wide.search import Problem, search
 from liftline.trainer.wide.terms import WidePath
 
-LARGE_ROWS = 300_000  # from here on, two members
-WIDE_UP_TO_ROWS = 3_000_000  # beyond, the towers know more than a path fitted to a sample could
-WIDE_ROWS, WIDE_VALUES = 1_000_000, 30_000_000
+STEPS, LEARNING_RATE, SMALL_ROWS = 1000, 0.01, 200_000  # the budget and the rate up to so many rows
+STEPS_AN_EPOCH, PATIENCE_STEPS = 48, 250
+MEMBERS, FEWER_MEMBERS, FEWER_FROM_ROWS = 5, 2, 300_000  # each divides the number of folds
+WIDE_ROWS, WIDE_VALUES, ROUNDS = 600_000, 30_000_000, 11  # the wide path's sample is held in memory
+WIDE_UP_TO_ROWS = 1_500_000  # beyond, the towers know more than a path fitted to that sample could
 FITTED_SPLITS = ("train", "validation")
 
 
 class Default:
     def __init__(self, source: str, manifest: prepared.Manifest, random: np.random.Generator) -> None:
-        self._shards, self._random = Shards(*(f"{source}/{split}" for split in FITTED_SPLITS)), random
+        self._shards, self._random = Shards(*(os.path.join(source, split) for split in FITTED_SPLITS)), random
         self._rows = sum(sum(manifest.rows[split]) for split in FITTED_SPLITS)
         self._sample = self._shards.sample(random, loop.VALIDATION_ROWS)
         self.outcome = Outcome.suited(self._sample[prepared.OUTCOME].to_numpy(), manifest.card.binary)
-        self.network = Ensemble(tensors(self._sample), manifest, self.outcome, 5 if self._rows < LARGE_ROWS else 2)
+        members = MEMBERS if self._rows < FEWER_FROM_ROWS else FEWER_MEMBERS
+        self.network = Ensemble(tensors(self._sample), manifest, self.outcome, members)
         self._wide: WidePath | None = None
         self._assignment: list[WidePath] = []
 
     def fit(self, epochs: int, on_epoch: loop.OnEpoch) -> list[loop.Epoch]:
-        batch = loop.batch_size(self._rows, 48)
-        steps = 1000 * max(self._rows / 200_000, 1) ** 0.5
-        epochs = min(epochs, math.ceil(steps * batch / self._rows))
-        plan = loop.Plan(self._rows, batch, 0.01, epochs, patience=250)
+        scale = math.sqrt(max(self._rows / SMALL_ROWS, 1))  # more rows get more steps, and gentler ones
+        batch = loop.batch_size(self._rows, max(STEPS_AN_EPOCH, math.isqrt(self._rows) // 3))
+        epochs = min(epochs, max(round(STEPS * scale * batch / self._rows), 1))
+        plan = loop.Plan(self._rows, batch, LEARNING_RATE / math.sqrt(scale), epochs, PATIENCE_STEPS)
         history = loop.fit(self.network, self._shards, self._sample, plan, self._random, on_epoch)
         if self._rows <= WIDE_UP_TO_ROWS:
             self._fit_wide()
@@ -66,6 +70,7 @@ class Default:
         return propensities(tf.concat(refined, axis=1))
 
     def _fit_wide(self) -> None:
+        """Any propensities first: with them in its baseline, shrinking a confounder away biases the effect less."""
         network = self.network
         width = network.backbone.columns(tensors(self._sample[:1])).shape[1]
         sample = self._shards.sample(self._random, min(WIDE_ROWS, WIDE_VALUES // width))
@@ -77,14 +82,13 @@ class Default:
 
         def fitted(outcome: Outcome, guides: np.ndarray, arm: np.ndarray, target: Any, weight: Any) -> WidePath:
             problem = Problem(inputs.T, guides.T, adjusters.T, arm, target, weight, member)
-            return search(problem, outcome, network.members, 8, self._random)
+            return search(problem, outcome, network.members, ROUNDS, self._random)
 
         for logits in assignment:
             reached, passed = (each.numpy().T for each in passing(arm, len(network.shares)))
             for at, logit in enumerate(logits.T):
-                self._assignment.append(
-                    fitted(ASSIGNMENT, logit[:, np.newaxis], 0 * arm, passed[at], weight * reached[at])
-                )
+                path = fitted(ASSIGNMENT, logit[:, np.newaxis], np.zeros_like(arm), passed[at], weight * reached[at])
+                self._assignment.append(path)
             adjusters = self._propensities(inputs, logits, network.mix(member)).numpy()[:, 1:]
         self._wide = fitted(self.outcome, guides, arm, self.outcome.scaled(sample[prepared.OUTCOME].to_numpy()), weight)
 

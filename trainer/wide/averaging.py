@@ -89,7 +89,7 @@ class _Fit:
 
 def thinned(gram: np.ndarray, heads: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """Few terms that predict nearly as the last of `heads` does, and every head's coefficients on them."""
-    used = np.flatnonzero(heads[-1])
+    used = np.union1d(0, np.flatnonzero(heads[-1]))  # never none
     gram_used, left = gram[np.ix_(used, used)], gram[used] @ heads[-1]
     floor, error, chosen = 1e-6 * np.diag(gram_used) + 1e-12, heads[-1][used] @ left, []
     while not chosen or (error > NEGLIGIBLE and len(chosen) < most):

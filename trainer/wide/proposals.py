@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-import tensorflow as tf
 
 from liftline.trainer.wide.knots import Knots
-from liftline.trainer.wide.terms import MOST_RAMPS, Products, Term, sides
+from liftline.trainer.wide.terms import BLOCK, MOST_RAMPS, Products, Term, sides
 
 PARENTS, SCREENED, LINES, VARIED = 24, 40, 100, 150
 BENDS = 30  # a line is this many times as likely as any one other ramp of its column
-EXPECTED = (1.0, 0.5, 0.25, 0.1)  # terms of each degree, before any are found
+EXPECTED = (1.0, 0.4, 0.1)  # terms of one, two and three ramps, before any are found
+DOUBT = 0.1
 
 Beliefs = Mapping[Term, float]  # each term's chance of being in the model
 
@@ -31,9 +31,16 @@ class Proposer:
         parents, rows, knots = self._parents(beliefs), len(score), list(self.knots.values())
         loading = sides(self._arm.max() + 1)[:, self._arm[:rows]]
         loading[1:] -= (loading[1:] @ information / information.sum())[:, np.newaxis]  # as if the baseline adapted
-        values = Products(parents)(self._columns[:, :rows]) * loading[[parent.side for parent in parents]]
-        by_row = tf.transpose(tf.concat([values * score, values**2 * information], 0))
-        evidence = [_evidence(each, by_row) for each in knots]
+        products, parent_sides = Products(parents), [parent.side for parent in parents]
+        sizes = [each.binned.shape[1] for each in knots]
+        labels = np.concatenate([np.arange(size, dtype=np.uint8) for size in sizes])[:, np.newaxis]
+        sums = np.zeros((len(labels), 2 * len(parents)))
+        for start in range(0, rows, BLOCK):
+            block = slice(start, min(start + BLOCK, rows))
+            values = np.asarray(products(self._columns[:, block])) * loading[parent_sides, block]
+            in_bin = np.repeat([each.bins[block] for each in knots], sizes, axis=0) == labels
+            sums += in_bin.astype(np.float32) @ np.vstack([values * score[block], values**2 * information[block]]).T
+        evidence = list(map(_evidence, knots, np.split(sums, np.cumsum(sizes[:-1], dtype=int))))
         lines = np.array([each[0, : len(self._roots)] for each in evidence])
         for column, root in _largest(lines, LINES):
             yield self._roots[root].times(knots[column].line)
@@ -65,14 +72,16 @@ class Proposer:
             found[self._kind(term)] = found.get(self._kind(term), 0) + beliefs[term]
             uses[[ramp.column for ramp in term.ramps]] += beliefs[term]
         in_use, odds = np.minimum(uses, 1).sum() + 1, np.ones(len(terms))
+        effects = sum(chance for term, chance in beliefs.items() if term.side)
         for place, term in enumerate(terms):
+            own = beliefs.get(term, 0)
             if self._is_open(term):
-                own, kind = beliefs.get(term, 0), self._kind(term)
-                odds[place] = EXPECTED[len(term.ramps)] + max(found.get(kind, 0) - own, 0)
-                odds[place] /= max(len(self._roots) - 1, 1) if term.side else 1
+                odds[place] = EXPECTED[len(term.ramps) - 1] + max(found.get(self._kind(term), 0) - own, 0)
                 for number, ramp in enumerate(term.ramps, 1):
-                    share = (1 / len(self.knots) + np.clip(uses[ramp.column] - own, 0, 1) / in_use) / 2
+                    share = (1 / len(self.knots) + min(max(uses[ramp.column] - own, 0), 1) / in_use) / 2
                     odds[place] *= number * share / (1 if self.knots[ramp.column].is_line(ramp) else BENDS)
+            if term.side:  # an effect that varies is unlikely until there is a sign of any effect at all
+                odds[place] *= (min(1, DOUBT + effects - own) if term.ramps else 1) / (len(self._roots) - 1)
         return odds
 
     def _moved(self, term: Term) -> Term:
@@ -106,10 +115,8 @@ class Proposer:
         return [terms[at] for at in self._random.choice(len(terms), count, p=weights / weights.sum())] if terms else []
 
 
-def _evidence(knots: Knots, by_row: tf.Tensor) -> np.ndarray:
-    """By [span, parent], the squared score of their product, less the price of a bend."""
-    bins = knots.bins[: len(by_row)].astype(np.int32)
-    sums = tf.math.unsorted_segment_sum(by_row, bins, knots.binned.shape[1]).numpy().astype(np.float64)
+def _evidence(knots: Knots, sums: np.ndarray) -> np.ndarray:
+    """By [span, parent], the squared score of their product, less the price of a bend. `sums` is by bin."""
     score, information = np.hsplit(sums, 2)
     squares, totals = knots.binned**2 @ information, knots.binned @ information
     means = totals / (information.sum(axis=0) + 1e-30)

@@ -10,13 +10,13 @@ from threadpoolctl import threadpool_limits
 from liftline.trainer.outcome import Outcome
 from liftline.trainer.wide.averaging import Equations, Prior, average, thinned
 from liftline.trainer.wide.proposals import Proposer
-from liftline.trainer.wide.terms import Products, Ramp, Term, WidePath, sides
+from liftline.trainer.wide.terms import BLOCK, Products, Ramp, Term, WidePath, sides
 
-BLOCK = 2048  # rows whose terms stay in the processor's cache
-FIRST_ROWS = 40_000  # early rounds use only so many
+FIRST_ROWS, GROWTH = 40_000, 1.5  # early rounds use only some of the rows
+WARM_UP = 3  # rounds
 MOST_TERMS, MOST_KEPT, UNLIKELY = 200, 300, 0.01
 RIDGE = 1e-5  # of the diagonal, so that terms which repeat each other leave the equations well conditioned
-SWEEPS, LAST_SWEEPS = 8, 40
+SWEEPS, LAST_SWEEPS = 6, 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,8 @@ def search(problem: Problem, outcome: Outcome, members: int, rounds: int, random
     with threadpool_limits(1, "blas"):  # its matrices are small, and its threads would fight TensorFlow's
         state = _Search(problem, outcome, members, random)
         for left in reversed(range(rounds)):
-            state.advance(min(rows, max(FIRST_ROWS, int(rows / 1.6 ** (left + 1)))))
+            used = min(rows, max(FIRST_ROWS, int(rows / GROWTH ** (left + 1))))
+            state.advance(used, averaged=left < rounds - WARM_UP and used > rows / 2)
         return state.finish()
 
 
@@ -59,9 +60,10 @@ class _Search:
         self._forced = [Term(0), *(Term(0, (line,)) for line in lines[self._arms :])]
         self._beliefs: dict[Term, float] = {}
         self._model: dict[Term, int] = {}
+        self._draws: list[dict[Term, float]] = []  # the coefficients of the rounds that the result averages
         self._path: WidePath | None = None
 
-    def advance(self, rows: int) -> None:
+    def advance(self, rows: int, averaged: bool) -> None:
         logit, score, information = self._linearised(rows)
         proposed = [*self._proposer.screened(self._beliefs, score, information), *self._proposer.varied(self._beliefs)]
         terms = self._with_known(proposed)
@@ -71,15 +73,19 @@ class _Search:
         self._beliefs = {terms[at]: posterior.inclusion[at] for at in likeliest if posterior.inclusion[at] > UNLIKELY}
         self._model = {terms[at]: slab for at, slab in posterior.last.items()}
         self._path = self._thinned(terms, equations, posterior.mean[np.newaxis])
+        if averaged:
+            self._draws.append(dict(zip(self._path.terms, self._path.heads[0], strict=True)))
 
     def finish(self) -> WidePath:
-        terms = self._with_known([])
+        terms = self._with_known([term for draw in self._draws for term in draw])
         equations, parts, prior = self._equations(terms, *self._linearised(len(self._problem.arm)))
         start = self._start(terms)
         others = [Equations(equations.gram - part.gram, equations.moment - part.moment) for part in parts]
         heads = [average(each, prior, start, SWEEPS, self._random).mean for each in others]
-        heads.append(average(equations, prior, start, LAST_SWEEPS, self._random).mean)
-        return self._thinned(terms, equations, np.array(heads))
+        last = average(equations, prior, start, LAST_SWEEPS, self._random).mean
+        earlier = [[draw.get(term, 0.0) for term in terms] for draw in self._draws]
+        overall = np.average([*earlier, last], 0, [SWEEPS] * len(earlier) + [LAST_SWEEPS])
+        return self._thinned(terms, equations, np.array([*heads, overall]))
 
     def _with_known(self, proposed: Sequence[Term]) -> list[Term]:
         return list(
@@ -139,11 +145,8 @@ class _Search:
         return total, list(parts), self._prior(terms, total.gram, sum(scatters))
 
     def _prior(self, terms: Sequence[Term], gram: np.ndarray, scatter: np.ndarray) -> Prior:
-        odds, guides = self._proposer.odds(terms, self._beliefs), np.array([term in self._guides for term in terms])
-        odds[len(self._forced) : len(self._forced) + len(self._roots) - 1] = (
-            1 / max(len(self._roots) - 1, 1) * (self._arms - 1)
-        )
-        odds[guides], odds[: len(self._forced)] = 1, np.inf
+        odds = self._proposer.odds(terms, self._beliefs)
+        odds[: len(self._forced)], guides = np.inf, np.array([term in self._guides for term in terms])
         own = np.diag(gram)
         centred = np.maximum(own - gram[0] ** 2 / own[0], 0.01 * own)
         # Where a term's rows scatter more than the rest, as around one huge order, its evidence is overstated.

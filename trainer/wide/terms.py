@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 MOST_RAMPS = 3  # in a term
+BLOCK = 2048  # rows whose terms stay in the processor's cache
 
 
 class Ramp(NamedTuple):
@@ -70,7 +71,7 @@ class WidePath:
     """Fitted terms. Head m was fitted without member m's folds, and the last head to all rows."""
 
     def __init__(self, terms: Sequence[Term], heads: np.ndarray, arms: int, start: float) -> None:
-        self.terms, self._products, self._start = terms, Products(terms), start
+        self.terms, self.heads, self._products, self._start = terms, heads, Products(terms), start
         self._kernels = (heads[..., np.newaxis] * sides(arms)[[term.side for term in terms]]).astype(np.float32)
 
     def __call__(self, columns: tf.Tensor, mix: tf.Tensor | None = None) -> tf.Tensor:
