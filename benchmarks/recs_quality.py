@@ -14,7 +14,7 @@ import numpy as np
 from liftline.simulate.click_logs import SCENARIOS, SimulatedClicks
 from liftline.simulate.click_logs import clicks as simulate
 from liftline.stats.clicks import Clicks, propensities
-from liftline.stats.ranking import tail_items
+from liftline.stats.ranking import WEIGHT_CLIP, WEIGHT_ETA, tail_items
 from liftline.stats.topk import Catalogue
 from liftline.trainer.recs import validation
 from liftline.trainer.recs.search import choose, refit
@@ -42,7 +42,7 @@ def peer_fits(python: str, clicks: Clicks, held_out: np.ndarray) -> list[tuple[n
             items=clicks.items,
             shape=(clicks.n_users, clicks.n_items),
             held_out=held_out,
-            weights=1 / propensities(clicks.where(~held_out).clickers, validation.ETA, validation.CLIP),
+            weights=1 / propensities(clicks.where(~held_out).clickers, WEIGHT_ETA, WEIGHT_CLIP),
             k=validation.K,
         )
         subprocess.run([python, PEER, source, target], check=True)

@@ -62,7 +62,10 @@ def count(job: Job, options: settings.Log) -> Counted:
 def write_propensities(
     job: Job, items: Vocabulary, clickers: np.ndarray, given: np.ndarray | None, options: Debiasing
 ) -> None:
-    propensity = weights(clickers, None, options) if given is None else np.maximum(given, options.clip or 0)
+    if given is None:
+        propensity = click_stats.propensities(clickers, *options.or_else(ETA, CLIP))
+    else:
+        propensity = np.maximum(given, options.clip or 0)
     published = pa.table({"item": items.ids, "clickers": clickers, "propensity": propensity})
     path = storage.join(job.path(PROPENSITIES), "part-00000-of-00001.parquet")
     storage.write_parquet(path, published.sort_by([("clickers", "descending"), ("item", "ascending")]))
@@ -85,14 +88,6 @@ def prepare(job: Job, counted: Counted, options: settings.Prepare) -> None:
     job.record.rows |= {split.name.lower(): int(sizes[split]) for split in Split}
     if columns.time:
         job.record.settings["split_at"] = spelled_time(cuts.test, columns.time)
-
-
-def weights(clickers: np.ndarray, given: np.ndarray | None, options: Debiasing) -> np.ndarray:
-    """The propensities that are published, or that weight a test."""
-    clip = CLIP if options.clip is None else options.clip
-    if given is not None:
-        return click_stats.relative(given, clip)
-    return click_stats.propensities(clickers, ETA if options.eta is None else options.eta, clip)
 
 
 def _cuts(first_times: np.ndarray, time: Feature | None, split_at: str | None) -> Cuts:

@@ -13,12 +13,12 @@ from liftline.pipelines import recs_evaluate
 from liftline.pipelines.recs_evaluate import Pairs
 from liftline.record import read_record
 from liftline.recs import settings
-from liftline.recs.counting import weights
 from liftline.recs.summary import Summary
 from liftline.report.recs_verdict import Judged
 from liftline.result import Result
 from liftline.settings import Debiasing
-from liftline.stats.ranking import tail_items
+from liftline.stats import clicks as click_stats
+from liftline.stats.ranking import WEIGHT_CLIP, WEIGHT_ETA, tail_items
 from liftline.stored import from_json
 from liftline.transforms.evaluate_lists import Ranked, Yardstick
 from liftline.transforms.recommender import Fits
@@ -103,7 +103,8 @@ def _gaps(counts: dict[str, int]) -> list[str]:
 
 def _yardstick(clickers: np.ndarray, prepared: str, k: int, options: Debiasing) -> Yardstick:
     given = Fits(prepared).given_propensities
-    return Yardstick(min(k, len(clickers)), weights(clickers, given, options), tail_items(clickers))
+    propensities = click_stats.chosen(clickers, given, *options.or_else(WEIGHT_ETA, WEIGHT_CLIP))
+    return Yardstick(min(k, len(clickers)), propensities, tail_items(clickers))
 
 
 def _judged(job: Job, ranked: Ranked | None, on: str, yardstick: Yardstick) -> Judged:

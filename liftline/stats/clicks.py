@@ -106,8 +106,10 @@ def propensities(clickers: np.ndarray, eta: float, clip: float) -> np.ndarray:
     return np.maximum((counts / counts.max(initial=1)) ** eta, clip)
 
 
-def relative(given: np.ndarray, clip: float) -> np.ndarray:
-    """The user's own propensities over their largest, floored at `clip`."""
+def chosen(clickers: np.ndarray, given: np.ndarray | None, eta: float, clip: float) -> np.ndarray:
+    """The user's own propensities over their largest, if there are any, else those of popularity."""
+    if given is None:
+        return propensities(clickers, eta, clip)
     if not (np.isfinite(given) & (given > 0)).all():
         raise UsageError("Some of the given propensities are blank, zero or negative. Each must be above 0.")
     return np.asarray(np.maximum(given / given.max(), clip))

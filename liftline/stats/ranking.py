@@ -16,6 +16,7 @@ PLAIN = ("dcg", "ndcg", "recall", "precision", "map")
 METRICS = (*PLAIN, *(f"{name}_weighted" for name in PLAIN))
 SLICES = ("all", "head", "tail")
 HEAD_SHARE = 0.2
+WEIGHT_ETA, WEIGHT_CLIP = 0.75, 0.05  # milder weights ranked models unlike the truth, in simulations
 
 
 def tail_items(clickers: np.ndarray) -> np.ndarray:

@@ -68,9 +68,7 @@ class Debiased(Model):
 
     def theta(self, clicks: Clicks, given: np.ndarray | None) -> np.ndarray:
         """The given propensities, or else those of popularity, floored at `clip`."""
-        if given is None:
-            return click_stats.propensities(clicks.clickers, self.eta, self.clip).astype(np.float32)
-        return click_stats.relative(given, self.clip).astype(np.float32)
+        return click_stats.chosen(clicks.clickers, given, self.eta, self.clip).astype(np.float32)
 
 
 def resumed(fresh: np.ndarray, earlier: np.ndarray) -> np.ndarray:

@@ -5,12 +5,12 @@ import numpy as np
 from liftline.stats import clicks as click_stats
 from liftline.stats.clicks import Clicks
 from liftline.stats.intervals import BUCKETS, buckets, ratio, replicates
-from liftline.stats.ranking import PLAIN, user_terms
+from liftline.stats.ranking import PLAIN, WEIGHT_CLIP, WEIGHT_ETA, user_terms
 from liftline.stats.topk import Catalogue
 from liftline.trainer.recs.model import Factors
 
-K, ETA, CLIP = 50, 0.75, 0.05
-METRIC = f"NDCG@{K}, weighted by inverse propensity (eta {ETA}, clip {CLIP})"
+K = 50
+METRIC = f"NDCG@{K}, weighted by inverse propensity (eta {WEIGHT_ETA}, clip {WEIGHT_CLIP})"
 MOST_USERS = 10_000
 
 
@@ -20,10 +20,7 @@ class Validation:
     def __init__(self, train: Clicks, held_out: Clicks, propensities: np.ndarray | None, seed: int) -> None:
         self._users = np.random.default_rng(seed).permutation(np.flatnonzero(held_out.degrees))[:MOST_USERS]
         self._seen, self._relevant = train.take(self._users), held_out.take(self._users)
-        if propensities is None:
-            self._weights = 1 / click_stats.propensities(train.clickers, ETA, CLIP)
-        else:
-            self._weights = 1 / click_stats.relative(propensities, CLIP)
+        self._weights = 1 / click_stats.chosen(train.clickers, propensities, WEIGHT_ETA, WEIGHT_CLIP)
 
     def figures(self, fit: Factors) -> np.ndarray:
         """The metric on each of the `intervals.replicates`, so that two fits subtract in pairs."""
