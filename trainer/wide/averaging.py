@@ -91,7 +91,8 @@ def thinned(gram: np.ndarray, heads: np.ndarray, most: int) -> tuple[np.ndarray,
     """Few terms that predict nearly as the last of `heads` does, and every head's coefficients on them."""
     used = np.union1d(0, np.flatnonzero(heads[-1]))  # never none
     gram_used, left = gram[np.ix_(used, used)], gram[used] @ heads[-1]
-    floor, error, chosen = 1e-6 * np.diag(gram_used) + 1e-12, heads[-1][used] @ left, []
+    floor, error = 1e-6 * np.diag(gram_used) + 1e-12, heads[-1][used] @ left
+    chosen: list[int] = []
     while not chosen or (error > NEGLIGIBLE and len(chosen) < most):
         novel = np.diag(gram_used)
         gains = np.where(novel > floor, left**2 / np.maximum(novel, floor), 0)

@@ -7,7 +7,8 @@ import numpy as np
 from liftline.trainer.wide.knots import Knots
 from liftline.trainer.wide.terms import BLOCK, MOST_RAMPS, Products, Term, sides
 
-PARENTS, SCREENED, LINES, VARIED = 24, 40, 100, 150
+PARENTS, SCREENED, LINES, VARIED = 24, 40, 100, 150  # in each round
+RAMP_PRICE = 6  # in squared standard errors, for each ramp of a parent
 BENDS = 30  # a line is this many times as likely as any one other ramp of its column
 EXPECTED = (1.0, 0.4, 0.1)  # terms of one, two and three ramps, before any are found
 DOUBT = 0.1
@@ -45,7 +46,7 @@ class Proposer:
         for column, root in _largest(lines, LINES):
             yield self._roots[root].times(knots[column].line)
         best = np.array([each.max(axis=0) for each in evidence])
-        for column, parent in _largest(best - [6 * len(parent.ramps) for parent in parents], SCREENED):
+        for column, parent in _largest(best - [RAMP_PRICE * len(parent.ramps) for parent in parents], SCREENED):
             ramps = knots[column].ramps(*knots[column].spans[evidence[column][:, parent].argmax()])
             yield from map(parents[parent].times, ramps[:1] if parent == 0 else ramps)
             yield Term(0, parents[parent].ramps).times(ramps[0])
@@ -85,7 +86,7 @@ class Proposer:
         return odds
 
     def _moved(self, term: Term) -> Term:
-        return self._roots[self._random.integers(len(self._roots))]._replace(ramps=term.ramps)
+        return self._roots[int(self._random.integers(len(self._roots)))]._replace(ramps=term.ramps)
 
     def _kind(self, term: Term) -> tuple[int, ...]:
         return (

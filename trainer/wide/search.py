@@ -51,7 +51,8 @@ class _Search:
         )
         self._arms, first = len(problem.guides), len(problem.inputs)
         self._roots = [Term(side) for side in range(len(sides(self._arms)))]
-        self._roots += [root._replace(additive=True) for root in self._roots[1:] if outcome.link != "identity"]
+        if outcome.link != "identity":
+            self._roots += [root._replace(additive=True) for root in self._roots[1:]]
         self._proposer = Proposer(self._columns, problem.arm, self._roots, first + 1, random)
         lines = [Ramp(at, x.min(), x.max(), x.mean()) for at, x in enumerate(self._columns[first:-1], first)]
         if first in self._proposer.knots:
@@ -119,18 +120,19 @@ class _Search:
     ) -> tuple[Equations, list[Equations], Prior]:
         """Those of all the rows and of each member's own, and the terms' prior."""
         loading = sides(self._arms)[[term.side for term in terms]]
-        root = np.sqrt(information)
+        root, members, arms = np.sqrt(information), self._problem.member[: len(logit)], self._problem.arm[: len(logit)]
         residual = score / np.maximum(root, 1e-20)
         working = (logit - self._outcome.start) * root + residual
 
         def sums(member: int) -> tuple[Equations, np.ndarray]:
             gram, moment, scatter = np.zeros((len(terms), len(terms))), np.zeros(len(terms)), np.zeros(len(terms))
             for arm in range(self._arms):
-                own = np.flatnonzero(
-                    (self._problem.member[: len(root)] == member) & (self._problem.arm[: len(root)] == arm)
-                )
+                own = np.flatnonzero((members == member) & (arms == arm))
                 applies, blocks = np.flatnonzero(loading[:, arm]), np.split(own, range(BLOCK, len(own), BLOCK))
-                products, square = Products([terms[at] for at in applies]), np.zeros((len(applies), len(applies)))
+                products, square = (
+                    Products([terms[at] for at in applies.tolist()]),
+                    np.zeros((len(applies), len(applies))),
+                )
                 for block in blocks:
                     values = np.asarray(products(self._columns.take(block, axis=1)) * root[block], np.float64)
                     square += values @ values.T
@@ -141,8 +143,8 @@ class _Search:
 
         with ThreadPoolExecutor(2) as threads:
             parts, scatters = zip(*threads.map(sums, range(self._members)), strict=True)
-        total = Equations(sum(part.gram for part in parts), sum(part.moment for part in parts))
-        return total, list(parts), self._prior(terms, total.gram, sum(scatters))
+        total = Equations(np.sum([part.gram for part in parts], 0), np.sum([part.moment for part in parts], 0))
+        return total, list(parts), self._prior(terms, total.gram, np.sum(scatters, 0))
 
     def _prior(self, terms: Sequence[Term], gram: np.ndarray, scatter: np.ndarray) -> Prior:
         odds = self._proposer.odds(terms, self._beliefs)
