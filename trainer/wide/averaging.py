@@ -70,7 +70,7 @@ class _Fit:
     """The ridge fit of one model. It is made afresh for each, since updates of nearly equal terms go unstable."""
 
     def __init__(self, equations: Equations, variances: np.ndarray, model: dict[int, int]) -> None:
-        self.terms = np.array(list(model))
+        self.terms = np.array(list(model), int)
         rows = equations.gram[self.terms]
         inverse = np.linalg.inv(rows[:, self.terms] + np.diag(1 / variances[list(model.values()), self.terms]))
         self.coefficients, self._variances = inverse @ equations.moment[self.terms], inverse.diagonal()

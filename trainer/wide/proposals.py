@@ -11,7 +11,8 @@ PARENTS, SCREENED, LINES, VARIED = 24, 40, 100, 150  # in each round
 RAMP_PRICE = 6  # in squared standard errors, for each ramp of a parent
 BENDS = 30  # a line is this many times as likely as any one other ramp of its column
 EXPECTED = (1.0, 0.4, 0.1)  # terms of one, two and three ramps, before any are found
-DOUBT = 0.1
+DOUBT = 0.1  # the factor on their odds while no other term shows an effect
+ADDITIVE = 0.15  # and on those of an additive term: effects more often grow with the baseline
 
 Beliefs = Mapping[Term, float]  # each term's chance of being in the model
 
@@ -81,6 +82,7 @@ class Proposer:
                 for number, ramp in enumerate(term.ramps, 1):
                     share = (1 / len(self.knots) + min(max(uses[ramp.column] - own, 0), 1) / in_use) / 2
                     odds[place] *= number * share / (1 if self.knots[ramp.column].is_line(ramp) else BENDS)
+            odds[place] *= ADDITIVE if term.additive else 1
             if term.side:  # an effect that varies is unlikely until there is a sign of any effect at all
                 odds[place] *= (min(1, DOUBT + effects - own) if term.ramps else 1) / (len(self._roots) - 1)
         return odds

@@ -89,9 +89,8 @@ class _Search:
         return self._thinned(terms, equations, np.array([*heads, overall]))
 
     def _with_known(self, proposed: Sequence[Term]) -> list[Term]:
-        return list(
-            dict.fromkeys([*self._forced, *self._roots, *self._guides, *self._model, *self._beliefs, *proposed])
-        )
+        known = [*self._forced, *self._roots, *self._guides, *self._model, *self._beliefs]
+        return list(dict.fromkeys([*known, *proposed]))
 
     def _start(self, terms: Sequence[Term]) -> dict[int, int]:
         return {place: self._model[term] for place, term in enumerate(terms) if term in self._model}
@@ -128,12 +127,9 @@ class _Search:
             gram, moment, scatter = np.zeros((len(terms), len(terms))), np.zeros(len(terms)), np.zeros(len(terms))
             for arm in range(self._arms):
                 own = np.flatnonzero((members == member) & (arms == arm))
-                applies, blocks = np.flatnonzero(loading[:, arm]), np.split(own, range(BLOCK, len(own), BLOCK))
-                products, square = (
-                    Products([terms[at] for at in applies.tolist()]),
-                    np.zeros((len(applies), len(applies))),
-                )
-                for block in blocks:
+                applies = np.flatnonzero(loading[:, arm]).tolist()
+                products, square = Products([terms[at] for at in applies]), np.zeros((len(applies), len(applies)))
+                for block in np.split(own, range(BLOCK, len(own), BLOCK)):
                     values = np.asarray(products(self._columns.take(block, axis=1)) * root[block], np.float64)
                     square += values @ values.T
                     moment[applies] += values @ working[block]

@@ -1,0 +1,56 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+import tf_keras as keras
+
+from liftline import prepared
+from liftline.trainer.default import Default
+from liftline.trainer.export import OUTCOMES, PREDICTED
+from liftline.trainer.feed import tensors
+from liftline.trainer.outcome import Outcome
+
+
+def predictions(folder, features, arm, outcome, fold, tokens=1):
+    """Train on shards of these rows, and predict them."""
+    ones = np.ones(len(arm), np.float32)
+    design = {"arm": arm, "outcome": outcome.astype(np.float32), "weight": ones, "propensity": ones / 2, "fold": fold}
+    rows, counts = pa.record_batch(features | design), {}
+    for split, half in zip(("train", "validation"), np.split(np.arange(len(arm)), 2), strict=True):
+        (folder / split).mkdir()
+        counts[split] = np.bincount(arm[half]).tolist()
+        with pa.ipc.new_file(folder / split / "part.arrow", rows.schema) as shard:
+            for pile in np.array_split(half, prepared.PILES):
+                shard.write_batch(rows.take(pile))
+    keras.utils.set_random_seed(0)
+    card = prepared.ModelCard(1, (), ("C", "T"), "y", False, None, False)
+    model = Default(str(folder), prepared.Manifest(card, tokens, counts), np.random.default_rng(0))
+    model.fit(100, lambda *_: None)
+    return {name: each.numpy() for name, each in model.predict(tensors(rows), tensors(rows)["fold"]).items()}
+
+
+def test_rare_tokens_are_learned_but_a_unit_is_never_predicted_from_its_own_rows(tmp_path):
+    random, rows = np.random.default_rng(0), 12_000
+    arm, shop, unit = random.integers(2, size=rows), random.integers(1, 300, rows), random.integers(300, 900, rows)
+    of_token = random.normal(size=900)
+    features = {
+        prepared.CODES: pa.FixedSizeListArray.from_arrays(shop, 1),
+        prepared.BAG.format(1): pa.LargeListArray.from_arrays(np.arange(rows + 1), unit),
+    }
+    outcome = arm * 2 * of_token[shop] + of_token[unit] + random.normal(size=rows)
+    found = predictions(tmp_path, features, arm, outcome, unit % prepared.FOLDS, tokens=900)
+    assert np.corrcoef(np.diff(found[PREDICTED])[:, 0], of_token[shop])[0, 1] > 0.85
+    assert abs(np.corrcoef(found[OUTCOMES][:, 0], of_token[unit])[0, 1]) < 0.15
+
+
+def test_a_constant_outcome_has_no_uplift(tmp_path):
+    features = {prepared.DENSE: pa.FixedSizeListArray.from_arrays(np.linspace(-1, 1, 300, dtype=np.float32), 1)}
+    found = predictions(tmp_path, features, np.arange(300) % 2, np.full(300, 5), np.arange(300) % prepared.FOLDS)
+    np.testing.assert_allclose(found[PREDICTED], 5, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("sample", "link"),
+    [([0, 0, 0, 120, -8], "log"), ([0, 1, 1, 9], "log"), ([9, 10, 11], "identity"), ([-1, 1, 2, 14], "identity")],
+)
+def test_only_skewed_outcomes_with_positive_means_get_a_log_link(sample, link):
+    assert Outcome.suited(np.array(sample, np.float32), binary=False).link == link
