@@ -100,7 +100,7 @@ def compare(cases: Iterator[Case], python: str) -> None:
         table.loc["mean"] = table.mean()
     else:
         table["to best peer"] = table.liftline / table.drop(columns="liftline").min(axis=1)
-        table.loc["geometric mean"] = np.exp(np.log(table).mean())
+        table.loc["geometric mean"] = np.exp(np.log(table[table.liftline > 0]).mean())  # one exact answer would zero it
     print(table.to_string(float_format="{:.4g}".format), end="\n\n", flush=True)
 
 
