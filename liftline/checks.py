@@ -40,6 +40,7 @@ class Checks:
     findings: list[Finding]
     profiles: list[Profile]
     mean_weight: float
+    rows_a_unit: float  # of the typical row's id
 
     @property
     def stops(self) -> list[str]:

@@ -46,3 +46,4 @@ class Manifest:
     card: ModelCard
     tokens: int  # in the vocabulary, the unseen token included
     rows: dict[str, list[int]]  # for each split, by arm
+    rows_a_unit: float = 1.0  # of the typical row's id

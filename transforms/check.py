@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from liftline.checks import Checks, Profile
 from liftline.errors import UsageError
 from liftline.features import Feature, Kind
+from liftline.stats.effects import inverse_weights
 from liftline.stats.hashing import pair_keys
 from liftline.stats.intervals import Metric
 from liftline.stats.moments import Moments
@@ -58,7 +59,7 @@ def survey(batch: pa.RecordBatch, trial: Trial, features: Sequence[Feature]) -> 
     row_keys = units.keys  # rows are sampled singly, so that one busy id cannot fill the sample
     if trial.id and ROW in batch.schema.names:
         row_keys = pair_keys(units.keys, values.position_keys(units.batch))
-    is_test = units.split(trial) == Split.TEST
+    is_test, weight = units.split(trial) == Split.TEST, inverse_weights(units.weight, units.logged)
     limit = min(SAMPLED_ROWS, SAMPLED_VALUES // len(features))
     found = Survey(Tally.of(units), {}, {}, {}, {})
     for label, rows in units.arm.groups():
@@ -67,7 +68,7 @@ def survey(batch: pa.RecordBatch, trial: Trial, features: Sequence[Feature]) -> 
             found.present[label, feature.name], found.moments[label, feature.name] = _sums(of_arm[feature.name])
         design = {findings.KEY: keys, findings.STRATUM: units.stratum[rows].arrow()}
         design[findings.OUTCOME] = units.outcome[rows]
-        design |= {} if units.logged is None else {findings.LOGGED: units.logged[rows]}
+        design |= {} if weight is None else {findings.WEIGHT: weight[rows]}
         found.rows[label] = Sample.of(design | of_arm, row_keys[rows], limit)
         if trial.id:
             ids = {findings.KEY: keys, findings.IS_TEST: is_test[rows]}
@@ -87,12 +88,13 @@ def conclude(total: Survey | None, trial: Trial, features: Sequence[Feature]) ->
     features = tuple(dataclasses.replace(each, flag_missing=each.name in incomplete) for each in features)
     found, aucs = findings.of_features(samples, features, trial)
     found += findings.of_unlikely_features(samples, features) + findings.of_outcome(outcomes)
-    if trial.id:
-        found += findings.of_ids([total.ids[label] for label in trial.labels], trial)
+    of_ids, rows_a_unit = findings.of_ids([total.ids[arm] for arm in trial.labels], trial) if trial.id else ([], 1.0)
     rows = outcomes.rows | {"sampled": sum(map(len, samples.values()))}
     mean_weight = float(sum(sums.mass.sum() for sums in outcomes.arms.values())) / rows["used"]
     metrics = _unadjusted(outcomes.metrics) if trial.observational else outcomes.metrics
-    return Checks(trial, features, outcomes.binary, rows, metrics + aucs, found, profiles, mean_weight)
+    return Checks(
+        trial, features, outcomes.binary, rows, metrics + aucs, found + of_ids, profiles, mean_weight, rows_a_unit
+    )
 
 
 def _unadjusted(metrics: list[Metric]) -> list[Metric]:

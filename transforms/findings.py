@@ -17,13 +17,14 @@ from liftline.transforms.levels import levels_of, views_of
 from liftline.transforms.sample import Sample
 from liftline.trial import Trial
 
-KEY, IS_TEST, STRATUM, LOGGED, OUTCOME = (
-    f"liftline.{name}" for name in ("key", "is_test", "stratum", "logged", "outcome")
+KEY, IS_TEST, STRATUM, WEIGHT, OUTCOME = (
+    f"liftline.{name}" for name in ("key", "is_test", "stratum", "weight", "outcome")
 )
 
 STOP_AUC = 0.53  # one feature reaches this when the arms' means are 0.1 deviations apart
 STOP_TREATED_ONLY, STOP_TREATED_ONLY_OBSERVED = 0.01, 0.05
 STOP_SHARED_IDS = 0.05
+LARGEST_OFFSET, DOMINANT_SHARE = 1e5, 0.25  # in deviations, which float32 must resolve; of the variance
 FEW_OUTCOMES, TELLTALE_AUC, MOSTLY_UNIQUE = 10, 0.98, 0.8
 
 
@@ -52,11 +53,11 @@ def of_features(
 
 
 def _weights(sample: pa.Table, arm: str, trial: Trial) -> np.ndarray:
-    """Inverse propensities with a mean of 1, since each arm was sampled at its own rate."""
+    """Row weights over propensities, with a mean of 1, since each arm was sampled at its own rate."""
     assert trial.shares is not None
     shares = np.array([each[trial.labels.index(arm)] for each in trial.shares.values()])
     weight = 1 / shares[pc.index_in(sample[STRATUM].cast(pa.string()), pa.array(list(trial.shares))).to_numpy()]
-    weight /= sample[LOGGED].to_numpy() if trial.propensity else 1
+    weight *= sample[WEIGHT].to_numpy() if WEIGHT in sample.schema.names else 1
     return np.asarray(weight / weight.mean())
 
 
@@ -80,11 +81,18 @@ def of_unlikely_features(samples: Mapping[str, pa.Table], features: Sequence[Fea
 
 def of_outcome(outcomes: Outcomes) -> list[Finding]:
     name, blanks, found = outcomes.trial.outcome, outcomes.rows["blank_outcome"], []
-    means = {each.estimate.value for each in outcomes.metrics if each.metric == "mean_outcome"}
-    if outcomes.binary and means in ({0.0}, {1.0}):
-        message = f"The outcome {name!r} is {means.pop():g} in every row. Name a column that varies."
+    moments = outcomes.moments
+    if moments.low == moments.high:
+        message = f"The outcome {name!r} is {moments.low:g} in every row. Name a column that varies."
+        return [Finding("Outcome", "stop", message)]
+    if abs(moments.mean) > LARGEST_OFFSET * moments.deviation:
+        message = f"The outcome {name!r} varies too little beside its size for a model. Subtract {moments.mean:.6g}."
         found.append(Finding("Outcome", "stop", message))
-    rarer = min(outcomes.moments.mean, 1 - outcomes.moments.mean)
+    extreme = max(moments.low, moments.high, key=lambda value: abs(value - moments.mean))
+    if not outcomes.binary and moments.count > 100 and (extreme - moments.mean) ** 2 > DOMINANT_SHARE * moments.squares:
+        message = f"One {name!r} of {extreme:,.6g} sways the figures on its own. Make sure that it is no error."
+        found.append(Finding("Outcome", "warn", message))
+    rarer = min(moments.mean, 1 - moments.mean)
     expected = rarer * min(int(sums.rows.sum()) for sums in outcomes.arms.values())
     if outcomes.binary and 0 < expected < FEW_OUTCOMES:
         message = (
@@ -103,7 +111,8 @@ def of_outcome(outcomes: Outcomes) -> list[Finding]:
     return found
 
 
-def of_ids(samples: Sequence[Sample], trial: Trial) -> list[Finding]:
+def of_ids(samples: Sequence[Sample], trial: Trial) -> tuple[list[Finding], float]:
+    """Also how many rows the typical row's id has."""
     rate = min(sample.trimmed().rate for sample in samples)
     by_arm = [sample.below(rate) for sample in samples]
     rows = pa.concat_tables(by_arm)
@@ -125,7 +134,7 @@ def of_ids(samples: Sequence[Sample], trial: Trial) -> list[Finding]:
     if leaked:
         message = f"{leaked:,} of {ids} are in both DATA and --test, so the test is not held out. Remove them."
         found.append(Finding("Test rows", "stop", message))
-    return found
+    return found, float(rows_each @ rows_each / len(keys)) if len(keys) else 1.0
 
 
 def _after_treatment(shares: Mapping[str, float], trial: Trial) -> Finding:

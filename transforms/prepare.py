@@ -126,7 +126,9 @@ def _write_manifest(counts: np.ndarray, checks: Checks, folder: str, temporary: 
     card = prepared.ModelCard(
         FORMAT_VERSION, checks.features, trial.labels, trial.outcome, checks.binary, trial.id, trial.observational
     )
-    manifest = prepared.Manifest(card, tokens, {split.name.lower(): counts[split].tolist() for split in Split})
+    manifest = prepared.Manifest(
+        card, tokens, {split.name.lower(): counts[split].tolist() for split in Split}, checks.rows_a_unit
+    )
     storage.write(storage.join(folder, prepared.MANIFEST), to_json(manifest))
     storage.remove(temporary)
     return manifest

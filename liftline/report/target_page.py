@@ -46,22 +46,18 @@ class Plan:
 def verdict(plan: Plan, rows: Mapping[str, int]) -> list[str]:
     figures, spend = Figures(plan.metrics), plan.total("spend")
     of_budget = "" if plan.budget is None else f" of the budget of {plan.budget:,.2f}"
-    paragraphs = [
-        f"Treat {rows['treated']:,} of {rows['eligible']:,} units, for {spend:,.2f}{of_budget}. "
-        f"The model expects a profit of {number(plan.total('expected_gain') - spend)}."
-    ]
+    paragraphs = [f"Treat {rows['treated']:,} of {rows['eligible']:,} units, for {spend:,.2f}{of_budget}."]
+    expects = f"The model expects a profit of {number(plan.total('expected_gain') - spend)}."
     if not rows["treated"]:
         paragraphs = [f"Treat none of the {rows['eligible']:,} units: no arm is both within reach and expected to pay."]
     elif not plan.curves:
-        paragraphs.append("That is untested: give the run's folder, not only its model, to judge it on held-out rows.")
+        paragraphs.append(f"{expects} That is untested: give the run's folder, not only its model, to test it.")
     else:
-        paragraphs.append(_tested(plan, figures))
+        paragraphs.append(f"{expects} {_tested(plan, figures)}")
         if plan.averaged:
-            paragraphs[-1] += (
-                f" The test uses the mean of {listed(plan.averaged)}, which `uplift run --keep` would keep."
-            )
+            paragraphs[-1] += f" The test uses the mean of {listed(plan.averaged)}: see `uplift run --keep`."
     if plan.observational:
-        paragraphs.append("This assumes that the features hold everything that decided who was treated in the log.")
+        paragraphs.append("Nothing was randomised, so this rests on the assumptions and warnings in the run's report.")
     notes = {
         "held_back": "Held back at random",
         "suppressed": "Suppressed",
@@ -89,7 +85,7 @@ def _tested(plan: Plan, figures: Figures) -> str:
             f"Among those, the same budget is expected to earn {number(there)}, and earns {with_interval(profit)}."
         )
     pays = {1: "so it pays", 0: "so it is not proven to pay", -1: "so it loses money"}[direction(profit)]
-    text = f"Held-out rows of the trial put its profit at {with_interval(profit, label='95% interval ')}, {pays}."
+    text = f"Held-out rows put its profit at {with_interval(profit, label='95% interval ')}, {pays}."
     at_equal_cost = [f"{POLICY} - {rival}" for rival in (RANDOM, LIKELIEST)]
     differences = [each for each in figures.all("profit_difference") if each.model in at_equal_cost]
     for sign, verb in ((1, "it beats"), (-1, "it loses to"), (0, "it cannot be told from")):
@@ -106,5 +102,5 @@ def _profit(plan: Plan) -> Markup:
         plot.fill_between(ours["budget"], ours["low"], ours["high"], color=page.colour(0), alpha=0.15, linewidth=0)
         plot.axvline(plan.total("spend" if plan.count is None else "treated"), color=page.GREY, linestyle=":")
         plot.axhline(0, color=page.GREY, linewidth=0.8)
-        plot.legend()
+        plot.legend(frameon=True, edgecolor="none")
         return page.svg(plot)

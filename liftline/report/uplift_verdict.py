@@ -48,7 +48,7 @@ def _effect(trial: Trial, figures: Figures, arm: str) -> str:
     text = f"No evidence that {name} changed {outcome} {allowing}: {after} against {before}, a difference of {size}."
     smallest = figures.get("smallest_detectable", arm)
     return text + (
-        f" The trial could reliably detect {figures.change(smallest, figures.unit)}." if smallest.value > 0 else ""
+        f" These rows could reliably show {figures.change(smallest, figures.unit)}." if smallest.value > 0 else ""
     )
 
 

@@ -149,3 +149,16 @@ def test_a_feature_that_gives_the_outcome_away_warns(random):
     bought = random.random(20_000) < 0.01
     checks = check(log(random.random(20_000) < 0.5, y=bought, x=bought * random.exponential(size=20_000)))
     assert any("gives the outcome away" in finding.message for finding in checks.findings)
+
+
+def test_thinned_non_buyers_with_weights_pass_the_randomisation_test(random):
+    treated, x = random.random(120_000) < 0.5, random.normal(size=120_000)
+    bought = random.random(120_000) < 1 / (1 + np.exp(3.5 - treated * (0.3 + 0.8 * x)))
+    thinned = log(treated, y=bought, x=x, w=np.where(bought, 1, 12)).filter(bought | (random.random(120_000) < 1 / 12))
+    assert check(thinned).stops and not check(thinned, weight="w").stops
+
+
+def test_outcomes_that_would_mislead_a_model_are_named(random):
+    treated, noise = np.arange(500) % 2, random.normal(size=500)
+    assert "Subtract 1e+08" in check(log(treated, y=1e8 + noise)).stops[0]
+    assert level(check(log(treated, y=np.append(noise[1:], 900))), "Outcome") == "warn"
