@@ -11,7 +11,8 @@ from liftline import prepared
 from liftline.trainer import loop
 from liftline.trainer.ensemble import ASSIGNMENT, Ensemble, passing, propensities
 from liftline.trainer.export import OUTCOMES, PREDICTED, PROPENSITIES
-from liftline.trainer.feed import Rows, Shards, design_weights, parts, tensors
+from liftline.trainer.feed import Rows, Shards, design_weights, parts, row_count, tensors
+from liftline.trainer.leftover import Leftover
 from liftline.trainer.outcome import Outcome
 from liftline.trainer.wide.search import Problem, search
 from liftline.trainer.wide.terms import WidePath
@@ -34,6 +35,8 @@ class Default:
         self.network = Ensemble(tensors(self._sample), manifest, self.outcome, members)
         self._wide: WidePath | None = None
         self._assignment: list[WidePath] = []
+        self._leftover: Leftover | None = None
+        self._manifest = manifest
 
     def fit(self, epochs: int, on_epoch: loop.OnEpoch) -> list[loop.Epoch]:
         scale = math.sqrt(max(self._rows / SMALL_ROWS, 1))  # more rows get more steps, and gentler ones
@@ -43,15 +46,22 @@ class Default:
         history = loop.fit(self.network, self._shards, self._sample, plan, self._random, on_epoch)
         if self._rows <= WIDE_UP_TO_ROWS:
             self._fit_wide()
+        if self._manifest.card.observational:
+            self._fit_leftover()
         return history
 
     def predict(self, rows: Rows, folds: tf.Tensor | None) -> dict[str, tf.Tensor]:
         inputs, outputs = self.network.backbone.columns(rows), self.network(rows)
         predictions = {PREDICTED: self._outcomes(inputs, [tf.reduce_mean(each, 0) for each in outputs], None)[OUTCOMES]}
+        if self._leftover is not None:
+            predictions[PREDICTED] += self._leftover.effects
         if folds is None:
             return predictions
         mix = self.network.mix(folds)
-        return predictions | self._outcomes(inputs, [tf.reduce_sum(each * mix, 0) for each in outputs], mix)
+        predictions |= self._outcomes(inputs, [tf.reduce_sum(each * mix, 0) for each in outputs], mix)
+        if self._leftover is not None:
+            predictions[OUTCOMES] += self._leftover(rows, mix)
+        return predictions
 
     def _outcomes(self, inputs: tf.Tensor, outputs: list[tf.Tensor], mix: tf.Tensor | None) -> dict[str, tf.Tensor]:
         """From the towers' outputs, through the wide paths' heads for all rows or a `mix` of the members' heads."""
@@ -81,7 +91,9 @@ class Default:
         member, adjusters = rows[prepared.FOLD].numpy() % network.members, np.empty((len(arm), 0), np.float32)
 
         def fitted(outcome: Outcome, guides: np.ndarray, arm: np.ndarray, target: Any, weight: Any) -> WidePath:
-            problem = Problem(inputs.T, guides.T, adjusters.T, arm, target, weight, member)
+            errors = weight * np.asarray(outcome.gradient(target, guides[:, 0]))
+            repeats = _design_effect(errors, arm, rows[prepared.FOLD].numpy(), self._manifest.rows_a_unit)
+            problem = Problem(inputs.T, guides.T, adjusters.T, arm, target, weight, member, repeats)
             return search(problem, outcome, network.members, ROUNDS, self._random)
 
         for logits in assignment:
@@ -92,7 +104,22 @@ class Default:
             adjusters = self._propensities(inputs, logits, network.mix(member)).numpy()[:, 1:]
         self._wide = fitted(self.outcome, guides, arm, self.outcome.scaled(sample[prepared.OUTCOME].to_numpy()), weight)
 
+    def _fit_leftover(self) -> None:
+        rows, network, errors = tensors(self._sample), self.network, []
+        for member in range(network.members):
+            folds = [(part, tf.fill([row_count(part)], member)) for part in parts(self._sample)]
+            outcomes = np.vstack([self.predict(*each)[OUTCOMES] for each in folds])
+            errors.append(rows[prepared.OUTCOME].numpy() - outcomes[np.arange(len(outcomes)), rows[prepared.ARM]])
+        self._leftover = Leftover(rows, np.array(errors), len(network.shares), self._manifest.tokens)
+
     def _left_out(self, rows: Rows) -> list[tf.Tensor]:
         """The rows' columns, and the outputs of the members that did not train on them."""
         mix = self.network.mix(rows[prepared.FOLD])
         return [self.network.backbone.columns(rows), *(tf.reduce_sum(each * mix, 0) for each in self.network(rows))]
+
+
+def _design_effect(errors: np.ndarray, arm: np.ndarray, fold: np.ndarray, rows_a_unit: float) -> float:
+    """How many rows are worth one independent row. A unit's rows share a fold, so the folds' sums show it."""
+    centred = errors - (np.bincount(arm, errors) / np.maximum(np.bincount(arm), 1))[arm]
+    sums = np.bincount(arm.astype(int) * prepared.FOLDS + fold, centred)
+    return float(np.clip(sums @ sums / max(centred @ centred, 1e-12), 1, rows_a_unit))

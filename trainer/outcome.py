@@ -10,6 +10,7 @@ import tensorflow as tf
 from liftline.trainer.layers import inverse_link
 
 MOST_NEGATIVE = 0.25  # refunds, as a share of sales, up to which every unit's mean is taken to be positive
+FREAK_RANK, FREAK_FACTOR = 5, 4.0
 LOGIT_RANGE, FLATTEST = 12.0, 6.0
 
 
@@ -22,6 +23,7 @@ class Outcome:
     shift: float = 0.0
     scale: float = 1.0
     limits: tuple[float, float] = (-math.inf, math.inf)  # of a sensible logit
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # to which a freak outcome is cut
 
     @classmethod
     def of(cls, sample: np.ndarray, binary: bool) -> "Outcome":
@@ -34,15 +36,18 @@ class Outcome:
     @classmethod
     def suited(cls, sample: np.ndarray, binary: bool) -> "Outcome":
         """With a log link for counts and revenue: skewed outcomes whose noise grows with their mean."""
-        usual = cls.of(sample, binary)
+        bounds = _bounds(sample)
+        sample = sample.clip(*bounds)
+        usual = dataclasses.replace(cls.of(sample, binary), bounds=bounds)
         refunds, sales = -sample[sample < 0].sum(), sample[sample > 0].sum()
         positive = not refunds or (refunds < MOST_NEGATIVE * sales and np.median(sample) == 0)
         if binary or not positive or not 0 < usual.shift < usual.scale:
             return usual
-        return cls("log", scale=usual.shift, limits=(-LOGIT_RANGE, math.log(sample.max() / usual.shift)))
+        return cls("log", scale=usual.shift, limits=(-LOGIT_RANGE, math.log(sample.max() / usual.shift)), bounds=bounds)
 
     def scaled(self, outcome: Any) -> Any:
-        return (outcome - self.shift) / self.scale
+        clip = np.clip if isinstance(outcome, np.ndarray) else tf.clip_by_value
+        return (clip(outcome, *self.bounds) - self.shift) / self.scale
 
     def expected(self, logits: tf.Tensor) -> tf.Tensor:
         return self.shift + self.scale * inverse_link(self.link, tf.clip_by_value(logits, *self.limits))
@@ -67,3 +72,10 @@ class Outcome:
         """How much further the logit must move here than at `start`, for the same change in the outcome."""
         usual = self.slope(tf.constant(self.start))
         return usual / tf.maximum(self.slope(tf.clip_by_value(logit, *self.limits)), usual / FLATTEST)
+
+
+def _bounds(sample: np.ndarray) -> tuple[float, float]:
+    """Several times as far out as the fifth most extreme outcome: past an ordinary heavy tail, short of a freak."""
+    middle = float(np.median(sample))
+    reach = float(np.sort(np.abs(sample - middle))[-FREAK_RANK:][0]) * FREAK_FACTOR or math.inf
+    return middle - reach, middle + reach

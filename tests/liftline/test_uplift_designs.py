@@ -57,3 +57,14 @@ def test_skewed_outcomes_are_predicted_by_their_mean(outcome, tmp_path):
     assert (scores.baseline + log.mailed * scores.uplift).mean() == pytest.approx(log.outcome.mean(), rel=0.04)
     assert np.corrcoef(scores.baseline, trial.baseline)[0, 1] > 0.6
     assert np.mean((scores.uplift - trial.uplift) ** 2) < np.mean(trial.uplift**2)
+
+
+def test_a_confounder_with_many_levels_is_not_taken_for_an_effect(tmp_path):
+    random, rows = np.random.default_rng(0), 6000
+    store = random.integers(600, size=rows)
+    level = random.normal(size=600)[store]
+    treated = random.random(rows) < 1 / (1 + np.exp(-level))
+    log = pd.DataFrame({"arm": np.where(treated, "T", "C"), "y": level + random.normal(size=rows), "x": store})
+    result = uplift.run(log, **OPTIONS, categorical="x", observational=True, out=tmp_path)
+    assert figure(result, "raw_difference").value > 0.7
+    assert abs(figure(result, "effect").value) < 0.1 and abs(result.scores.uplift.mean()) < 0.15

@@ -54,3 +54,9 @@ def test_a_constant_outcome_has_no_uplift(tmp_path):
 )
 def test_only_skewed_outcomes_with_positive_means_get_a_log_link(sample, link):
     assert Outcome.suited(np.array(sample, np.float32), binary=False).link == link
+
+
+def test_only_a_freak_outcome_is_cut():
+    revenue = np.random.default_rng(0).lognormal(3.5, 1.5, 5000) * (np.arange(5000) % 10 == 0)
+    assert Outcome.suited(revenue, binary=False).bounds[1] > revenue.max()
+    assert Outcome.suited(np.append(revenue, 1e7), binary=False).scale < 1.5 * revenue.mean()

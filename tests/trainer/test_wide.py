@@ -40,6 +40,6 @@ def test_the_search_finds_a_stepped_interaction_and_invents_none(size):
     effect = size * (x[0] > 0.3) * (x[1] < 0.5)
     y = (x[2] + np.abs(x[3]) + arm * effect + random.normal(size=rows)).astype(np.float32)
     guides = np.zeros((2, rows), np.float32)
-    problem = Problem(x, guides, guides[:0], arm, y, np.ones(rows, np.float32), np.arange(rows) % 2)
+    problem = Problem(x, guides, guides[:0], arm, y, np.ones(rows, np.float32), np.arange(rows) % 2, 1.0)
     logits = search(problem, Outcome("identity"), 2, 8, random)(np.vstack([x, guides, guides[:1]]).T).numpy()
     assert np.sqrt(np.mean((logits[:, 1] - logits[:, 0] - effect) ** 2)) < (0.15 if size else 0.04)

@@ -30,6 +30,7 @@ class Problem:
     target: np.ndarray  # the outcome, scaled
     weight: np.ndarray
     member: np.ndarray
+    repeats: float  # how many rows are worth one independent row
 
 
 def search(problem: Problem, outcome: Outcome, members: int, rounds: int, random: np.random.Generator) -> WidePath:
@@ -111,7 +112,7 @@ class _Search:
         score = -problem.weight[:rows] * np.asarray(self._outcome.gradient(problem.target[:rows], logit))
         information = problem.weight[:rows] * np.asarray(self._outcome.slope(logit))
         freedom = max(1 - len(self._model) / rows, 0.5)
-        dispersion = max(float(score @ score / information.sum()) / freedom, 1e-4)
+        dispersion = max(float(score @ score / information.sum()) / freedom, 1e-4) * problem.repeats
         return logit, score / dispersion, information / dispersion
 
     def _equations(
