@@ -28,6 +28,7 @@ check-install: .venv/ready
 
 bench: .venv/ready .venv-peers/ready
 	$(BIN)/python benchmarks/uplift_speed.py
+	$(BIN)/python benchmarks/uplift_quality.py
 	$(BIN)/python benchmarks/recs_speed.py
 	$(BIN)/python benchmarks/recs_quality.py
 
