@@ -1,6 +1,7 @@
 """Uplift on simulated rows of Criteo's shape, beside the reference two-tower library."""
 
 import json
+import shutil
 import time
 from pathlib import Path
 
@@ -30,25 +31,31 @@ def effect_error(data: Path, run: Path) -> float:
 
 
 def train_reference_network(prepared: Path, epochs: int) -> tuple[float, int, float]:
-    """Seconds, rows and loss of the whole task: reading, shuffling, tracing, validation and export included."""
-    from liftline.settings import Training
-    from liftline.trainer import task
+    """Seconds and rows, with reading, shuffling, compiling and validation; and the loss on all validation rows."""
+    import numpy as np
 
+    from liftline.prepared import MANIFEST, Manifest
+    from liftline.stored import from_json
+    from liftline.trainer.feed import Shards, tensors
+    from liftline.trainer.plain import Plain
+
+    manifest, random = from_json(Manifest, (prepared / MANIFEST).read_text(), MANIFEST), np.random.default_rng(0)
     started = time.perf_counter()
-    history = task.train(str(prepared), str(DATA / "trained"), Training(model="plain", epochs=epochs))
-    seconds, rows = (
-        time.perf_counter() - started,
-        sum(json.loads((prepared / "manifest.json").read_text())["rows"]["train"]),
-    )
-    return seconds, rows * len(history), min(epoch.validation_loss for epoch in history)
+    model = Plain(str(prepared), manifest, random)
+    history = model.fit(epochs, lambda *_: None)
+    seconds = time.perf_counter() - started
+    chunks = Shards(str(prepared / "validation")).chunks(random)
+    total = sum(float(model.network.loss(tensors(chunk))[0]) * len(chunk) for chunk in chunks)
+    return seconds, sum(manifest.rows["train"]) * len(history), total / sum(manifest.rows["validation"])
 
 
 def score_after_imports(run: Path, data: Path) -> float:
     import liftline.pipelines.uplift_score
     import liftline.uplift.scoring
 
+    shutil.rmtree(DATA / "scored", ignore_errors=True)
     started = time.perf_counter()
-    liftline.uplift.score(run, data, out=DATA / "scored", overwrite=True, quiet=True)
+    liftline.uplift.score(run, data, out=DATA / "scored", quiet=True)
     return time.perf_counter() - started
 
 
