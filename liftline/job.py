@@ -49,8 +49,8 @@ class Job:
         self.record.inputs, self.record.rows, self.record.timings = earlier.inputs, earlier.rows, earlier.timings
         return self.writing(outputs, earlier.command == prepare, kept)
 
-    def follows(self, command: str, settings: type) -> bool:
-        """Whether the folder holds the results of `command`, with the same `settings` as this job."""
+    def follows(self, command: str, settings: type = Output) -> bool:
+        """Whether the folder holds the results of `command`, with the same values as this job in any `settings`."""
         earlier = self.folder.earlier
         if earlier is None or earlier.command != command:
             return False

@@ -19,7 +19,7 @@ def run(out: str, execution: Execution) -> Result:
     given = vars(execution) | {"data": log.table, "user": "user", "item": "item", "time": "time", "out": out}
     run_options = options.build(settings.Run, given)
     job = Job("recs demo", out, run_options)
-    with job.writing(study.OUTPUTS, job.follows("recs demo", settings.Run)):
+    with job.writing(study.OUTPUTS, job.follows(job.record.command)):
         summary = study.run_in(job, run_options)
         judged, fits = summary.judged, Fits(job.path(HELD_OUT))
         assert judged is not None

@@ -21,7 +21,7 @@ def run(out: str, execution: Execution) -> Result:
     given = vars(execution) | trial.options | {"data": trial.table, "out": out}
     run_options = options.build(settings.Run, given)
     job = Job("uplift demo", out, run_options)
-    with job.writing(study.OUTPUTS, job.follows("uplift demo", settings.Run)):
+    with job.writing(study.OUTPUTS, job.follows(job.record.command)):
         summary = study.run_in(job, run_options)
         scored = storage.read_parquet(job.path("scores"))
         predicted = scored.sort_by(summary.trial.id)["uplift"].to_numpy()

@@ -8,6 +8,8 @@ import pytest
 from sklearn.metrics import ndcg_score
 
 from liftline import UsageError, recs, simulate
+from liftline.recs import demo
+from liftline.settings import Execution
 from liftline.transforms import spill
 from liftline.transforms.recommender import Fits
 from support import figure
@@ -214,3 +216,12 @@ def test_train_publishes_the_propensities_of_its_own_settings(log, tmp_path):
     recs.prepare(log, **COLUMNS, clip=0.4, out=tmp_path)
     assert recs.train(tmp_path, model="popularity", clip=0.7).propensities.propensity.min() == 0.7
     assert recs.train(tmp_path, model="popularity", overwrite=True).propensities.propensity.min() == 0.4
+
+
+def test_a_demo_replaces_an_earlier_demo_unasked(log, tmp_path):
+    recs.prepare(log, **COLUMNS, time="at", out=tmp_path)
+    with pytest.raises(UsageError, match="--overwrite"):
+        demo.run(str(tmp_path), Execution())
+    record = tmp_path / "run.json"
+    record.write_text(record.read_text().replace('"recs prepare"', '"recs demo"'))
+    assert "is simulated" in demo.run(str(tmp_path), Execution()).verdict
