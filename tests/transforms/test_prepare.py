@@ -82,3 +82,14 @@ def test_features_are_equal_at_training_and_scoring_time(fitted):
     assert at_training.keys() - at_scoring.keys() == {"arm", "outcome", "weight", "propensity", "fold"}
     for name in at_scoring.keys() - {prepared.UNSEEN}:
         assert [row.numpy().tolist() for row in at_scoring[name]] == at_training[name]
+
+
+def test_a_column_that_is_blank_in_whole_batches_is_still_scaled(tmp_path):
+    x = np.where(np.arange(400) // 100 == 2, np.arange(400.0), np.nan)
+    batch = pa.record_batch({"id": np.arange(400), "arm": ["C", "T"] * 200, "y": np.arange(400.0), "x": x})
+    features = [Preview([batch], [True]).feature("x")]
+    checks = conclude(survey(batch, TRIAL, features), TRIAL, features)
+    batches = [batch.take(np.arange(start, start + 100)) for start in range(0, 400, 100)]
+    output_of(lambda job: job | beam.Create(batches, reshuffle=False) | PrepareTrial(checks, str(tmp_path)))
+    scaled, missing = np.array(stored(tmp_path, "train")[prepared.DENSE]).T
+    assert (scaled[missing == 0].mean(), scaled[missing == 0].std()) == pytest.approx((0, 1), abs=1e-4)
