@@ -39,7 +39,7 @@ class Groups(Summary):
     @classmethod
     def of(cls, fitted: Fitted, checks: Checks, grouping: Grouping) -> "Groups":
         units, test = fitted.units, fitted.test
-        scores, robust = fitted.scored.scores.take(units.rows[test]), fitted.robust(checks)
+        scores, robust = fitted.scored.scores.take(units.rows[test]), fitted.robust
         baseline, bucket, sums = scores["baseline"].to_numpy(), buckets(units.keys[test]), {}
         weight = None if units.weight is None else units.weight[test]
         for number, arm in enumerate(checks.trial.arms, 1):

@@ -1,6 +1,7 @@
 """A run's own rows, scored: the test rows to keep, and the sums that adjust the average effect."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -16,7 +17,7 @@ from liftline.transforms.held_out import ARM, COLUMN, LOGGED, OUTCOME, ROBUST, S
 from liftline.transforms.score import Scored
 from liftline.transforms.sums import Summary
 from liftline.transforms.units import Units
-from liftline.trial import Split
+from liftline.trial import Split, Trial
 
 LEAST_PROPENSITY = 0.02  # an estimate below this is raised to it, and counts as a lack of overlap
 WARN_NO_OVERLAP, STOP_NO_OVERLAP = 0.05, 0.5
@@ -26,6 +27,7 @@ WARN_NO_OVERLAP, STOP_NO_OVERLAP = 0.05, 0.5
 class Fitted:
     """The trial's rows of a batch, with predictions from networks that did not train on them."""
 
+    trial: Trial
     units: Units
     scored: Scored
     arm: np.ndarray
@@ -39,12 +41,12 @@ class Fitted:
         test = np.flatnonzero(units.split(checks.trial) == Split.TEST)
         propensities = estimated["propensities"][units.rows] if checks.trial.observational else None
         arm = units.arm.numbered(checks.trial.labels)
-        return cls(units, scored, arm, test, estimated["outcomes"][units.rows], propensities)
+        return cls(checks.trial, units, scored, arm, test, estimated["outcomes"][units.rows], propensities)
 
     def own(self, by_arm: np.ndarray) -> np.ndarray:
         return np.take_along_axis(by_arm, self.arm[:, np.newaxis], 1)[:, 0].astype(np.float64)
 
-    @property
+    @functools.cached_property
     def errors(self) -> Units:
         """The units with the prediction's error as their outcome, and any estimated propensity as if logged."""
         units = dataclasses.replace(self.units, outcome=self.units.outcome - self.own(self.outcomes))
@@ -52,10 +54,11 @@ class Fitted:
             return units
         return dataclasses.replace(units, logged=np.maximum(self.own(self.propensities), LEAST_PROPENSITY))
 
-    def robust(self, checks: Checks) -> np.ndarray:
+    @functools.cached_property
+    def robust(self) -> np.ndarray:
         """For each [test row, arm], a noisy outcome whose mean is right if the predictions or propensities are."""
         errors = self.errors
-        chance = errors.propensity(checks.trial) if self.propensities is None else errors.logged
+        chance = errors.propensity(self.trial) if self.propensities is None else errors.logged
         robust = self.outcomes[self.test].astype(np.float64)
         robust[np.arange(len(self.test)), self.arm[self.test]] += (errors.outcome / chance)[self.test]
         return robust
@@ -74,7 +77,7 @@ def held_out_rows(fitted: Fitted, checks: Checks, kept: Mapping[str, pa.DataType
         OUTCOME: units.outcome[test],
         **{name: column[test] for name, column in design.items() if column is not None},
         **dict(zip(scores.schema.names, scores.columns, strict=True)),
-        **{ROBUST.format(arm): column for arm, column in enumerate(fitted.robust(checks).T)},
+        **{ROBUST.format(arm): column for arm, column in enumerate(fitted.robust.T)},
         **{COLUMN.format(name): values.unchanged(raw, name, kind) for name, kind in kept.items()},
         **{COLUMN.format(name): values.to_number(raw[name]).cast(pa.float32(), safe=False) for name in numeric},
     }

@@ -3,8 +3,6 @@
 from liftline.options import Data, option, settings
 from liftline.settings import DATA_HELP, Choosing, Debiasing, Execution, Output
 
-RUN_HELP = "The folder of a run."
-
 
 @settings
 class Log(Output, Debiasing):
