@@ -5,6 +5,7 @@ import dataclasses
 import json
 import multiprocessing
 import os
+import pkgutil
 import subprocess
 import sys
 import tempfile
@@ -52,10 +53,14 @@ def arguments(description: str | None) -> argparse.Namespace:
     return parser.parse_args()
 
 
-def apart(function: Callable[..., T], *given: object) -> T:
-    """Call a function in a fresh process, so that its memory and its imports stay out of this one."""
+def apart(function: Callable[..., T] | str, *given: object) -> T:
+    """Call a function, or one named as `module.function`, in a fresh process, so that this one stays small."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *given).result()
+        return pool.submit(_called, function, *given).result()
+
+
+def _called(function: Any, *given: object) -> Any:
+    return (pkgutil.resolve_name(function) if isinstance(function, str) else function)(*given)
 
 
 def record(folder: Path) -> dict[str, Any]:

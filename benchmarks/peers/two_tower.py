@@ -1,15 +1,15 @@
-"""The reference two-tower network from tf-models-official, fed from cached batches.
+"""The reference two-tower network of tf-models-official: `two_tower.py run|score DATA MODEL SCORES`.
 
-Usage: two_tower.py PREPARED. It trains on the rows that Liftline prepared, and prints its figures as JSON.
+`run` fits on three quarters of the rows, as Liftline does, and then scores them all. It is fed as well as it can be:
+training from cached batches of its own size, and scoring from a stream of large ones.
 """
 
-import json
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import tensorflow as tf
 import tf_keras as keras
 from official.recommendation.uplift.layers.encoders.concat_features import ConcatFeatures
@@ -18,27 +18,16 @@ from official.recommendation.uplift.layers.uplift_networks.two_tower_uplift_netw
 from official.recommendation.uplift.losses.true_logits_loss import TrueLogitsLoss
 from official.recommendation.uplift.models.two_tower_uplift_model import TwoTowerUpliftModel
 
-BATCH, EPOCHS, LARGE_BATCH = 1024, 3, 65_536
-
-
-def load(folder: Path) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    rows = pa.concat_tables(pa.ipc.open_file(path).read_all() for path in folder.iterdir()).combine_chunks()
-    features = rows["dense"].chunk(0).flatten().to_numpy().reshape(len(rows), -1)
-    return {"x": features, "treated": rows["arm"].to_numpy()[:, None] > 0}, rows["outcome"].to_numpy()[:, None]
-
-
-def cached(rows: object, batch: int) -> tf.data.Dataset:
-    batches = tf.data.Dataset.from_tensor_slices(rows).batch(batch).cache()
-    batches.reduce(0, lambda count, _: count + 1)  # fill the cache before anything is timed
-    return batches.prefetch(tf.data.AUTOTUNE)
+BATCH, EPOCHS, SCORED_BATCH = 1024, 3, 65_536
+FEATURES = [f"f{number}" for number in range(12)]
+SCORES = pa.schema({"row": pa.int64(), "uplift": pa.float32(), "baseline": pa.float32()})
 
 
 def perceptron(*widths: int) -> list[keras.layers.Layer]:
     return [layer for width in widths for layer in (keras.layers.Dense(width, "relu"), keras.layers.Dropout(0.1))]
 
 
-def main() -> None:
-    train, validation = (load(Path(sys.argv[1]) / split) for split in ("train", "validation"))
+def built() -> TwoTowerUpliftModel:
     network = TwoTowerUpliftNetwork(
         backbone=keras.Sequential([ConcatFeatures(["x"]), *perceptron(64, 32)]),
         control_tower=keras.Sequential(perceptron(16)),
@@ -47,19 +36,44 @@ def main() -> None:
     )
     model = TwoTowerUpliftModel("treated", network, tf.sigmoid)
     model.compile(keras.optimizers.Adagrad(0.05), TrueLogitsLoss(tf.nn.sigmoid_cross_entropy_with_logits))
-    batches, rows = cached(train, BATCH), len(train[1])
-    started = time.perf_counter()
-    model.fit(batches, epochs=EPOCHS, verbose=0)
-    figures = {"train_seconds": time.perf_counter() - started, "trained_rows": EPOCHS * rows}
-    figures["validation_loss"] = model.evaluate(cached(validation, LARGE_BATCH), verbose=0, return_dict=True)["loss"]
-    for batch in (BATCH, LARGE_BATCH):
-        batches = cached({"x": train[0]["x"]}, batch)
-        model.predict(batches.take(2), verbose=0)
-        started = time.perf_counter()
-        model.predict(batches, verbose=0)
-        figures[f"predicted_a_second_at_{batch}"] = rows / (time.perf_counter() - started)
-    print(json.dumps(figures))
+    model({"x": tf.zeros([1, len(FEATURES)])})
+    return model
+
+
+def fit(model: TwoTowerUpliftModel, data: str) -> None:
+    rows = pq.read_table(data)
+    rows = rows.filter(np.random.default_rng(0).random(len(rows)) < 0.75).combine_chunks().to_batches()[0]
+    inputs = {"x": rows.select(FEATURES).to_tensor().to_numpy(), "treated": rows["treatment"].to_numpy()[:, None] > 0}
+    whole = len(rows) // BATCH * BATCH
+    examples = inputs, rows["visit"].to_numpy()[:, None].astype(np.float32)
+    batches = tf.nest.map_structure(lambda each: each[:whole].reshape(-1, BATCH, each.shape[1]), examples)
+    model.fit(tf.data.Dataset.from_tensor_slices(batches).prefetch(tf.data.AUTOTUNE), epochs=EPOCHS, verbose=0)
+
+
+def score(model: TwoTowerUpliftModel, data: str, out: str) -> None:
+    done = 0
+    with pq.ParquetWriter(out, SCORES, use_dictionary=False) as writer:
+        for batch in pq.ParquetFile(data, pre_buffer=False).iter_batches(SCORED_BATCH, columns=FEATURES):
+            found = model.predict_on_batch({"x": batch.to_tensor().to_numpy()})
+            columns = (
+                np.arange(done, done + len(batch)),
+                found["uplift_predictions"][:, 0],
+                found["control_predictions"][:, 0],
+            )
+            writer.write_batch(pa.record_batch(list(columns), schema=SCORES))
+            done += len(batch)
+
+
+def main(verb: str, data: str, folder: Path, out: str) -> None:
+    model = built()
+    if verb == "run":
+        fit(model, data)
+        folder.mkdir(exist_ok=True)
+        np.savez(folder / "weights.npz", *model.get_weights())
+    else:
+        model.set_weights(list(np.load(folder / "weights.npz").values()))
+    score(model, data, out)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]), sys.argv[4])

@@ -1,0 +1,68 @@
+"""Simulated input files for the races, with the truth beside them."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import liftline
+from liftline.simulate import SimulatedTrial
+
+PART_ROWS = 2_000_000
+USERS, ITEMS, CLICKS, LATER_CLICKS = 200_000, 50_000, 10_000_000, 1_000_000
+
+
+def trial(path: Path, seed: int, rows: int) -> None:
+    """Of Criteo's shape, with the true effects in an .npy."""
+    effects = []
+
+    def table(part: SimulatedTrial) -> pa.Table:
+        effects.append(part.uplift)
+        return part.table
+
+    _write(path, map(table, _trials(np.random.default_rng([seed, rows]), rows)))
+    np.save(path.with_suffix(".npy"), np.concatenate(effects))
+
+
+def scored_trial(path: Path, seed: int, rows: int) -> None:
+    """With a noisy score in place of the features."""
+    random = np.random.default_rng([seed, rows])
+
+    def table(part: SimulatedTrial) -> pa.Table:
+        score = part.uplift + 0.02 * random.standard_normal(PART_ROWS, np.float32)
+        return part.table.select(["treatment", "visit"]).append_column("score", [score])
+
+    _write(path, map(table, _trials(random, rows)))
+
+
+def skewed_clicks(path: Path, seed: int, rows: int) -> None:
+    """A user for every 50 rows and an item for every 500, with hits, busy users and repeated clicks."""
+    random = np.random.default_rng(seed)
+    users, items = random.permutation(rows // 50), random.permutation(rows // 500)
+
+    def drawn(ids: np.ndarray, skew: int) -> np.ndarray:
+        return ids[(len(ids) * random.random(PART_ROWS) ** skew).astype(int)]
+
+    _write(path, (pa.table({"user": drawn(users, 2), "item": drawn(items, 5)}) for _ in range(rows // PART_ROWS)))
+
+
+def clicks(path: Path, seed: int, later: Path) -> None:
+    """Clicks with tastes behind them, and the `later` ones by which lists are judged."""
+    log = liftline.simulate.clicks(USERS, ITEMS, CLICKS + LATER_CLICKS, seed=seed).table.select(["user", "item"])
+    pq.write_table(log[:CLICKS], path)
+    pq.write_table(log[CLICKS:], later)
+
+
+def _trials(random: np.random.Generator, rows: int) -> Iterator[SimulatedTrial]:
+    for _ in range(rows // PART_ROWS):
+        yield liftline.simulate.criteo_like(PART_ROWS, seed=random.integers(2**63))
+
+
+def _write(path: Path, parts: Iterator[pa.Table]) -> None:
+    first = next(parts)
+    with pq.ParquetWriter(path, first.schema) as writer:
+        for part in itertools.chain([first], parts):
+            writer.write_table(part)
