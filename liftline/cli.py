@@ -1,8 +1,11 @@
 """The command line, generated from the commands' settings."""
 
+import atexit
 import dataclasses
+import gc
 import inspect
 import json
+import os
 import signal
 import sys
 import threading
@@ -35,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None and threading.current_thread() is threading.main_thread():
         for each in (signal.SIGINT, signal.SIGTERM):
             signal.signal(each, _stop)
+        os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")  # or TensorFlow spends a second on loading Keras 3
+        atexit.register(gc.freeze)  # or Python spends another on searching the libraries for garbage
     try:
         sys.exit(_program().main(words[:end], "liftline", standalone_mode=False, obj=words[end + 1 :]) or 0)
     except (Failure, click.ClickException) as error:

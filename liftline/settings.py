@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
+from liftline import models
 from liftline.options import Names, option, settings
 from liftline.reading import Exporting, Reading
 
@@ -12,6 +13,13 @@ DATA_HELP = (
     "A file, folder or glob of Parquet, CSV, Excel, JSON Lines or TFRecord files, or bq://PROJECT.DATASET.TABLE."
 )
 SEED_HELP = "Seeds the training. The split does not depend on it."
+
+if TYPE_CHECKING:
+    UpliftModel = str
+    RecsModel = str
+else:
+    UpliftModel = Literal[*models.UPLIFT]
+    RecsModel = Literal["auto", *models.RECS]
 
 
 @settings
@@ -31,7 +39,7 @@ class Output(Execution):
 
 @settings
 class Training:
-    model: Literal["auto", "plain"] = option("auto, or plain for the reference two-tower network.", default="auto")
+    model: UpliftModel = option("auto, or plain for the reference two-tower network.", default="auto")
     epochs: int = option(
         "The most passes over the training rows; validation usually stops it sooner.", "N", 100, least=1
     )
@@ -56,9 +64,7 @@ class Debiasing:
 
 @settings
 class Choosing(Debiasing):
-    model: Literal["auto", "exposure-mf", "rel-mf", "rel-mf-log", "wmf", "expomf", "popularity"] = option(
-        "auto searches among the others: exposure-mf, rel-mf, rel-mf-log, wmf, expomf and popularity.", "NAME", "auto"
-    )
+    model: RecsModel = option(f"auto searches among the others: {', '.join(models.RECS)}.", "NAME", "auto")
     factors: int | None = option(
         "The most factors that a model has, if not its own number.", "N", None, least=1, most=1024
     )

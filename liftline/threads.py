@@ -4,7 +4,16 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import pyarrow as pa
+
+MOST_THREADS = 8  # each holds a batch, and past this many the GIL is the limit
+
 T = TypeVar("T")
+
+
+def count() -> int:
+    """How many threads to compute on. OMP_NUM_THREADS lowers it."""
+    return int(min(pa.cpu_count(), MOST_THREADS))
 
 
 def prefetch(items: Iterable[T]) -> Iterator[T]:

@@ -79,8 +79,8 @@ class Engine:
         return self.run(build)
 
     def _compute(self, build: Build) -> None:
-        with tempfile.TemporaryDirectory() as packages:
-            job = self.runner.pipeline(self.runner.job_options(self.title, self.work, packages, self.dry_run))
+        with tempfile.TemporaryDirectory() as local:
+            job = self.runner.pipeline(self.runner.job_options(self.title, self.work, local, self.dry_run))
             build(job)
             if self.dry_run:
                 raise plan.Planned(plan.of_pipeline(self.runner, job))

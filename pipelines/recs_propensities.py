@@ -10,7 +10,9 @@ from liftline.transforms.read import ReadTable
 from liftline.transforms.table import Table
 
 
-def counting(engine: Engine, table: Table, columns: ClickColumns, id_types: tuple[pa.DataType, pa.DataType]) -> Build:
+def counting(
+    engine: Engine, table: Table, columns: ClickColumns, id_types: tuple[pa.DataType, pa.DataType], keeps_pairs: bool
+) -> Build:
     """Gives one `CountedClicks`."""
-    count = CountClicks(columns, storage.join(engine.work, "pairs"), table.bytes, id_types)
+    count = CountClicks(columns, storage.join(engine.work, "pairs"), table.bytes, id_types, keeps_pairs)
     return lambda job: job | ReadTable(table, columns.required, optional=columns.others) | count

@@ -69,13 +69,15 @@ class Runner:
         except ValueError as error:
             raise _mistake(str(error).removeprefix("Pipeline has validations errors: \n").splitlines()) from error
 
-    def job_options(self, title: str, work: str, packages: str, dry_run: bool) -> PipelineOptions:
-        """The user's options, completed for one job. Liftline is packed into the local folder `packages`."""
+    def job_options(self, title: str, work: str, local: str, dry_run: bool) -> PipelineOptions:
+        """The user's options, completed for one job. `local` is a temporary folder on this machine."""
         if self.kind == DIRECT:
-            return self.options()
+            options = self.options()
+            options.view_as(SumOptions).partial_sums_folder = local
+            return options
         options = self._completed(title, work, dry_run)
         setup, stock_image = options.view_as(SetupOptions), options.view_as(WorkerOptions).sdk_container_image is None
-        setup.extra_packages = [staging.wheel(packages, pinned=stock_image), *(setup.extra_packages or [])]
+        setup.extra_packages = [staging.wheel(local, pinned=stock_image), *(setup.extra_packages or [])]
         return options
 
     @property

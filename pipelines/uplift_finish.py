@@ -10,10 +10,11 @@ from liftline.pipelines.uplift_score import Totals, totals, write_scores
 from liftline.stats.evaluation import Evaluation
 from liftline.stats.groups import Grouping
 from liftline.transforms import held_out
-from liftline.transforms.evaluate import Evaluated, EvaluateUplift, Models
+from liftline.transforms.evaluate import Evaluated, EvaluateUplift, Models, score_columns
 from liftline.transforms.explain import Groups
 from liftline.transforms.fitted import Adjustment, Fitted, held_out_rows
 from liftline.transforms.identity import Identity
+from liftline.transforms.parallel import MapBatches
 from liftline.transforms.read import ReadTable
 from liftline.transforms.score import ScoreUplift
 from liftline.transforms.sums import Summarise
@@ -44,9 +45,9 @@ def run(
 
     def build(job: beam.Pipeline) -> beam.PCollection:
         scored = job | ReadTable(table, columns) | ScoreUplift(folders.model, trial)
-        fitted = scored | "Fitted" >> beam.Map(Fitted.of, checks)
-        kept = fitted | beam.FlatMap(held_out_rows, checks, identity.kept) | WriteParquet(folders.held_out)
-        rows = read_back(kept, "test rows", 2)
+        fitted = scored | "Fitted" >> MapBatches(Fitted.of, checks)
+        kept = fitted | MapBatches(held_out_rows, checks, identity.kept) | WriteParquet(folders.held_out)
+        rows = read_back(kept, "test rows", 2, held_out.judged_columns(trial, score_columns(models)))
         if trial.observational:
             rows = tuple(
                 each | f"In every arm {number}" >> beam.Map(held_out.as_randomised, trial)

@@ -11,6 +11,7 @@ from liftline.pipelines.engine import Engine
 from liftline.stats.drift import Profile
 from liftline.transforms.identity import Identity
 from liftline.transforms.model_card import read_card
+from liftline.transforms.parallel import Bulk
 from liftline.transforms.read import ReadTable
 from liftline.transforms.score import Scored, ScoreUplift
 from liftline.transforms.sums import Summarise, Summary
@@ -38,7 +39,7 @@ def run(engine: Engine, table: Table, model: str, folder: str, identity: Identit
 
 
 def write_scores(scored: beam.PCollection, identity: Identity, folder: str) -> None:
-    _ = scored | beam.Map(_output, identity) | "WriteScores" >> WriteParquet(folder)
+    _ = scored | beam.Map(_output, identity).with_output_types(Bulk()) | "WriteScores" >> WriteParquet(folder)
 
 
 def totals(scored: beam.PCollection, watched: Sequence[Feature] | None = None) -> beam.PCollection:

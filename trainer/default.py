@@ -66,7 +66,7 @@ class Default:
         return Lesson(self.outcome, *together.sum(terms).tolist())
 
     def predict(self, rows: Rows, folds: tf.Tensor | None) -> dict[str, tf.Tensor]:
-        inputs, outputs = self.network.backbone.columns(rows), self.network(rows)
+        inputs, outputs = self.network.backbone.columns(rows), self.network.by_member(rows)
         predictions = {PREDICTED: self._outcomes(inputs, [tf.reduce_mean(each, 0) for each in outputs], None)[OUTCOMES]}
         if self._leftover is not None:
             predictions[PREDICTED] += self._leftover.effects

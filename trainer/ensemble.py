@@ -1,10 +1,11 @@
 """Several small two-tower networks, trained as one. Each leaves out its own folds, and is validated on them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
 import tf_keras as keras
 
@@ -12,7 +13,6 @@ from liftline import prepared
 from liftline.trainer.columns import COMMON_TOKENS, Columns
 from liftline.trainer.features import EmbedTokens
 from liftline.trainer.feed import Rows, bags, design_weights, embedded
-from liftline.trainer.layers import Towers
 from liftline.trainer.outcome import Outcome
 
 OUTCOME_TOWER, EFFECT_TOWER, ASSIGNMENT_TOWER = (32, 16), (16, 8), (16, 8)
@@ -35,11 +35,20 @@ class Ensemble(keras.layers.Layer):
         if manifest.card.observational:
             later = np.cumsum(counts[::-1])[::-1][1:]
             towers.append(_Tower((*ASSIGNMENT_TOWER, len(counts) - 1), np.log(later / counts[:-1])))
-        self.towers = Towers(self.backbone, towers)
+        self.towers = towers
         self._noise = self.add_weight("noise", (), initializer="zeros", trainable=False)  # a running mean square
 
     def call(self, rows: Rows) -> list[tf.Tensor]:
-        level, effects, *assignment = self.towers(rows)
+        inputs = self.backbone(rows)
+        return self._joined([tower(inputs) for tower in self.towers])
+
+    def by_member(self, rows: Rows) -> list[tf.Tensor]:
+        """The same outputs, twice as fast on many rows, but with more operations to trace and to start."""
+        inputs = self.backbone.by_member(rows)
+        return self._joined([tower.by_member(inputs) for tower in self.towers])
+
+    def _joined(self, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        level, effects, *assignment = outputs
         return [tf.concat([level, effects], axis=2), *assignment]
 
     def arm_logits(self, guides: tf.Tensor) -> tf.Tensor:
@@ -58,36 +67,55 @@ class Ensemble(keras.layers.Layer):
         own = tf.one_hot(folds % self.members, self.members, axis=0)
         return tf.where(folds == prepared.NO_FOLD, 1 / self.members, own)[..., tf.newaxis]
 
+    def arranged(self, rows: pa.RecordBatch, batch: int) -> pa.RecordBatch:
+        """Of two members, only one trains on a row. So each half of every batch gets the rows for one of them."""
+        if self.members != 2:
+            return rows
+        steps, order = len(rows) // batch, np.argsort(rows[prepared.FOLD].to_numpy() & 1 == 0, stable=True)
+        first, second = np.split(order, [steps * (batch // 2)])
+        return rows.take(np.hstack([first.reshape(steps, -1), second.reshape(steps, -1)]).ravel())
+
     def loss(self, rows: Rows, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
         """The mean loss, and the penalty. Outside training, each row is judged by the member that left it out."""
-        (guides, *assignment), arm = self(rows), tf.cast(rows[prepared.ARM], tf.int32)
         own = self.mix(rows[prepared.FOLD])[..., 0]
         weight = design_weights(rows, self.shares) * ((1 - own) / (self.members - 1) if training else own)
+        inputs, arm, outcome = self.backbone(rows), tf.cast(rows[prepared.ARM], tf.int32), rows[prepared.OUTCOME]
+        count, halved = tf.cast(tf.size(arm), tf.float32), training and self.members == 2
+        if halved:
+            pairs = tf.unstack(inputs), tf.unstack(weight), (arm, arm), (outcome, outcome)
+            inputs, weight, arm, outcome = itertools.starmap(_halves, pairs)
+        guides, *assignment = self._joined([tower(inputs) for tower in self.towers])
         logit = tf.reduce_sum(guides * tf.gather(self._loadings, arm), axis=2)
-        target = self.outcome.scaled(rows[prepared.OUTCOME])
+        target = self.outcome.scaled(outcome)
         losses = self.outcome.losses(target, logit)
         for logits in assignment:
             reached, passed = passing(arm, len(self.shares))
             losses += tf.reduce_sum(reached * ASSIGNMENT.losses(passed, logits), axis=2)
-        loss = tf.reduce_mean(tf.reduce_sum(weight * losses, axis=0))
+        loss = tf.reduce_sum(weight * losses) / count
         if not training:
             return loss, tf.zeros(())
         errors = tf.stop_gradient(weight * self.outcome.gradient(target, logit))
-        noise = self._noise.assign_add(0.05 * (tf.reduce_mean(tf.reduce_sum(errors, axis=0) ** 2) - self._noise))
+        squares = tf.reduce_sum((errors if halved else tf.reduce_sum(errors, axis=0)) ** 2)
+        noise = self._noise.assign_add(0.05 * (squares / count - self._noise))
         return loss, self._penalty(rows, noise) / self.members
 
     def _penalty(self, rows: Rows, noise: tf.Tensor) -> tf.Tensor:
         """In proportion to the noise in a gradient, so that one setting serves any outcome and number of rows."""
         contrast = np.sqrt(np.mean(self.shares[1:] * (1 - self.shares[1:])))
-        level, effect, *assignment = (tower.size() / np.sqrt(self._trained_rows) for tower in self.towers.towers)
+        level, effect, *assignment = (tower.size() / np.sqrt(self._trained_rows) for tower in self.towers)
         towers = tf.sqrt(noise) * (OUTCOME_PENALTY * level + EFFECT_PENALTY * contrast * effect)
         towers += OUTCOME_PENALTY * contrast * sum(assignment)
         return towers + EMBEDDING_PENALTY * noise * self.backbone.size(rows)
 
 
+def _halves(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    half = tf.shape(first)[0] // 2
+    return tf.stack([first[:half], second[half : 2 * half]])
+
+
 def passing(arm: Any, arms: int) -> tuple[tf.Tensor, tf.Tensor]:
     """Assignment as a chain of binary choices. By [row, arm but the last]: did it reach this arm, and pass it?"""
-    steps = tf.cast(arm, tf.float32)[:, tf.newaxis] - np.arange(arms - 1, dtype=np.float32)
+    steps = tf.cast(arm, tf.float32)[..., tf.newaxis] - np.arange(arms - 1, dtype=np.float32)
     return tf.cast(steps >= 0, tf.float32), tf.cast(steps > 0, tf.float32)
 
 
@@ -109,12 +137,15 @@ class _Backbone(keras.layers.Layer):
             self._rarity = tf.constant(1 / np.maximum(counts, 1), tf.float32)
 
     def call(self, rows: Rows) -> tf.Tensor:
-        shared = tf.tile(self.columns(rows)[tf.newaxis], [self._members, 1, 1])
+        return tf.stack(self.by_member(rows))
+
+    def by_member(self, rows: Rows) -> list[tf.Tensor]:
+        shared = self.columns(rows)
         if self.embed is None:
-            return shared
+            return [shared] * self._members
         vectors = tf.concat(embedded(self.embed, rows), axis=1)
-        by_member = tf.reshape(vectors, [-1, vectors.shape[1] // self._members, self._members])
-        return tf.concat([shared, tf.transpose(by_member, [2, 0, 1])], axis=2)
+        own = tf.unstack(tf.reshape(vectors, [-1, vectors.shape[1] // self._members, self._members]), axis=2)
+        return [tf.concat([shared, each], axis=1) for each in own]
 
     def size(self, rows: Rows) -> tf.Tensor:
         """An estimate of the table's squared norm over the number of rows, from only the tokens in `rows`."""
@@ -148,11 +179,21 @@ class _Tower(keras.layers.Layer):
             self.biases.append(self.add_weight(f"bias_{depth}", [members, 1, shape[1]], initializer=start))
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        for depth, (kernel, bias) in enumerate(zip(self.kernels, self.biases, strict=True)):
-            inputs = tf.matmul(tf.nn.relu(inputs) if depth else inputs, kernel) + bias
-        return inputs
+        return _perceptron(inputs, self.kernels, self.biases, tf.add)
+
+    def by_member(self, inputs: list[tf.Tensor]) -> tf.Tensor:
+        """TensorFlow fuses a plain product with its `bias_add` and `relu`, but not a batch of products."""
+        kernels, biases = [tf.unstack(each) for each in self.kernels], [tf.unstack(each[:, 0]) for each in self.biases]
+        members = zip(inputs, zip(*kernels, strict=True), zip(*biases, strict=True), strict=True)
+        return tf.stack([_perceptron(*each, tf.nn.bias_add) for each in members])
 
     def size(self) -> tf.Tensor:
         """Each input's weights count by their norm, not its square, which drives those of idle inputs to zero."""
         first, *others = self.kernels
         return tf.reduce_sum(tf.sqrt(tf.reduce_sum(first**2, axis=2) + 1e-8)) + sum(map(tf.nn.l2_loss, others))
+
+
+def _perceptron(inputs: tf.Tensor, kernels: Sequence[Any], biases: Sequence[Any], add: Callable[..., Any]) -> tf.Tensor:
+    for depth, (kernel, bias) in enumerate(zip(kernels, biases, strict=True)):
+        inputs = add(tf.matmul(tf.nn.relu(inputs) if depth else inputs, kernel), bias)
+    return inputs

@@ -13,7 +13,7 @@ from liftline.stored import to_json
 from liftline.trainer import files
 from liftline.trainer.feed import Rows, row_count, row_range
 
-BLOCK_ROWS = 4096
+BLOCK_ROWS = 2048
 PREDICTED, OUTCOMES, PROPENSITIES = "predicted", "outcomes", "propensities"
 
 

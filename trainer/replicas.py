@@ -31,6 +31,7 @@ class Replicas:
         steps = -(-min(STRETCH_BYTES * len(validation) // validation.nbytes + 1, plan.rows) // plan.batch)
         if team.size > 1:
             steps = min(steps, MOST_STEPS_APART, -(-plan.rows // plan.batch // ROUNDS_AN_EPOCH))
+        self._arranged = getattr(network, "arranged", lambda rows, _: rows)
         self._batch, self._stretch = plan.batch, steps * plan.batch
         pieces = [validation[start : start + PART_ROWS] for start in range(0, len(validation), PART_ROWS)]
         self._held_out = team.each(lambda replica: list(map(tensors, pieces[replica :: team.size])), team.replicas)
@@ -87,7 +88,7 @@ class Replicas:
         """Repeating rows gives an epoch's last stretch the shape of the others, so that XLA compiles only once."""
         with tf.device(device):
             whole = rows if len(rows) == self._stretch else rows.take(np.arange(self._stretch) % len(rows))
-            return len(rows), tensors(whole)
+            return len(rows), tensors(self._arranged(whole, self._batch))
 
     def _train(self, stepper: Stepper, stretch: Stretch | None) -> tuple[float, float]:
         if stretch is None:

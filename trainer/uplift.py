@@ -2,23 +2,22 @@
 
 import dataclasses
 import os
+import pkgutil
 
 import numpy as np
 import tensorflow as tf
 import tf_keras as keras
 
-from liftline import prepared
+from liftline import models, prepared
 from liftline.errors import UsageError
 from liftline.prepared import Epoch
 from liftline.settings import Training
 from liftline.stored import from_json
 from liftline.trainer import files
 from liftline.trainer.default import Default
-from liftline.trainer.export import export
+from liftline.trainer.export import Trained, export
 from liftline.trainer.loop import OnEpoch
-from liftline.trainer.plain import Plain
 
-MODELS: dict[str, type[Default | Plain]] = {"auto": Default, "plain": Plain}
 FEWEST_ROWS = 10  # of each arm, in training
 
 
@@ -45,10 +44,10 @@ def assist(source: str, training: Training) -> None:
 
 def fitted(
     source: str, manifest: prepared.Manifest, training: Training, on_epoch: OnEpoch = lambda *_: None
-) -> tuple[Default | Plain, list[Epoch]]:
+) -> tuple[Trained, list[Epoch]]:
     """The model, and the losses of its cold fit: those of a warm one are against other outcomes."""
     keras.utils.set_random_seed(training.seed)
-    model = MODELS[training.model](source, manifest, np.random.default_rng(training.seed))
+    model = pkgutil.resolve_name(models.UPLIFT[training.model])(source, manifest, np.random.default_rng(training.seed))
     history = model.fit(training.epochs, on_epoch)
     if manifest.warm and isinstance(model, Default) and (lesson := model.lesson()).share:
         # A new generator, since every worker must draw the same sample and the chief has drawn more from the first.

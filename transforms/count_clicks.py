@@ -14,17 +14,20 @@ from liftline.click_files import packed
 from liftline.click_log import ClickColumns, LogStatistics
 from liftline.errors import UsageError
 from liftline.features import Feature, Kind
-from liftline.stats.hashing import pair_keys
 from liftline.stats.moments import Moments
+from liftline.stats.sorting import run_starts
 from liftline.transforms import values
-from liftline.transforms.ids import COUNT, ID, Distinct, Vocabulary
+from liftline.transforms.ids import COUNT, Distinct, Vocabulary
 from liftline.transforms.other_columns import OtherColumns, quantiles
+from liftline.transforms.parallel import Bulk, MapBatches
 from liftline.transforms.sample import Sample
-from liftline.transforms.spill import KEY, Regroup, run_starts
+from liftline.transforms.spill import KEY, Regroup
 from liftline.transforms.sums import Summarise, Summary
 
 USER, ITEM, TIME = "user", "item", "time"
 SAMPLED_TIMES = 100_000
+# A pair's key is its user's plus its item's times this. So the user's need not be spilled: it can be worked back.
+STRIDE = np.uint64(0xD1342543DE82EF95)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +37,7 @@ class CountedClicks:
     items: Vocabulary
     clickers: np.ndarray  # of each item
     first_times: np.ndarray  # of a sample of the pairs
-    pair_files: list[str]  # .npz files with the `user` and `item` keys of each pair, and its first `time`
+    pair_files: list[str]  # with `keeps_pairs`: .npz files of each pair's `user` and `item` keys and first `time`
 
 
 class CountClicks(beam.PTransform):
@@ -50,18 +53,20 @@ class CountClicks(beam.PTransform):
         work: str,
         input_bytes: int = 0,
         id_types: tuple[pa.DataType, pa.DataType] = (pa.string(), pa.string()),
+        keeps_pairs: bool = False,
     ) -> None:
         super().__init__()
+        self._keeps_pairs = keeps_pairs
         self._columns, self._work, self._input_bytes, self._id_types = columns, work, input_bytes, id_types
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        keyed = batches | "Keys" >> beam.Map(_keyed, self._columns)
+        keyed = batches | "Keys" >> MapBatches(_keyed, self._columns)
         of_rows = keyed | Summarise(_Rows.of, self._columns, self._id_types)
         of_pairs = (
             keyed
-            | beam.Values()
+            | beam.Values().with_output_types(Bulk())
             | Regroup(self._work, self._input_bytes, _first_clicks)
-            | Summarise(_Pairs.of, self._work)
+            | Summarise(_Pairs.of, self._work if self._keeps_pairs else None)
         )
         return of_rows | "Conclude" >> beam.Map(_conclude, beam.pvalue.AsSingleton(of_pairs), self._columns)
 
@@ -89,8 +94,9 @@ def _keyed(batch: pa.RecordBatch, columns: ClickColumns) -> tuple[pa.RecordBatch
         problem = f"The time {columns.time.name!r} is blank"
         values.refuse(batch, has_ids & ~np.isfinite(when), problem, "Fill it in, or leave out --time.")
         pairs = pairs.append_column(TIME, pa.array(when))
-    pairs = pairs.drop_null()
-    return batch, pairs.append_column(KEY, pa.array(pair_keys(pairs[USER].to_numpy(), pairs[ITEM].to_numpy())))
+    pairs = pairs.drop_null() if pairs[USER].null_count or pairs[ITEM].null_count else pairs
+    keys = pairs[USER].to_numpy() + STRIDE * pairs[ITEM].to_numpy()
+    return batch, pairs.drop_columns(USER).append_column(KEY, pa.array(keys))
 
 
 def _first_clicks(pairs: pa.RecordBatch) -> pa.RecordBatch:
@@ -118,7 +124,7 @@ class _Rows(Summary):
         cls, keyed: tuple[pa.RecordBatch, pa.RecordBatch], columns: ClickColumns, id_types: Iterable[pa.DataType]
     ) -> "_Rows":
         batch, pairs = keyed
-        users, items = map(Distinct.ids, (batch, batch), (columns.user, columns.item), id_types)
+        users, items = map(Distinct.spellings, (batch, batch), (columns.user, columns.item), id_types)
         when = Moments.of(pairs[TIME].to_numpy()) if columns.time else Moments()
         return cls(len(batch), len(pairs), users, items, when, OtherColumns.of(batch, columns.others))
 
@@ -131,13 +137,15 @@ class _Pairs(Summary):
     files: list[str]
 
     @classmethod
-    def of(cls, pairs: pa.RecordBatch, work: str) -> "_Pairs":
+    def of(cls, pairs: pa.RecordBatch, kept_in: str | None) -> "_Pairs":
         arrays = {name: pairs[name].to_numpy() for name in pairs.schema.names}
         keys = arrays.pop(KEY)
-        path = storage.join(work, f"pairs-{keys[0]:020}-{uuid.uuid4().hex}.npz")
-        storage.write(path, packed(**arrays))
+        arrays[USER] = keys - STRIDE * arrays[ITEM]
+        paths = [storage.join(kept_in, f"pairs-{keys[0]:020}-{uuid.uuid4().hex}.npz")] if kept_in else []
+        for path in paths:
+            storage.write(path, packed(**arrays))
         sample = Sample.of({TIME: arrays[TIME]}, keys, SAMPLED_TIMES).trimmed() if TIME in arrays else None
-        return cls(Distinct.counts(arrays[USER]), Distinct.counts(arrays[ITEM]), sample, [path])
+        return cls(Distinct.counts(arrays[USER]), Distinct.counts(arrays[ITEM]), sample, paths)
 
 
 def _conclude(rows: _Rows | None, pairs: _Pairs | None, columns: ClickColumns) -> CountedClicks:
@@ -164,5 +172,5 @@ def _conclude(rows: _Rows | None, pairs: _Pairs | None, columns: ClickColumns) -
 
 def _clicked(ids: Distinct, counts: Distinct) -> tuple[Vocabulary, np.ndarray]:
     """An id that stands only beside blanks has no click, and no number."""
-    known, counted = ids.rows(), counts.rows()
-    return Vocabulary(known[ID].filter(pc.is_in(known[KEY], counted[KEY].chunk(0)))), counted[COUNT].to_numpy()
+    counted = counts.rows()
+    return Vocabulary.of(counted, ids), counted[COUNT].to_numpy()

@@ -9,9 +9,10 @@ import pyarrow as pa
 from liftline.features import Feature, Kind
 from liftline.showing_files import ShowingColumns
 from liftline.stats.hashing import pair_keys
+from liftline.stats.sorting import key_order, run_starts
 from liftline.transforms import values
 from liftline.transforms.count_clicks import ITEM, TIME, times
-from liftline.transforms.spill import KEY, run_starts
+from liftline.transforms.spill import KEY
 
 EVENT, LOGGED = "event", "logged"
 MOST_DAYS = 1e6
@@ -64,7 +65,7 @@ def without_repeats(rows: pa.RecordBatch) -> pa.RecordBatch:
     user, item, event, day = (rows[name].to_numpy() for name in (KEY, ITEM, EVENT, TIME))
     moment = np.where(event == Event.OUTCOME, day, 0).view(np.uint64)
     keys = pair_keys(pair_keys(pair_keys(user, item), event), moment)
-    order = np.argsort(keys)
+    order = key_order(keys)
     starts = run_starts(keys[order])
     if len(starts) == len(rows):
         return rows

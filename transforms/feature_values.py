@@ -60,8 +60,9 @@ def _spelling(found: Spelling, trained: Spelling | None) -> Spelling:
 def _floats(array: pa.Array) -> pa.Array:
     """An infinity, as from a division by zero, is as unknown as a blank."""
     numbers = values.to_number(array).to_numpy(zero_copy_only=False)
-    infinite = np.abs(numbers) > np.finfo(np.float32).max
-    return pa.array(np.where(infinite, np.nan, numbers) if infinite.any() else numbers)
+    largest = np.finfo(np.float32).max
+    plain = -largest <= numbers.min(initial=0) and numbers.max(initial=0) <= largest
+    return pa.array(numbers if plain else np.where(np.abs(numbers) > largest, np.nan, numbers))
 
 
 def _lists(array: pa.Array, convert: values.Convert) -> pa.LargeListArray:

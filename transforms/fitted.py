@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +37,8 @@ class Fitted:
 
     @classmethod
     def of(cls, scored: Scored, checks: Checks) -> "Fitted":
-        units, estimated = Units.of(scored.batch, checks.trial), scored.cross_fitted
+        units, estimated = scored.units, scored.cross_fitted
+        assert units
         test = np.flatnonzero(units.split(checks.trial) == Split.TEST)
         propensities = estimated["propensities"][units.rows] if checks.trial.observational else None
         arm = units.arm.numbered(checks.trial.labels)
@@ -64,7 +65,7 @@ class Fitted:
         return robust
 
 
-def held_out_rows(fitted: Fitted, checks: Checks, kept: Mapping[str, pa.DataType]) -> Iterator[pa.RecordBatch]:
+def held_out_rows(fitted: Fitted, checks: Checks, kept: Mapping[str, pa.DataType]) -> pa.RecordBatch | None:
     """As `liftline.transforms.held_out` describes them."""
     units, test = fitted.units, fitted.test
     scores, raw = fitted.scored.scores.take(units.rows[test]), units.batch.take(test)
@@ -83,8 +84,7 @@ def held_out_rows(fitted: Fitted, checks: Checks, kept: Mapping[str, pa.DataType
             COLUMN.format(name): pa.array(values.numbers(raw, name), pa.float32(), from_pandas=True) for name in numeric
         },
     }
-    if len(test):
-        yield pa.record_batch(columns)
+    return pa.record_batch(columns) if len(test) else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The columns of a run's held_out/*.parquet: its test rows, scored, from which any policy can be judged."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,13 @@ def as_trial(trial: Trial) -> Trial:
         strata=trial.strata and STRATUM,
         propensity=trial.propensity and LOGGED,
     )
+
+
+def judged_columns(trial: Trial, scores: Sequence[str]) -> list[str]:
+    """The stored columns that a curve of these `scores` needs."""
+    robust = [ROBUST.format(arm) for arm in range(len(trial.labels))] if trial.observational else []
+    design = [name for name, given in ((WEIGHT, trial.weight), (LOGGED, trial.propensity)) if given]
+    return [UNIT, ARM, STRATUM, OUTCOME, *design, *robust, *scores]
 
 
 def as_randomised(batch: pa.RecordBatch, trial: Trial) -> pa.RecordBatch:

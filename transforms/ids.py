@@ -1,14 +1,18 @@
 """Distinct ids of any type, and their numbers."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from liftline import storage
+from liftline.stats.hashing import unmix
+from liftline.stats.sorting import key_order, run_starts
 from liftline.transforms import values
-from liftline.transforms.spill import KEY, run_starts
+from liftline.transforms.spill import KEY
+from liftline.transforms.texts import are_whole_ids
 
 ID, COUNT = "id", "count"
 
@@ -29,11 +33,19 @@ class Distinct:
             return values.to_text(ids) if kind == pa.string() else values.as_stored(ids, kind)
 
         ids = values.converted(batch, name, distinct, f"one {kind} id a row")
-        return cls(pa.table({KEY: values.to_keys(ids), ID: ids}).drop_null())
+        held = pa.table({KEY: values.to_keys(ids), ID: ids}).drop_null()
+        return cls(held.take(key_order(held[KEY].to_numpy())))
+
+    @classmethod
+    def spellings(cls, batch: pa.RecordBatch, name: str, kind: pa.DataType) -> "Distinct":
+        """The `ids` that `Vocabulary.of` needs: those that their keys do not give back."""
+        implied = kind in (batch[name].type, pa.string()) and are_whole_ids(batch[name])
+        return cls.ids(batch[:0] if implied else batch, name, kind)
 
     @classmethod
     def counts(cls, keys: np.ndarray) -> "Distinct":
-        return cls(pa.table(list(np.unique(keys, return_counts=True)), [KEY, COUNT]))
+        held = pa.table(list(np.unique(keys, return_counts=True)), [KEY, COUNT])
+        return cls(held, len(held))
 
     def __add__(self, other: "Distinct") -> "Distinct":
         both = Distinct(pa.concat_tables([self.held, other.held]), max(self.merged_rows, other.merged_rows))
@@ -42,10 +54,16 @@ class Distinct:
         rows = both.rows()
         return Distinct(rows, len(rows))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        rows = self.rows()
+        return Distinct, (rows, len(rows))
+
     def rows(self) -> pa.Table:
         """In the order of the keys."""
+        if len(self.held) == self.merged_rows:
+            return self.held
         keys = self.held[KEY].to_numpy()
-        order = np.argsort(keys)
+        order = np.argsort(keys, stable=True)  # which merges the runs that are sorted already
         starts = run_starts(keys[order])
         rows = self.held.take(order[starts]).combine_chunks()
         if COUNT in rows.schema.names and len(rows):
@@ -61,6 +79,15 @@ class Vocabulary:
     def __init__(self, ids: pa.Array | pa.ChunkedArray) -> None:
         self.ids = ids.combine_chunks() if isinstance(ids, pa.ChunkedArray) else ids
         self.keys = values.to_keys(self.ids)
+
+    @classmethod
+    def of(cls, counted: pa.Table, spellings: Distinct) -> "Vocabulary":
+        """The ids that have the keys in the `rows` of a `Distinct`."""
+        known, keys = spellings.rows(), counted[KEY].to_numpy()
+        ids = known[ID].take(pc.index_in(keys, known[KEY].combine_chunks()))
+        if ids.null_count:
+            ids = pc.coalesce(ids, pa.array(unmix(keys), mask=ids.is_valid().to_numpy()).cast(ids.type))
+        return cls(ids)
 
     @classmethod
     def read(cls, path: str) -> "Vocabulary":

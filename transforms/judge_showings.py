@@ -18,9 +18,9 @@ from liftline.stats.exposure import Exposure
 from liftline.stats.intervals import BUCKETS, buckets
 from liftline.stats.showing_metrics import ShowingSums
 from liftline.stats.showings import HELD_OUT_SHARE, LEFT_OUT, SHOWN, HeldOut, Pairs, sample_unlisted
+from liftline.stats.sorting import run_starts
 from liftline.transforms.read import Spread
 from liftline.transforms.recommender import Fits, Recommender
-from liftline.transforms.spill import run_starts
 from liftline.transforms.sums import Summarise
 
 BLOCK_PAIRS = 300_000  # those in the logs and those in the lists

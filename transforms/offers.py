@@ -9,9 +9,10 @@ import pyarrow as pa
 from liftline.errors import UsageError
 from liftline.stats.budget import MICROS, Offers, micros
 from liftline.stats.hashing import Salt, pair_keys, uniform
+from liftline.stats.sorting import run_starts
 from liftline.transforms import values
 from liftline.transforms.identity import Identity
-from liftline.transforms.spill import KEY, run_starts
+from liftline.transforms.spill import KEY
 from liftline.transforms.units import unit_keys
 
 GAIN, COST, SUPPRESSED, OWN = "gain_{}", "cost_{}", "suppressed", "own_{}"

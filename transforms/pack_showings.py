@@ -17,14 +17,16 @@ from liftline.showing_files import ShowingColumns
 from liftline.stats import logged_chances
 from liftline.stats.moments import Moments
 from liftline.stats.showings import SHOWN
+from liftline.stats.sorting import run_starts
 from liftline.stats.windows import Calendar
 from liftline.transforms.count_clicks import ITEM, TIME
 from liftline.transforms.events import EVENT, LOGGED, Event, Events, without_repeats
 from liftline.transforms.ids import Distinct
 from liftline.transforms.pairing import paired, showings_of
+from liftline.transforms.parallel import MapBatches
 from liftline.transforms.read import Spread
 from liftline.transforms.showing_plan import Plan, hours, plan_of
-from liftline.transforms.spill import KEY, Regroup, run_starts
+from liftline.transforms.spill import KEY, Regroup
 from liftline.transforms.sums import Summarise, total
 
 
@@ -54,13 +56,13 @@ class PackShowings(beam.PTransform):
     def expand(self, logs: dict[str, beam.PCollection]) -> beam.PCollection:
         rows, read = [], []
         for name, batches in logs.items():
-            events = batches | f"Keys {name}" >> beam.Map(Events.of, self._columns[name], Event[name])
-            read.append(events | f"Read {name}" >> beam.Map(_read, Event[name], self._columns[name], self._id_types))
+            events = batches | f"Keys {name}" >> MapBatches(Events.of, self._columns[name], Event[name])
+            read.append(events | f"Read {name}" >> MapBatches(_read, Event[name], self._columns[name], self._id_types))
             rows.append(events | f"Rows {name}" >> beam.Map(lambda each: each.rows))
         stored = (
             tuple(rows)
             | Regroup(self._work, self._input_bytes, without_repeats)
-            | "Store" >> beam.Map(_store, self._work, Event.ELIGIBLE.name in logs)
+            | "Store" >> MapBatches(_store, self._work, Event.ELIGIBLE.name in logs)
         )
         found = total(*read, stored | "Found" >> beam.Values())
         propensity = self._columns[Event.SHOWN.name].propensity
@@ -74,7 +76,9 @@ def _read(events: Events, event: Event, columns: ShowingColumns, id_types: tuple
     name, batch = {Event.SHOWN: "shown", Event.OUTCOME: "outcome"}.get(event, "user"), events.batch
     found: dict = {"counts": {f"{name}_rows": len(batch), "rejected": len(batch) - len(events.rows)}}
     if event is Event.SHOWN:
-        found["user ids"], found["item ids"] = map(Distinct.ids, (batch, batch), (columns.user, columns.item), id_types)
+        found["user ids"], found["item ids"] = map(
+            Distinct.spellings, (batch, batch), (columns.user, columns.item), id_types
+        )
     time = events.rows[TIME].to_numpy()
     if event is not Event.ELIGIBLE:
         found["times of day"] = {name: int(np.count_nonzero(time % 1))}

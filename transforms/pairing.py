@@ -5,11 +5,12 @@ import numpy as np
 from liftline.errors import UsageError
 from liftline.stats.logged_chances import of_showing
 from liftline.stats.showings import LEFT_OUT, SHOWN, UNSHOWN, Pairs
+from liftline.stats.sorting import run_starts
 from liftline.stats.windows import Calendar, Purchases, matched_outcomes, own_outcomes
 from liftline.transforms.count_clicks import ITEM, TIME
 from liftline.transforms.events import EVENT, LOGGED, Event
 from liftline.transforms.showing_plan import Plan
-from liftline.transforms.spill import KEY, run_starts
+from liftline.transforms.spill import KEY
 
 Rows = dict[str, np.ndarray]
 

@@ -1,7 +1,6 @@
 """Split a trial, fit tf.Transform on its training rows, and write shuffled shards for the trainer."""
 
 import functools
-from collections.abc import Iterator
 
 import apache_beam as beam
 import numpy as np
@@ -14,6 +13,7 @@ from liftline.checks import Checks
 from liftline.errors import UsageError
 from liftline.stats.hashing import Salt, uniform
 from liftline.stored import FORMAT_VERSION, to_json
+from liftline.transforms.parallel import MapBatches
 from liftline.transforms.preprocessing import VOCABULARY, preprocess
 from liftline.transforms.score import Scored, ScoreUplift
 from liftline.transforms.start import obstacle
@@ -55,18 +55,18 @@ class PrepareTrial(beam.PTransform):
         trial, features = self._checks.trial, self._checks.features
         passed = _passed(len(trial.labels) if self._start else 0)
         config = adapter_config(features, passed)
-        sample = first | "TrainingSample" >> beam.FlatMap(_training_sample, self._checks, len(passed) - len(PASSED))
+        sample = first | "TrainingSample" >> MapBatches(_training_sample, self._checks, len(passed) - len(PASSED))
         if self._start:
             second = second | "Earlier" >> ScoreUplift(self._start, trial)
-        units = second | "Units" >> beam.Map(_with_earlier, trial)
-        inputs = units | "Inputs" >> beam.FlatMap(_fitted_rows, self._checks)
+        units = second | "Units" >> MapBatches(_with_earlier, trial)
+        inputs = units | "Inputs" >> MapBatches(_fitted_rows, self._checks)
         temporary = storage.join(self._folder, "_tft")
         with tft_beam.Context(temporary, passthrough_keys={field.name for field in passed}):
             graph = (sample, config) | tft_beam.AnalyzeDataset(functools.partial(preprocess, features=features))
             transformed, _ = ((inputs, config), graph) | tft_beam.TransformDataset(
                 exclude_outputs=[prepared.UNSEEN], output_record_batches=True
             )
-        rows = transformed | "Pack" >> beam.MapTuple(lambda batch, _: _packed(batch, passed))
+        rows = transformed | "Pack" >> MapBatches(_packed, passed)
         # tf.Transform's own WriteTransformFn renames folders, and so fails for good once it is retried.
         saved, metadata = graph
         described = storage.join(self._folder, tft.TFTransformOutput.TRANSFORMED_METADATA_DIR)
@@ -76,12 +76,11 @@ class PrepareTrial(beam.PTransform):
         ]
         for split in (Split.TRAIN, Split.VALIDATION):
             name = split.name.lower()
-            chosen = rows | f"Only {name}" >> beam.Map(_only, split)
+            chosen = rows | f"Only {name}" >> MapBatches(_only, split)
             written.append(chosen | f"Write {name}" >> WriteShards(storage.join(self._folder, name)))
         waits = [beam.pvalue.AsIter(each) for each in written]
         return (
             units
-            | beam.Keys()
             | Summarise(_row_counts, trial)
             | "Manifest" >> beam.Map(_write_manifest, self._checks, self._folder, bool(self._start), temporary, *waits)
         )
@@ -94,44 +93,46 @@ def _passed(earlier_arms: int) -> list[pa.Field]:
 def _with_earlier(given: pa.RecordBatch | Scored, trial: Trial) -> tuple[Units, np.ndarray]:
     """The units, and by [unit, arm] the earlier model's predictions. Without one, those have no columns."""
     if isinstance(given, Scored):
-        units = Units.of(given.batch, trial)
-        return units, given.cross_fitted["outcomes"][units.rows]
+        assert given.units
+        return given.units, given.cross_fitted["outcomes"][given.units.rows]
     units = Units.of(given, trial)
     return units, np.empty((len(units.rows), 0))
 
 
-def _training_sample(batch: pa.RecordBatch, checks: Checks, earlier_arms: int) -> Iterator[pa.RecordBatch]:
+def _training_sample(batch: pa.RecordBatch, checks: Checks, earlier_arms: int) -> pa.RecordBatch | None:
     units, rate = Units.of(batch, checks.trial), ANALYSED_ROWS / (TRAIN_SHARE * checks.rows["used"])
     split = units.split(checks.trial)
     chosen = (split == Split.TRAIN) & (uniform(units.keys, Salt.SAMPLE) < rate)
-    yield from _inputs(units, np.zeros((len(split), earlier_arms)), split, chosen, checks)
+    return _inputs(units, np.zeros((len(split), earlier_arms)), split, chosen, checks)
 
 
-def _fitted_rows(given: tuple[Units, np.ndarray], checks: Checks) -> Iterator[pa.RecordBatch]:
+def _fitted_rows(given: tuple[Units, np.ndarray], checks: Checks) -> pa.RecordBatch | None:
     units, earlier = given
     split = units.split(checks.trial)
-    yield from _inputs(units, earlier, split, split != Split.TEST, checks)
+    return _inputs(units, earlier, split, split != Split.TEST, checks)
 
 
 def _inputs(
     units: Units, earlier: np.ndarray, split: np.ndarray, chosen: np.ndarray, checks: Checks
-) -> Iterator[pa.RecordBatch]:
+) -> pa.RecordBatch | None:
     trial, features, fields = checks.trial, checks.features, _passed(earlier.shape[1])
-    if len(rows := np.flatnonzero(chosen)):
-        weight = np.ones(len(split)) if units.weight is None else units.weight / checks.mean_weight
-        columns = units.arm.numbered(trial.labels), units.outcome, weight, units.propensity(trial), units.fold, split
-        one_each = pa.array(np.arange(len(rows) + 1))
-        passed = [
-            pa.LargeListArray.from_arrays(one_each, each[rows].astype(field.type.value_type.to_pandas_dtype()))
-            for each, field in zip([*columns, *earlier.T], fields, strict=True)
-        ]
-        batch = units.batch.select([feature.name for feature in features]).take(rows)
-        schema = adapter_config(features, fields).arrow_schema
-        yield pa.record_batch([*input_columns(batch, features), *passed], schema=schema)
+    if not len(rows := np.flatnonzero(chosen)):
+        return None
+    weight = np.ones(len(split)) if units.weight is None else units.weight / checks.mean_weight
+    columns = units.arm.numbered(trial.labels), units.outcome, weight, units.propensity(trial), units.fold, split
+    one_each = pa.array(np.arange(len(rows) + 1))
+    passed = [
+        pa.LargeListArray.from_arrays(one_each, each[rows].astype(field.type.value_type.to_pandas_dtype()))
+        for each, field in zip([*columns, *earlier.T], fields, strict=True)
+    ]
+    batch = units.batch.select([feature.name for feature in features]).take(rows)
+    schema = adapter_config(features, fields).arrow_schema
+    return pa.record_batch([*input_columns(batch, features), *passed], schema=schema)
 
 
-def _packed(batch: pa.RecordBatch, passed: list[pa.Field]) -> pa.RecordBatch:
+def _packed(transformed: tuple[pa.RecordBatch, object], passed: list[pa.Field]) -> pa.RecordBatch:
     """tf.Transform gives every column as lists. Only the bags need to stay so."""
+    batch = transformed[0]
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     for field in passed:
         columns[field.name] = columns[field.name].flatten()
@@ -145,8 +146,8 @@ def _only(batch: pa.RecordBatch, split: Split) -> pa.RecordBatch:
     return batch.drop_columns(SPLIT).take(np.flatnonzero(batch[SPLIT].to_numpy() == split))
 
 
-def _row_counts(units: Units, trial: Trial) -> np.ndarray:
-    arms = len(trial.labels)
+def _row_counts(given: tuple[Units, np.ndarray], trial: Trial) -> np.ndarray:
+    units, arms = given[0], len(trial.labels)
     cell = units.split(trial).astype(int) * arms + units.arm.numbered(trial.labels)
     return np.bincount(cell, minlength=len(Split) * arms).reshape(len(Split), arms)
 

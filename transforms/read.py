@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import apache_beam as beam
 import pyarrow as pa
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from liftline import progress, storage
 from liftline.reading import Reading
 from liftline.threads import prefetch
+from liftline.transforms.parallel import Bulk, in_process
 from liftline.transforms.piece import Piece, Terms
 from liftline.transforms.table import Table
 
@@ -38,8 +38,7 @@ class ReadTable(beam.PTransform):
         self._piece_bytes = piece_bytes
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        alone = isinstance(begin.pipeline.runner, FnApiRunner)
-        size = self._piece_bytes or (2**62 if alone else PIECE_BYTES)
+        size = self._piece_bytes or (2**62 if in_process(begin.pipeline) else PIECE_BYTES)
         terms = self._table.settled(self._columns)
         return (
             begin
@@ -51,7 +50,7 @@ class ReadTable(beam.PTransform):
             | "GatherFile" >> beam.GroupByKey()
             | "Number" >> beam.FlatMap(_numbered)
             | "SpreadPieces" >> Spread()
-            | "Read" >> beam.FlatMap(_read, self._columns, self._optional)
+            | "Read" >> beam.FlatMap(_read, self._columns, self._optional).with_output_types(Bulk())
         )
 
 

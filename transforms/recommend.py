@@ -11,6 +11,7 @@ from apache_beam.utils.shared import Shared
 from liftline import click_files, progress, storage
 from liftline.errors import UsageError
 from liftline.transforms import values
+from liftline.transforms.parallel import Bulk
 from liftline.transforms.read import Spread
 from liftline.transforms.recommender import Fits
 
@@ -53,7 +54,9 @@ class Recommend(beam.PTransform):
             | Spread()
             | beam.Values()
             | "List"
-            >> beam.ParDo(_List(self._model, self._k, self._include_seen, self._margins, self._any_item), items)
+            >> beam.ParDo(
+                _List(self._model, self._k, self._include_seen, self._margins, self._any_item), items
+            ).with_output_types(Bulk())
         )
 
 

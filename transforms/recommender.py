@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-import os
+import threading
 import zipfile
 from collections.abc import Iterator
 
 import numpy as np
 import threadpoolctl
 
-from liftline import click_files, storage
+from liftline import click_files, storage, threads
 from liftline.click_files import ClickCard
 from liftline.errors import UsageError
 from liftline.stats.clicks import Clicks
@@ -19,6 +19,8 @@ from liftline.transforms.ids import Vocabulary
 
 MOST_SCANNED = 10**9  # user-item pairs
 SAMPLED_USERS, LONGEST_SHORTLISTED = 4096, 200
+# Lists are made on threads of our own, and BLAS's limit holds for the whole process.
+_BLAS, _ONE_AT_A_TIME = threadpoolctl.ThreadpoolController().select(user_api="blas"), threading.Lock()
 
 
 def read_click_card(folder: str) -> ClickCard:
@@ -130,14 +132,14 @@ class Recommender:
             lists[users < 0], best[users < 0] = self.lists(users[users < 0], k, None, allowed, margins)
             return lists, best
         key = k, *(None if each is None else each.tobytes() for each in (allowed, margins))
-        with threadpoolctl.threadpool_limits(1):
+        with _ONE_AT_A_TIME, _BLAS.limit(limits=1):
             if key not in self._catalogues:
                 catalogue = self._catalogue(allowed, margins)
                 if self._shortlisted and len(catalogue) > SHORTEST and k <= LONGEST_SHORTLISTED:
                     # Users are numbered by hash, so the first are a random few.
                     catalogue = self._catalogue(catalogue.shortlist(self._users[:SAMPLED_USERS], k), margins)
                 self._catalogues[key] = catalogue
-            return self._catalogues[key].top(self._factors(users), k, seen, threads=os.cpu_count() or 1)
+            return self._catalogues[key].top(self._factors(users), k, seen, threads=threads.count())
 
     def scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Of single pairs."""

@@ -16,6 +16,7 @@ from liftline import devices, prepared, storage
 from liftline.errors import UsageError
 from liftline.features import model_inputs
 from liftline.transforms.model_card import read_card
+from liftline.transforms.parallel import Bulk
 from liftline.transforms.tensors import adapter_config, input_columns
 from liftline.transforms.units import Units
 from liftline.trial import Split, Trial
@@ -29,6 +30,7 @@ class Scored:
     scores: pa.RecordBatch
     unseen: dict[str, int]  # for each feature, the rows with a category that training did not see
     cross_fitted: dict[str, np.ndarray]  # only on a run's own rows: `outcomes` and `propensities`, by [row, arm]
+    units: Units | None = None  # likewise
 
 
 class ScoreUplift(beam.PTransform):
@@ -42,7 +44,7 @@ class ScoreUplift(beam.PTransform):
         self._model, self._trial = storage.absolute(str(model)), trial
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        return batches | RunInference(_Handler(self._model, self._trial))
+        return batches | RunInference(_Handler(self._model, self._trial)).with_output_types(Bulk())
 
 
 class Scorer:
@@ -62,7 +64,8 @@ class Scorer:
 
     def __call__(self, batch: pa.RecordBatch) -> Scored:
         columns = pa.record_batch(input_columns(batch, self.card.features), [each.key for each in self._inputs])
-        outputs = self.predict(columns, _folds(batch, self._trial) if self._trial else None)
+        units = Units.of(batch, self._trial) if self._trial else None
+        outputs = self.predict(columns, _folds(len(batch), units, self._trial) if units and self._trial else None)
         uplifts = {column: outputs[column] for column in self.card.uplift_columns.values()}
         by_arm = np.stack(list(uplifts.values()))
         best = by_arm.argmax(axis=0).astype(np.int8) if len(by_arm) > 1 else np.zeros(len(batch), np.int8)
@@ -75,7 +78,7 @@ class Scorer:
         names = [feature.name for feature in self.card.features if feature.is_categorical]
         unseen = np.count_nonzero(outputs[prepared.UNSEEN], axis=0).tolist() if names else []
         cross_fitted = {name: outputs[name] for name in outputs.keys() & {"outcomes", "propensities"}}
-        return Scored(batch, pa.record_batch(scores), dict(zip(names, unseen, strict=True)), cross_fitted)
+        return Scored(batch, pa.record_batch(scores), dict(zip(names, unseen, strict=True)), cross_fitted, units)
 
     def predict(self, columns: pa.RecordBatch, folds: np.ndarray | None = None) -> dict[str, np.ndarray]:
         """The model's outputs for a batch of `input_columns`."""
@@ -86,8 +89,8 @@ class Scorer:
         return {name: tensor.numpy() for name, tensor in outputs.items()}
 
 
-def _folds(batch: pa.RecordBatch, trial: Trial) -> np.ndarray:
-    units, folds = Units.of(batch, trial), np.full(len(batch), prepared.NO_FOLD, np.int32)
+def _folds(rows: int, units: Units, trial: Trial) -> np.ndarray:
+    folds = np.full(rows, prepared.NO_FOLD, np.int32)
     folds[units.rows] = np.where(units.split(trial) == Split.TEST, prepared.NO_FOLD, units.fold)
     return folds
 

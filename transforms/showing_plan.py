@@ -8,7 +8,7 @@ from liftline import click_files, showing_files, storage
 from liftline.errors import UsageError
 from liftline.stats import logged_chances
 from liftline.stats.logged_chances import OF_ARM, OF_SHOWING
-from liftline.transforms.ids import COUNT, ID, Distinct, Vocabulary
+from liftline.transforms.ids import COUNT, Distinct, Vocabulary
 from liftline.transforms.spill import KEY
 from liftline.transforms.table import fold
 
@@ -46,8 +46,7 @@ def plan_of(found: dict, window: float | None, propensity: str | None, folder: s
         raise UsageError("No row of SHOWN has both an eligible user and an item. Check --user, --item and any --users.")
     known = {}
     for side, name in (("user", click_files.USERS), ("item", click_files.ITEMS)):
-        ids = found[f"{side} ids"].rows()
-        known[f"{side}s"] = Vocabulary(ids[ID].filter(np.isin(ids[KEY], found[f"{side}s"].rows()[KEY])))
+        known[f"{side}s"] = Vocabulary.of(found[f"{side}s"].rows(), found[f"{side} ids"])
         known[f"{side}s"].write(storage.join(folder, name))
     keys = {side: each.keys.to_numpy() for side, each in known.items()}
     storage.write(storage.join(folder, showing_files.KEYS), click_files.packed(**keys))

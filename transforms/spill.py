@@ -2,13 +2,15 @@
 
 import itertools
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 
 from liftline import storage
+from liftline.stats.sorting import key_order
+from liftline.transforms.parallel import Bulk, MapBatches
 
 KEY = "key"
 SPILLED_ROWS = 2_000_000
@@ -33,40 +35,36 @@ class Regroup(beam.PTransform):
     def expand(self, sources: beam.PCollection | tuple[beam.PCollection, ...]) -> beam.PCollection:
         places = [
             batches
-            | f"Gather {number}" >> beam.BatchElements(SPILLED_ROWS, SPILLED_ROWS, element_size_fn=len)
-            | f"Spill {number}" >> beam.FlatMap(_spill, self._folder, self._partitions, self._reduce)
+            | f"Gather {number}"
+            >> beam.BatchElements(SPILLED_ROWS, SPILLED_ROWS, element_size_fn=len).with_output_types(Bulk())
+            | f"Spill {number}" >> MapBatches(_spill, self._folder, self._partitions, self._reduce)
+            | f"Places {number}" >> beam.FlatMap(iter)
             for number, batches in enumerate(sources if isinstance(sources, tuple) else (sources,))
         ]
-        return places | beam.Flatten() | beam.GroupByKey() | "Merge" >> beam.Map(_gather, self._reduce)
+        listed = places | beam.Flatten() | beam.GroupByKey() | beam.MapTuple(lambda part, paths: (part, list(paths)))
+        return listed | "Merge" >> MapBatches(_gather, self._reduce)
 
 
-def run_starts(keys: np.ndarray) -> np.ndarray:
-    """Where each run of equal keys begins."""
-    return np.flatnonzero(np.concatenate([np.ones(min(len(keys), 1), bool), keys[1:] != keys[:-1]]))
-
-
-def _spill(
-    batches: list[pa.RecordBatch], folder: str, partitions: int, reduce: Reduce | None
-) -> Iterator[tuple[int, str]]:
-    rows = _sorted(batches, reduce, stable=False)
+def _spill(batches: list[pa.RecordBatch], folder: str, partitions: int, reduce: Reduce | None) -> list[tuple[int, str]]:
+    rows = _sorted(batches, reduce)
     bounds = np.array([part * 2**64 // partitions for part in range(partitions)], np.uint64)
     cuts = [*np.searchsorted(rows[KEY].to_numpy(), bounds), len(rows)]
     path = storage.join(folder, f"{uuid.uuid4().hex}.arrow")  # a retry writes another, and only one is heard of
     with storage.create(path) as file, pa.ipc.new_file(file, rows.schema) as writer:
         for start, stop in itertools.pairwise(cuts):
             writer.write_batch(rows[start:stop])
-    yield from ((part, path) for part in np.flatnonzero(np.diff(cuts)).tolist())
+    return [(part, path) for part in np.flatnonzero(np.diff(cuts)).tolist()]
 
 
-def _gather(places: tuple[int, Iterable[str]], reduce: Reduce | None) -> pa.RecordBatch:
+def _gather(places: tuple[int, list[str]], reduce: Reduce | None) -> pa.RecordBatch:
     (partition, paths), parts = places, []
     for path in paths:
         with storage.open_input(path) as file:
             parts.append(pa.ipc.open_file(file).get_batch(partition))
-    return _sorted(parts, reduce, stable=True)  # the stable sort merges runs that are sorted already
+    return _sorted(parts, reduce)
 
 
-def _sorted(batches: list[pa.RecordBatch], reduce: Reduce | None, stable: bool) -> pa.RecordBatch:
+def _sorted(batches: list[pa.RecordBatch], reduce: Reduce | None) -> pa.RecordBatch:
     rows = pa.concat_batches(batches)
-    rows = rows.take(np.argsort(rows[KEY].to_numpy(), stable=stable))
+    rows = rows.take(key_order(rows[KEY].to_numpy()))
     return reduce(rows) if reduce and len(rows) else rows

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import pickle
 import uuid
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -12,9 +13,10 @@ import pyarrow as pa
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from liftline import storage
+from liftline.transforms.parallel import Bulk, MapBatches
 
 LARGEST_SHUFFLED = 2000  # bytes
-_CODER = beam.coders.FastPrimitivesCoder()
+CODEC = "zstd"
 
 
 def add(first: Any, second: Any) -> Any:
@@ -45,7 +47,7 @@ class Summarise(beam.PTransform):
         return f"Summarise({self._summary.__qualname__})"
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        return batches | "Batch" >> beam.Map(self._summary, *self._arguments) | AddUp()
+        return batches | "Batch" >> MapBatches(self._summary, *self._arguments) | AddUp()
 
 
 def total(*summaries: beam.PCollection) -> beam.PCollection:
@@ -65,11 +67,11 @@ class AddUp(beam.PTransform):
 
     def expand(self, summaries: beam.PCollection) -> beam.PCollection:
         folder = summaries.pipeline.options.view_as(SumOptions).partial_sums_folder
-        return summaries | beam.CombineGlobally(AddFn(folder))
+        return summaries | beam.CombineGlobally(AddFn(folder)) | "Fetch" >> beam.Map(_fetched).with_output_types(Bulk())
 
 
 class AddFn(beam.CombineFn):
-    """With a `folder`, large sums travel as files: Flink joins a key's values into one record, which must be small."""
+    """With a `folder`, large sums travel as files. Runners copy an element many times, and Flink limits its size."""
 
     def __init__(self, folder: str | None = None) -> None:
         self._folder = folder
@@ -78,29 +80,29 @@ class AddFn(beam.CombineFn):
         return None
 
     def add_input(self, total: Any, summary: Any) -> Any:
-        return add(_fetched(total), summary)
+        return summary if total is None else add(_fetched(total), _fetched(summary))
 
     def compact(self, total: Any) -> Any:
-        if self._folder is None or len(content := _CODER.encode(total)) < LARGEST_SHUFFLED:
+        if self._folder is None or len(content := pickle.dumps(total, pickle.HIGHEST_PROTOCOL)) < LARGEST_SHUFFLED:
             return total
         parked = _Parked(storage.join(self._folder, uuid.uuid4().hex), len(content))
-        storage.write(parked.path, pa.compress(content, "zstd", asbytes=True))
+        storage.write(parked.path, pa.compress(content, CODEC, asbytes=True))
         return parked
 
     def merge_accumulators(self, totals: Iterable[Any]) -> Any:
-        return functools.reduce(add, map(_fetched, totals), None)
+        return functools.reduce(self.add_input, totals, None)
 
     def extract_output(self, total: Any) -> Any:
-        return _fetched(total)
+        return self.compact(total)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Parked:
-    path: str
+    path: str  # in the job's own work folder
     size: int
 
 
 def _fetched(total: Any) -> Any:
     if not isinstance(total, _Parked):
         return total
-    return _CODER.decode(pa.decompress(storage.read(total.path), total.size, "zstd", asbytes=True))
+    return pickle.loads(pa.decompress(storage.read(total.path), total.size, CODEC))

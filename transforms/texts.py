@@ -83,12 +83,18 @@ def as_stored(array: pa.Array, kind: pa.DataType) -> pa.Array:
     return stored
 
 
+def are_whole_ids(array: pa.Array) -> bool:
+    """Whether every id is a whole number that `unmix` gives back from its key."""
+    if not pa.types.is_integer(array.type) or array.null_count:
+        return False
+    whole = array.to_numpy()
+    return not len(whole) or bool(0 <= whole.min() <= whole.max() < 10**WHOLE_DIGITS)
+
+
 def to_keys(array: pa.Array) -> pa.Array:
     """The stable 64-bit key of each id, null for a blank. Ids whose `to_label` is equal have equal keys."""
-    if pa.types.is_integer(array.type) and not array.null_count:
-        whole = array.to_numpy()
-        if not len(whole) or 0 <= whole.min() <= whole.max() < 10**WHOLE_DIGITS:
-            return pa.array(mix(whole))
+    if are_whole_ids(array):
+        return pa.array(mix(array.to_numpy()))
     labels = to_label(array)
     _refuse_rounded(array, labels)
     _, offsets, data = labels.buffers()

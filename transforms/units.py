@@ -48,7 +48,7 @@ class Labels:
     def numbered(self, names: Sequence[str]) -> np.ndarray:
         """Each row's place in `names`, or -1."""
         places = {name: place for place, name in enumerate(names)}
-        return np.array([places.get(name, -1) for name in self.names], int)[self.codes]
+        return np.array([places.get(name, -1) for name in self.names], int).take(self.codes)
 
     def groups(self) -> Iterator[tuple[str, np.ndarray]]:
         """Each label that occurs, with the indices of its rows."""
@@ -80,7 +80,7 @@ class Units:
         arm, stratum = Labels.of(batch, trial.treatment, "--treatment"), Labels.of(batch, trial.strata, "--strata")
         counts = dict(zip(arm.names, np.bincount(arm.codes, minlength=len(arm.names)).tolist(), strict=True))
         wanted = {fold(label) for label in trial.labels}
-        used = np.array([not trial.arms or fold(label) in wanted for label in arm.names], bool)[arm.codes]
+        used = np.array([not trial.arms or fold(label) in wanted for label in arm.names], bool).take(arm.codes)
         if trial.strata and trial.shares:
             used &= stratum.numbered(list(trial.shares)) >= 0
         rows = np.flatnonzero(used)
@@ -97,8 +97,11 @@ class Units:
             batch, rows, outcome = batch.filter(~blank), rows[~blank], outcome[~blank]
         weight = _positive(batch, trial.weight, np.inf, "above 0", "Correct it, or remove the row.")
         logged = _positive(batch, trial.propensity, 1, "above 0 and at most 1", OF_THE_ARM_RECEIVED)
-        keys = unit_keys(batch, trial.id)
-        return cls(batch, rows, keys, arm[rows], stratum[rows], outcome, weight, logged, counts, int(blank.sum()))
+        if len(rows) < len(used):
+            arm, stratum = arm[rows], stratum[rows]
+        return cls(
+            batch, rows, unit_keys(batch, trial.id), arm, stratum, outcome, weight, logged, counts, int(blank.sum())
+        )
 
     def propensity(self, trial: Trial) -> np.ndarray:
         """Each row's chance of its arm, among the arms in use. The trial must be settled."""

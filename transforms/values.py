@@ -121,4 +121,5 @@ def position_keys(batch: pa.RecordBatch) -> np.ndarray:
     """A key for each row's place. A file counts by its number, so renaming or moving it changes nothing."""
     if ROW not in batch.schema.names:
         raise UsageError("These batches do not come from ReadTable, so they need an id column.")
-    return pair_keys(batch[FILE_NUMBER].to_numpy(), batch[ROW].to_numpy())
+    files = batch[FILE_NUMBER].to_numpy()
+    return pair_keys(files if (files != files[:1]).any() else files[:1], batch[ROW].to_numpy())

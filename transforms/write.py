@@ -1,7 +1,7 @@
 """Write record batches, as Parquet or as the trainer's shards."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO
 
@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from liftline import storage
 from liftline.prepared import PILES
+from liftline.transforms.parallel import Bulk
 from liftline.transforms.read import Spread
 from liftline.transforms.sink import ShardSink
 
@@ -30,18 +31,22 @@ class WriteParquet(beam.PTransform):
         return batches | beam.io.Write(ShardSink(self._folder, ".parquet", _ParquetFile, batches.pipeline.options))
 
 
-def read_back(paths: beam.PCollection, label: str, times: int) -> tuple[beam.PCollection, ...]:
+def read_back(
+    paths: beam.PCollection, label: str, times: int, columns: Sequence[str] | None = None
+) -> tuple[beam.PCollection, ...]:
     """The batches in the files of `WriteParquet`, once for each pass, so that the runner need not keep them."""
     keyed = paths | f"Name {label}" >> beam.Map(lambda path: (path, None))
     return tuple(
-        keyed | f"Spread {label} {number}" >> Spread() | f"Read {label} {number}" >> beam.FlatMapTuple(_written)
+        keyed
+        | f"Spread {label} {number}" >> Spread()
+        | f"Read {label} {number}" >> beam.FlatMap(_written, columns).with_output_types(Bulk())
         for number in range(1, times + 1)
     )
 
 
-def _written(path: str, _: None) -> Iterator[pa.RecordBatch]:
-    with storage.open_input(path) as file:
-        yield from pq.ParquetFile(file, pre_buffer=False).iter_batches(READ_ROWS, use_threads=False)
+def _written(keyed: tuple[str, None], columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
+    with storage.open_input(keyed[0]) as file:
+        yield from pq.ParquetFile(file, pre_buffer=False).iter_batches(READ_ROWS, columns=columns, use_threads=False)
 
 
 class WriteShards(beam.PTransform):
@@ -96,7 +101,9 @@ class _BatchFile:
 class _ParquetFile(_BatchFile):
     def new_writer(self, schema: pa.Schema) -> pq.ParquetWriter:
         labels = [field.name for field in schema if pa.types.is_dictionary(field.type)]
-        return pq.ParquetWriter(self.file, schema, use_dictionary=labels, store_schema=False)
+        codecs = {field.name: "none" if pa.types.is_floating(field.type) else "snappy" for field in schema}
+        options = {"use_dictionary": labels, "compression": codecs, "write_batch_size": 1 << 16}
+        return pq.ParquetWriter(self.file, schema, store_schema=False, **options)
 
     def write_segment(self, writer: pq.ParquetWriter, segment: pa.Table) -> None:
         writer.write_table(segment)

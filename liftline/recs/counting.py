@@ -30,7 +30,7 @@ MOST_SUMMARISED = 30
 
 def count(job: Job, options: settings.Log) -> None:
     """Write the propensities and the statistics of the whole log."""
-    _, counting = open_log(job, options)
+    _, counting = open_log(job, options, keeps_pairs=False)
     given = _given_table(job, options)
     with job.stage("count"):
         clicks = job.engine.run(counting)
@@ -50,7 +50,7 @@ def prepare(job: Job, options: settings.Prepare) -> None:
         job.record.settings["split_at"] = spelled_time(packed.cuts.test, columns.time)
 
 
-def open_log(job: Job, options: settings.Log) -> tuple[ClickColumns, Build]:
+def open_log(job: Job, options: settings.Log, keeps_pairs: bool = True) -> tuple[ClickColumns, Build]:
     """The log's columns, and the pipeline that counts it."""
     table, named = job.table(options.data), [options.user, options.item, *filter(None, [options.time])]
     taken = {fold(name) for name in named}
@@ -64,7 +64,7 @@ def open_log(job: Job, options: settings.Log) -> tuple[ClickColumns, Build]:
     others = [name for name in dict.fromkeys(table.header()) if fold(name) not in taken]
     columns = ClickColumns(options.user, options.item, time, tuple(others[:MOST_SUMMARISED]))
     id_types = preview.stored_type(options.user), preview.stored_type(options.item)
-    return columns, recs_propensities.counting(job.engine, table, columns, id_types)
+    return columns, recs_propensities.counting(job.engine, table, columns, id_types, keeps_pairs)
 
 
 def write_propensities(

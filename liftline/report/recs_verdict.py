@@ -80,7 +80,7 @@ def _compared(judged: Judged, model: str, baseline: str, name: str) -> str:
 def _debiasing(judged: Judged, search: Search) -> str:
     model, get = search.chosen, judged.figures.get
     if not search.debiased:
-        tried = len(search.candidates) > 1
+        tried = any(not each.model.startswith(model) for each in search.candidates)
         return "Debiasing did not help: a plain model won on validation." if tried else "This model is not debiased."
     if "wmf" not in judged.models:
         return "Whether debiasing helped was not measured: `--model auto` compares it with a plain model."

@@ -11,7 +11,7 @@ from liftline.checks import Checks
 from liftline.record import Record
 from liftline.report import page, plots
 from liftline.report.figures import Figures
-from liftline.stats.evaluation import DECILES
+from liftline.stats.curve_metrics import DECILES
 from liftline.trial import Trial
 
 PLOTTED_DRIVERS = 10

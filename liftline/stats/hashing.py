@@ -20,18 +20,31 @@ class Salt(enum.IntEnum):
 
 
 _GOLDEN = 0x9E3779B97F4A7C15
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 _LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], dtype=np.uint64)
 
 
 def mix(keys: np.ndarray, salt: int = 0) -> np.ndarray:
     """Scramble integers with the SplitMix64 finaliser, which is one-to-one."""
-    mixed = keys.astype(np.uint64)
-    mixed += np.uint64((int(salt) + 1) * _GOLDEN % 2**64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed ^= mixed >> np.uint64(shift)
+    mixed = np.add(keys, np.uint64((int(salt) + 1) * _GOLDEN % 2**64), dtype=np.uint64, casting="unsafe")
+    shifted = np.empty_like(mixed)
+    for shift, factor in _ROUNDS:
+        mixed ^= np.right_shift(mixed, np.uint64(shift), out=shifted)
         mixed *= np.uint64(factor)
-    mixed ^= mixed >> np.uint64(31)
+    mixed ^= np.right_shift(mixed, np.uint64(31), out=shifted)
     return mixed
+
+
+def unmix(mixed: np.ndarray) -> np.ndarray:
+    """The integers that `mix` was given, with no salt."""
+
+    def unshifted(keys: np.ndarray, shift: int) -> np.ndarray:
+        return np.asarray(keys ^ (keys >> np.uint64(shift)) ^ (keys >> np.uint64(2 * shift)))
+
+    keys = unshifted(mixed, 31)
+    for shift, factor in reversed(_ROUNDS):
+        keys = unshifted(keys * np.uint64(pow(factor, -1, 2**64)), shift)
+    return np.asarray(keys - np.uint64(_GOLDEN)).view(np.int64)
 
 
 def pair_keys(first: np.ndarray, second: np.ndarray) -> np.ndarray:

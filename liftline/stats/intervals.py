@@ -13,13 +13,13 @@ import numpy as np
 
 from liftline.stats.hashing import Salt, mix
 
-BUCKETS = 256
+BUCKETS = 256  # a power of two
 ALPHA = 0.05
 
 
 def buckets(keys: np.ndarray) -> np.ndarray:
     """The resampling bucket of each unit key."""
-    return (mix(keys, Salt.BUCKET) % np.uint64(BUCKETS)).view(np.int64)
+    return (mix(keys, Salt.BUCKET) & np.uint64(BUCKETS - 1)).view(np.int64)
 
 
 def replicates(by_bucket: np.ndarray, used: np.ndarray | np.bool) -> np.ndarray:

@@ -1,18 +1,25 @@
 """Ranking metrics as functions of sums that shards can merge.
 
-Every metric is a ratio of two sums over the users who have a relevant item. The weighted forms count an item
-`1 / propensity` times. Weighted NDCG, recall and MAP divide by the weighted ideal only after summing over
-users: dividing user by user would cancel the weight of anyone with a single relevant item.
+Every metric is a ratio of two sums over the users who have a relevant item. Each has a weighted form too, which counts
+an item `1 / propensity` times.
 """
 
 import dataclasses
 
 import numpy as np
 
+from liftline.stats import list_metrics
 from liftline.stats.clicks import Clicks
 from liftline.stats.intervals import BUCKETS, Estimate, Metric, buckets, ratio, replicates
+from liftline.stats.list_metrics import Hits
 
-PLAIN = ("dcg", "ndcg", "recall", "precision", "map")
+PLAIN: dict[str, list_metrics.Measure] = {
+    "dcg": list_metrics.dcg,
+    "ndcg": list_metrics.ndcg,
+    "recall": list_metrics.recall,
+    "precision": list_metrics.precision,
+    "map": list_metrics.average_precision,
+}
 METRICS = (*PLAIN, *(f"{name}_weighted" for name in PLAIN))
 SLICES = ("all", "head", "tail")
 HEAD_SHARE = 0.2
@@ -24,34 +31,6 @@ def tail_items(clickers: np.ndarray) -> np.ndarray:
     tail = np.ones(len(clickers), bool)
     tail[np.argsort(-clickers, kind="stable")[: int(np.ceil(HEAD_SHARE * len(clickers)))]] = False
     return tail
-
-
-def user_terms(lists: np.ndarray, relevant: Clicks, weights: np.ndarray) -> np.ndarray:
-    """Each user's numerator and denominator of each `PLAIN` metric, as `[users, metrics, 2]`."""
-    n_users, k = lists.shape
-    discounts = 1 / np.log2(np.arange(k) + 2)
-    hits = relevant.contains(np.arange(n_users)[:, None], lists)
-    gains = np.where(hits, weights[lists], 0.0)
-    dcg, found = gains @ discounts, gains.sum(axis=1)
-    precisions = (gains * hits.cumsum(axis=1)) @ (1 / np.arange(1, k + 1))
-
-    rows, worth = relevant.users, weights[relevant.items]
-    worth = worth[np.lexsort((-worth, rows))]
-    ideal_rank = np.minimum(np.arange(len(rows)) - relevant.indptr[rows], k)
-    ideal_dcg = np.bincount(rows, worth * np.append(discounts, 0)[ideal_rank], n_users)
-    ideal_found = np.bincount(rows, worth * (ideal_rank < k), n_users)
-
-    judged, count = relevant.degrees > 0, np.maximum(relevant.degrees, 1)
-    most_hits = np.minimum(count, k)
-    plain_ideal = discounts.cumsum()[most_hits - 1]
-    terms = (
-        (dcg, judged),
-        (dcg / plain_ideal, ideal_dcg / plain_ideal),
-        (found / count, np.bincount(rows, worth, n_users) / count),
-        (found / k, judged),
-        (precisions / most_hits, ideal_found / most_hits),
-    )
-    return np.array(terms).transpose(2, 0, 1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,10 +61,13 @@ class RankingSums:
         shown items, take the lists from `topk.top_among` and give propensities of 1.
         """
         weights, in_tail = 1 / np.asarray(propensities, np.float64), tail[relevant.items]
-        by_slice = [
-            np.hstack([user_terms(lists, part, np.ones_like(weights)), user_terms(lists, part, weights)])
-            for part in (relevant, relevant.where(~in_tail), relevant.where(in_tail))
-        ]
+        found, listed_tail = Hits.among(lists, relevant), tail[lists]
+        slices = (
+            (found, relevant),
+            (found & ~listed_tail, relevant.where(~in_tail)),
+            (found & listed_tail, relevant.where(in_tail)),
+        )
+        by_slice = [_terms(own, lists, part, weights) for own, part in slices]
         terms = cls.zero(0).terms
         np.add.at(terms, buckets(user_keys), np.stack(by_slice, axis=1))
         used = weights[relevant.items]
@@ -124,6 +106,12 @@ class RankingSums:
     def _figures(self, used: np.ndarray) -> np.ndarray:
         sums = replicates(self.terms, used)
         return ratio(sums[..., 0], sums[..., 1])
+
+
+def _terms(found: np.ndarray, lists: np.ndarray, relevant: Clicks, weights: np.ndarray) -> np.ndarray:
+    """By [user, metric, numerator or denominator]."""
+    both = (Hits(found, lists, relevant, each) for each in (np.ones_like(weights), weights))
+    return np.array([measure(hits) for hits in both for measure in PLAIN.values()]).transpose(2, 0, 1)
 
 
 def gini(counts: np.ndarray) -> float:

@@ -1,6 +1,7 @@
 """Paths on any of Beam's file systems, and the options with which those are opened."""
 
 import contextlib
+import functools
 import glob
 import os
 from collections.abc import Iterator, Sequence
@@ -19,9 +20,15 @@ class Offline(BaseException):
     """A dry run has come to a file that is not on this machine."""
 
 
+class _Options(PipelineOptions):
+    """Beam asks for a view at every step of a pipeline, and would build a new argument parser for each."""
+
+    view_as = functools.lru_cache(64)(PipelineOptions.view_as)
+
+
 def beam_options(beam_args: Sequence[str]) -> PipelineOptions:
     """By default Beam fetches 16 MB from gs:// after every seek, and Parquet and spilled files are read by seeking."""
-    return PipelineOptions([f"--gcs_read_buffer_size_bytes={1 << 20}", *beam_args])
+    return _Options([f"--gcs_read_buffer_size_bytes={1 << 20}", *beam_args])
 
 
 @contextlib.contextmanager

@@ -30,12 +30,16 @@ class Factors:
         users[~active] = fallback
         return cls(users, items, fallback, state)
 
+    def leading(self, columns: int) -> "Factors":
+        return Factors(*(each[..., :columns].copy() for each in (self.users, self.items, self.fallback)))
+
 
 @dataclasses.dataclass(frozen=True)
 class Model(abc.ABC):
     """An algorithm with its settings, which are the fields."""
 
     name: ClassVar[str]
+    nested: ClassVar[bool] = False  # whether a fit's leading columns are nearly a fit with fewer `factors`
 
     @abc.abstractmethod
     def fit(

@@ -20,6 +20,7 @@ class RelMF(Debiased):
     """Unbiased with `clip=0`; a higher floor trades bias for variance."""
 
     name = "rel-mf"
+    nested = True
     factors: int = 64
     regularization: float = 0.95  # in units of `als.noise_level`
     sweeps: int = 15

@@ -1,13 +1,16 @@
 """Picks a model: the one that was named, or for `auto` the winner of a bounded search."""
 
 import dataclasses
+import functools
 import math
+import pkgutil
 import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from liftline import models
 from liftline.errors import UsageError, listed, suggestion
 from liftline.stats import clicks as click_stats
 from liftline.stats.clicks import Clicks
@@ -22,9 +25,7 @@ from liftline.trainer.recs.rel_mf_log import RelMFLog
 from liftline.trainer.recs.validation import Validation
 from liftline.trainer.recs.wmf import WMF
 
-MODELS: dict[str, Callable[[], Model]] = {
-    model.name: model for model in (ExposureMF, RelMF, RelMFLog, WMF, ExpoMF, Popularity)
-}
+MODELS: dict[str, Callable[[], Model]] = {name: pkgutil.resolve_name(path) for name, path in models.RECS.items()}
 
 # Each candidate, and the largest log that it is tried on, as measured by `_size`.
 SMALL, MEDIUM, ANY = 500_000, 3_000_000, math.inf
@@ -47,6 +48,7 @@ CANDIDATES: tuple[tuple[Model, float], ...] = (
 # The standard errors by which a candidate must beat the favourite. One blend is mostly the favourite already;
 # the others are many, and a wrong pick among them costs far more.
 SURE_OF_NEIGHBOUR, SURE_OF_OTHER = 1.5, 3.5
+FEWEST_FACTORS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +103,7 @@ def choose(
     if model != "auto":
         named = _with(MODELS[model](), given)
         enter(named)
+        named = named if factors else contest.trimmed(named)
         return Choice(named, {model: contest.fits[named]}, contest.trials, [], seed)
 
     fitting = dict.fromkeys(_with(candidate, given) for candidate, most in CANDIDATES if _size(train) <= most)
@@ -112,7 +115,10 @@ def choose(
             enter(candidate)
     tried = {candidate.name for candidate in fitting}
     notes |= {name: f"{name} was skipped to save time on a log this large." for name in MODELS if name not in tried}
-    winner = contest.winner(*_enter_blends(contest))
+    favourites = _enter_blends(contest)
+    if _size(train) > MEDIUM and WMF.name in tried:  # its one setting would make a weak baseline
+        contest.trimmed(contest.best(WMF.name))
+    winner = contest.winner(*favourites)
     best = {trial.model.name: contest.best(trial.model.name) for trial in contest.trials} | {winner.name: winner}
     fits = {name: contest.fits[candidate] for name, candidate in best.items()}
     return Choice(winner, fits, contest.trials, list(notes.values()), seed)
@@ -145,18 +151,31 @@ class _Contest:
         self.enter(blend, lambda: blend.combine([self.fits[part] for part in parts], self.train))
         return blend
 
+    def trimmed(self, model: Model) -> Model:
+        """With half its factors, again and again while that is surely better. The weakest often hold only noise."""
+        while model.nested and (factors := model.settings["factors"] // 2) >= FEWEST_FACTORS:
+            fewer = _with(model, {"factors": factors})
+            self.enter(fewer, functools.partial(self.fits[model].leading, factors))
+            if self._sure_gain(fewer, model, SURE_OF_NEIGHBOUR) <= 0:
+                break
+            model = fewer
+        return model
+
     def best(self, *names: str) -> Model:
         return max((model for model in self.fits if model.name in names), key=lambda m: self._figures[m][0])
 
     def winner(self, favourite: Model, neighbour: Model) -> Model:
         """The candidate that is surest to beat `favourite`, if any is: noise alone picks nothing."""
+        return max(
+            [favourite, *self.fits],
+            key=lambda model: self._sure_gain(
+                model, favourite, SURE_OF_NEIGHBOUR if model == neighbour else SURE_OF_OTHER
+            ),
+        )
 
-        def sure_gain(model: Model) -> float:
-            gain = Estimate.of(self._figures[model] - self._figures[favourite])
-            sure = SURE_OF_NEIGHBOUR if model == neighbour else SURE_OF_OTHER
-            return float(np.nan_to_num(gain.value - sure * gain.error))
-
-        return max([favourite, *self.fits], key=sure_gain)
+    def _sure_gain(self, model: Model, over: Model, errors: float) -> float:
+        gain = Estimate.of(self._figures[model] - self._figures[over])
+        return float(np.nan_to_num(gain.value - errors * gain.error))
 
 
 def _enter_blends(contest: _Contest) -> tuple[Model, Model]:

@@ -25,7 +25,8 @@ FEWEST_CLICKS = 100
 def train(source: str, out: str, options: Choosing) -> Search:
     """Write `out/model`, fitted to all clicks, and `out/held_out`: the models that saw only training clicks."""
     card = from_json(ClickCard, files.read(source, click_files.CARD), source)
-    fitted, judged, held_out = _splits(source, card)
+    everything, split = _clicks(source, card)
+    fitted, judged, held_out = (everything.where(split == part) for part in Split)
     if len(fitted) < FEWEST_CLICKS:
         raise UsageError(
             f"Only {len(fitted)} distinct clicks are left for training, and a model needs {FEWEST_CLICKS}. "
@@ -49,13 +50,12 @@ def train(source: str, out: str, options: Choosing) -> Search:
     )
     fits = {choice.model.name: choice.factors} | choice.fits
     fits.setdefault(Popularity.name, Popularity().fit(clicks))
-    seen = fitted | judged
+    seen = everything.where(split != Split.TEST)
     card = dataclasses.replace(card, settings=str(choice.model))
     _write(source, os.path.join(out, "held_out"), card, fits, view, seen)
     files.write(click_files.packed_clicks(held_out), out, "held_out", click_files.HELD_OUT)
     files.write(click_files.packed(clickers=fitted.clickers), out, "held_out", click_files.CLICKERS)
 
-    everything = seen | held_out
     published = search.refit(choice, view.everything(everything), None if given is None else given[view.items])
     _write(source, os.path.join(out, "model"), card, {click_files.PUBLISHED: published}, view, everything)
     candidates = [Candidate(str(each.model), each.score.value, each.seconds) for each in choice.trials]
@@ -74,13 +74,15 @@ class _TrainingFirst:
         self.known_users, self.known_items = int((fitted.degrees > 0).sum()), int((fitted.clickers > 0).sum())
 
     def everything(self, clicks: Clicks) -> Clicks:
+        rows = clicks if self.known_users == clicks.n_users else clicks.take(self.users)
         if self.known_items == clicks.n_items:
-            return clicks.take(self.users)
-        rows = clicks.take(self.users)
+            return rows
         return Clicks.from_pairs(rows.users, np.argsort(self.items)[rows.items], rows.n_users, rows.n_items)
 
     def known(self, clicks: Clicks) -> Clicks:
-        rows = self.everything(clicks).take(np.arange(self.known_users))
+        """Those that are known keep their order, so this needs no sort."""
+        rows = clicks.take(self.users[: self.known_users])
+        rows = dataclasses.replace(rows, items=np.argsort(self.items).astype(np.int32)[rows.items])
         return dataclasses.replace(rows.where(rows.items < self.known_items), n_items=self.known_items)
 
     def restored(self, fit: Factors) -> dict[str, np.ndarray]:
@@ -92,11 +94,13 @@ class _TrainingFirst:
         return {"users": users, "items": items, "fallback": fit.fallback, "known": known}
 
 
-def _splits(source: str, card: ClickCard) -> list[Clicks]:
+def _clicks(source: str, card: ClickCard) -> tuple[Clicks, np.ndarray]:
+    """With the split of each, which rides in an item's last bits through the sort."""
     folder = os.path.join(source, click_files.SHARDS)
     shards = [click_files.unpacked(files.read(folder, name)) for name in tf.io.gfile.listdir(folder)]
     user, item, split = (np.concatenate([shard[name] for shard in shards]) for name in ("user", "item", "split"))
-    return [Clicks.from_pairs(user[split == part], item[split == part], card.users, card.items) for part in Split]
+    marked = Clicks.from_pairs(user, item << 2 | split, card.users, card.items << 2)
+    return Clicks(marked.indptr, marked.items >> 2, card.users, card.items), (marked.items & 3).astype(np.int8)
 
 
 def _write(

@@ -5,7 +5,8 @@ import numpy as np
 from liftline.stats import clicks as click_stats
 from liftline.stats.clicks import Clicks
 from liftline.stats.intervals import BUCKETS, buckets, ratio, replicates
-from liftline.stats.ranking import PLAIN, WEIGHT_CLIP, WEIGHT_ETA, user_terms
+from liftline.stats.list_metrics import Hits, ndcg
+from liftline.stats.ranking import WEIGHT_CLIP, WEIGHT_ETA
 from liftline.stats.topk import Catalogue
 from liftline.trainer.recs.model import Factors
 
@@ -25,10 +26,6 @@ class Validation:
     def figures(self, fit: Factors) -> np.ndarray:
         """The metric on each of the `intervals.replicates`, so that two fits subtract in pairs."""
         lists, _ = Catalogue(fit.items).top(fit.users[self._users], K, self._seen)
-        sums = np.zeros((BUCKETS, 2))
-        np.add.at(
-            sums,
-            buckets(self._users),
-            user_terms(lists, self._relevant, self._weights)[:, PLAIN.index("ndcg")],
-        )
+        terms = ndcg(Hits(Hits.among(lists, self._relevant), lists, self._relevant, self._weights))
+        sums = np.column_stack([np.bincount(buckets(self._users), each, BUCKETS) for each in terms])
         return ratio(*replicates(sums, sums[:, 1] > 0).T)

@@ -18,6 +18,7 @@ class WMF(Model):
     """Predicts clicks, with no regard to exposure."""
 
     name = "wmf"
+    nested = True
     factors: int = 64
     confidence: float = 6.0  # the weight of a click, where any other pair has 1
     regularization: float = 0.6  # in units of `confidence * als.noise_level`

@@ -128,7 +128,9 @@ class Days:
             preview = Preview.of(table, columns.required)
             id_types = preview.stored_type(columns.user), preview.stored_type(columns.item)
             with job.stage(f"count {date}"):
-                clicks = job.engine.run(recs_propensities.counting(job.engine, table, columns, id_types))
+                clicks = job.engine.run(
+                    recs_propensities.counting(job.engine, table, columns, id_types, keeps_pairs=True)
+                )
             fingerprints.require_same(fingerprint, self._fingerprint(date))
             card = day_gates.described(clicks, known, date, fingerprint, base.fingerprint)
             others = [day.card for day in self.sound().values()]

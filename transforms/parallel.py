@@ -1,0 +1,80 @@
+"""Work on several batches at once. The in-process runner has one worker, but Arrow and NumPy release the GIL."""
+
+import collections
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import apache_beam as beam
+import pyarrow as pa
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.transforms.window import GlobalWindows
+from apache_beam.typehints.typehints import AnyTypeConstraint
+
+from liftline import threads
+
+_PLAIN = beam.coders.FastPrimitivesCoder()
+
+
+def in_process(pipeline: beam.Pipeline) -> bool:
+    return isinstance(pipeline.runner, FnApiRunner)
+
+
+class Bulk(AnyTypeConstraint):
+    """The type hint for large elements of any kind. Beam would pickle a sample of them only to count their bytes."""
+
+
+class _BulkCoder(beam.coders.Coder):
+    def encode(self, value: Any) -> bytes:
+        return bytes(_PLAIN.encode(value))
+
+    def decode(self, encoded: bytes) -> Any:
+        return _PLAIN.decode(encoded)
+
+    def estimate_size(self, value: Any) -> int:
+        return int(value.get_total_buffer_size()) if isinstance(value, pa.RecordBatch) else 1 << 20
+
+
+beam.coders.registry.register_coder(Bulk, _BulkCoder)
+
+
+class MapBatches(beam.PTransform):
+    """`beam.Map` in the global window, in order, that drops None. On a cluster, the runner keeps the cores busy."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        super().__init__()
+        self._function, self._arguments = function, arguments
+
+    def default_label(self) -> str:
+        return f"Map({self._function.__qualname__})"
+
+    def expand(self, batches: beam.PCollection) -> beam.PCollection:
+        ahead = threads.count() if in_process(batches.pipeline) else 0
+        return batches | "Each" >> beam.ParDo(_Ahead(self._function, ahead), *self._arguments).with_output_types(Bulk())
+
+
+class _Ahead(beam.DoFn):
+    def __init__(self, function: Callable[..., Any], ahead: int) -> None:
+        self._function, self._ahead = function, ahead
+
+    def start_bundle(self) -> None:
+        self._threads = ThreadPoolExecutor(max(self._ahead, 1))
+        self._pending: collections.deque[Future[Any]] = collections.deque()
+
+    def process(self, batch: Any, *arguments: Any) -> Iterator[Any]:
+        self._pending.append(self._threads.submit(self._function, batch, *arguments))
+        if len(self._pending) > self._ahead:
+            yield from self._result()
+
+    def finish_bundle(self) -> Iterator[Any]:
+        with self._threads:
+            while self._pending:
+                yield from map(GlobalWindows.windowed_value, self._result())
+
+    def _result(self) -> list[Any]:
+        try:
+            result = self._pending.popleft().result()
+        except BaseException:
+            self._threads.shutdown(cancel_futures=True)  # or they would write into a draft that is being removed
+            raise
+        return [] if result is None else [result]
