@@ -126,6 +126,7 @@ def test_ctrl_c_cancels_the_job(dataflow, clicks, tmp_path, monkeypatch):
         return dataflow.jobs[name]
 
     monkeypatch.setattr(dataflow, "poll", poll)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     with pytest.raises(KeyboardInterrupt):
         liftline.recs.propensities(clicks, **CLICKS, out=tmp_path / "out", **dataflow.options)
     assert dataflow.jobs["job-1"]["currentState"] in ("JOB_STATE_CANCELLED", 5)
