@@ -12,7 +12,7 @@ from measure import arguments
 from liftline.nights import gates
 from liftline.nights.ledger import Night
 from liftline.stats.drift import Profile, Sketch
-from liftline.transforms.watch import SAMPLED_ROWS
+from liftline.transforms.uplift.watch import SAMPLED_ROWS
 
 SHOPS, NIGHTS = 25, 40
 SIZES = (200, 2000, 1_000_000)

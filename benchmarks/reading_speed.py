@@ -15,12 +15,13 @@ import apache_beam as beam
 import numpy as np
 import pandas as pd
 
-from liftline.features import Feature
 from liftline.pipelines.engine import Engine
-from liftline.transforms import ReadTable, values
-from liftline.transforms.feature_values import feature_values
-from liftline.transforms.preview import Preview
-from liftline.transforms.table import Table
+from liftline.schemas.features import Feature
+from liftline.transforms import ReadTable
+from liftline.transforms.columns import values
+from liftline.transforms.columns.feature_values import feature_values
+from liftline.transforms.tables.preview import Preview
+from liftline.transforms.tables.table import Table
 
 REPEATS = 5
 FORMS = {

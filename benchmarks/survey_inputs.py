@@ -33,7 +33,9 @@ def categories(rows: int, seed: int) -> pa.Table:
 
 
 def clicks(rows: int, seed: int) -> pa.Table:
-    return liftline.simulate.clicks(rows // 30, rows // 100, rows, "bestsellers", seed).table
+    return liftline.simulate.clicks(
+        max(rows // 30, 300), max(rows // 100, 300), rows, "boutique" if rows < 10_000 else "targeted", seed
+    ).table
 
 
 def shop(rows: int, seed: int) -> liftline.simulate.SimulatedShop:

@@ -9,13 +9,14 @@ import pandas as pd
 import pyarrow as pa
 import tf_keras as keras
 
-from liftline import prepared, simulate
+from liftline import simulate
+from liftline.schemas import prepared
 from liftline.stats.effects import OutcomeSums, adjusted_means
 from liftline.stats.intervals import Estimate, buckets
 from liftline.trainer.default import Default
 from liftline.trainer.export import OUTCOMES, PROPENSITIES
 from liftline.trainer.feed import tensors
-from liftline.transforms.fitted import LEAST_PROPENSITY
+from liftline.transforms.uplift.fitted import LEAST_PROPENSITY
 
 ROWS, SPLITS = 4000, {"train": (0, 2400), "validation": (2400, 3000)}  # the rest are test rows
 KINDS = [("smooth", "amount"), ("stepped", "binary"), ("linear", "count")]

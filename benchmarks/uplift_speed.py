@@ -34,7 +34,7 @@ def train_reference_network(prepared: Path, epochs: int) -> tuple[float, int, fl
     """Seconds and rows, with reading, shuffling, compiling and validation; and the loss on all validation rows."""
     import numpy as np
 
-    from liftline.prepared import MANIFEST, Manifest
+    from liftline.schemas.prepared import MANIFEST, Manifest
     from liftline.stored import from_json
     from liftline.trainer.feed import Shards, tensors
     from liftline.trainer.plain import Plain

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from liftline import prepared, simulate
+from liftline import simulate
+from liftline.schemas import prepared
 from liftline.settings import Training
 from liftline.trainer.export import OUTCOMES, PREDICTED
 from liftline.trainer.feed import tensors

@@ -7,13 +7,13 @@ __getattr__, __all__ = lazy.exports(
     {
         "demonstration": "demo",
         "errors": "Failure UsageError",
-        "features": "Feature Kind",
-        "click_log": "ClickColumns",
         "nights": "nightly",
         "recs": "recs",
         "result": "Result",
+        "schemas.click_log": "ClickColumns",
+        "schemas.features": "Feature Kind",
+        "schemas.trial": "Trial",
         "simulate": "simulate",
-        "trial": "Trial",
         "uplift": "uplift",
     },
 )

@@ -2,30 +2,18 @@
 
 import contextlib
 import functools
-import gc
 import inspect
 import io
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, TypeVar
 
-from liftline import options
+from liftline import lazy, options
 from liftline.errors import UsageError
 from liftline.quiet import quiet_libraries
 
 R = TypeVar("R")
-
-
-@contextlib.contextmanager
-def _seldom_collected() -> Iterator[None]:
-    """Importing Beam and TensorFlow makes a million lasting objects, which the collector would go over many times."""
-    usual = gc.get_threshold()
-    gc.set_threshold(max(usual[0], 100_000) if usual[0] else 0)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 class Command(Generic[R]):
@@ -50,7 +38,7 @@ class Command(Generic[R]):
             ]
         )
 
-    @_seldom_collected()
+    @lazy.seldom_collected()
     def __call__(self, *arguments: Any, config: str | os.PathLike[str] | None = None, **given: Any) -> R:
         from rich.console import Console
 

@@ -12,10 +12,10 @@ from liftline.folder import Folder
 from liftline.options import fields
 from liftline.pipelines.engine import Engine
 from liftline.reading import Reading
-from liftline.record import Record
-from liftline.transforms import places
-from liftline.transforms.rejects import Rejects
-from liftline.transforms.table import Table
+from liftline.schemas.record import Record
+from liftline.transforms.columns import places
+from liftline.transforms.tables.rejects import Rejects
+from liftline.transforms.tables.table import Table
 
 if TYPE_CHECKING:
     from liftline.pipelines.bigquery import Warehouse

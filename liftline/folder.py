@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 
 from liftline import storage
 from liftline.errors import UsageError, listed
-from liftline.record import RECORD, Record, read_record
+from liftline.schemas.record import RECORD, Record, read_record
 from liftline.stored import to_json
 
 MODEL = "model"

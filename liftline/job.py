@@ -15,12 +15,12 @@ from liftline.pipelines.engine import Engine, Step, Submitted, Unfinished
 from liftline.pipelines.plan import Planned
 from liftline.pipelines.runners import Runner
 from liftline.placement import Placement
-from liftline.prepared import MODEL_CARD
 from liftline.reading import Reading
-from liftline.record import Record, read_record
+from liftline.schemas.prepared import MODEL_CARD
+from liftline.schemas.record import Record, read_record
 from liftline.settings import Execution, Output
 from liftline.stats.intervals import Metric
-from liftline.transforms.table import Table
+from liftline.transforms.tables.table import Table
 
 PREPARED, HELD_OUT = "prepared", "held_out"
 SUMMARY = ("metrics.csv", "report.html")

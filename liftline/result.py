@@ -9,7 +9,7 @@ import pandas as pd
 
 from liftline import storage, tables
 from liftline.errors import UsageError
-from liftline.record import read_record
+from liftline.schemas.record import read_record
 from liftline.stored import to_json
 
 if TYPE_CHECKING:
@@ -70,9 +70,9 @@ class Result:
 
     def plot(self, axes: "Axes | None" = None) -> "Axes":
         """Draw the command's main figure."""
-        from liftline import figures
+        from liftline.report import main_plot
 
-        return figures.draw(self, axes)
+        return main_plot.draw(self, axes)
 
     def to_dict(self) -> dict[str, Any]:
         """run.json, with the folder and the metrics. A figure that is not estimable is None."""

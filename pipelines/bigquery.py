@@ -18,10 +18,10 @@ from apitools.base.py.exceptions import HttpError, HttpNotFoundError  # type: ig
 from liftline import storage
 from liftline.errors import UsageError
 from liftline.pipelines.engine import Engine
-from liftline.transforms import bigquery_rows
-from liftline.transforms.read import ReadTable
-from liftline.transforms.table import Table
-from liftline.transforms.write import WriteParquet
+from liftline.transforms.tables import bigquery_rows
+from liftline.transforms.tables.read import ReadTable
+from liftline.transforms.tables.table import Table
+from liftline.transforms.tables.write import WriteParquet
 
 RESULTS = ("scores", "targets", "assignments", "lists", "propensities")
 ADDRESS = re.compile(r"(?:bq://)?((?:[\w.-]+\.[a-z]+:)?[a-z][a-z0-9-]*)[.:](\w+)(?:\.([\w-]*))?")

@@ -9,12 +9,12 @@ from apache_beam.utils.shared import Shared
 
 from liftline import storage
 from liftline.pipelines.engine import Build, Engine
-from liftline.transforms.evaluate_lists import EvaluateLists, Ranked, Yardstick
-from liftline.transforms.read import ReadTable, Spread
-from liftline.transforms.recommender import Fits
+from liftline.transforms.recs.evaluate_lists import EvaluateLists, Ranked, Yardstick
+from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.user_blocks import Block, given_blocks, given_rows, held_out_blocks
 from liftline.transforms.spill import Regroup
-from liftline.transforms.table import Table
-from liftline.transforms.user_blocks import Block, given_blocks, given_rows, held_out_blocks
+from liftline.transforms.tables.read import ReadTable, Spread
+from liftline.transforms.tables.table import Table
 
 
 @dataclasses.dataclass(frozen=True)

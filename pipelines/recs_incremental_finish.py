@@ -5,7 +5,7 @@ import apache_beam as beam
 from liftline import storage
 from liftline.pipelines.engine import Build, Engine
 from liftline.stats.evaluation import Evaluation
-from liftline.transforms.judge_showings import JudgeShowings
+from liftline.transforms.incremental.judge_showings import JudgeShowings
 
 
 def run(

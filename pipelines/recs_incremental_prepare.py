@@ -5,12 +5,12 @@ import pyarrow as pa
 
 from liftline import storage
 from liftline.pipelines.engine import Engine
-from liftline.showing_files import ShowingColumns
-from liftline.transforms.events import Event
-from liftline.transforms.id_list import IdList
-from liftline.transforms.pack_showings import Packed, PackShowings
-from liftline.transforms.read import ReadTable
-from liftline.transforms.table import Table
+from liftline.schemas.showing_files import ShowingColumns
+from liftline.transforms.incremental.events import Event
+from liftline.transforms.incremental.pack_showings import Packed, PackShowings
+from liftline.transforms.tables.id_list import IdList
+from liftline.transforms.tables.read import ReadTable
+from liftline.transforms.tables.table import Table
 
 Log = tuple[Table, ShowingColumns]
 

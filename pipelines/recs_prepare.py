@@ -5,14 +5,15 @@ import dataclasses
 import apache_beam as beam
 import numpy as np
 
-from liftline import click_files, storage
-from liftline.click_files import ClickCard
-from liftline.click_log import ClickColumns
+from liftline import storage
 from liftline.pipelines.engine import Build, Engine
+from liftline.schemas import click_files
+from liftline.schemas.click_files import ClickCard
+from liftline.schemas.click_log import ClickColumns
 from liftline.settings import Debiasing
 from liftline.stored import FORMAT_VERSION, to_json
-from liftline.transforms.count_clicks import CountedClicks
-from liftline.transforms.pack_clicks import Cuts, PackClicks
+from liftline.transforms.recs.count_clicks import CountedClicks
+from liftline.transforms.recs.pack_clicks import Cuts, PackClicks
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,11 +3,11 @@
 import pyarrow as pa
 
 from liftline import storage
-from liftline.click_log import ClickColumns
 from liftline.pipelines.engine import Build, Engine
-from liftline.transforms.count_clicks import CountClicks
-from liftline.transforms.read import ReadTable
-from liftline.transforms.table import Table
+from liftline.schemas.click_log import ClickColumns
+from liftline.transforms.recs.count_clicks import CountClicks
+from liftline.transforms.tables.read import ReadTable
+from liftline.transforms.tables.table import Table
 
 
 def counting(

@@ -3,15 +3,16 @@
 import apache_beam as beam
 import pyarrow as pa
 
-from liftline import click_files, storage
+from liftline import storage
 from liftline.errors import UsageError
 from liftline.pipelines.engine import Build
-from liftline.transforms import values
-from liftline.transforms.id_list import IdList
-from liftline.transforms.ids import ID, Distinct, Vocabulary
-from liftline.transforms.recommend import Listed, Recommend
+from liftline.schemas import click_files
+from liftline.transforms.columns import values
+from liftline.transforms.recs.ids import ID, Distinct, Vocabulary
+from liftline.transforms.recs.recommend import Listed, Recommend
 from liftline.transforms.sums import Summarise, total
-from liftline.transforms.write import WriteParquet
+from liftline.transforms.tables.id_list import IdList
+from liftline.transforms.tables.write import WriteParquet
 
 
 def listing(

@@ -25,8 +25,8 @@ from apache_beam.utils.interactive_utils import is_in_ipython
 
 from liftline import staging, storage
 from liftline.errors import UsageError
-from liftline.transforms.sink import WriteOptions
 from liftline.transforms.sums import SumOptions
+from liftline.transforms.tables.sink import WriteOptions
 
 DIRECT, DATAFLOW = "direct", "dataflow"
 NO_FOLDER = "gs://unreachable/temp"  # for a dry run, which gets by with a local --out

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from liftline.checks import Checks
-from liftline.features import Feature
 from liftline.pipelines.engine import Engine
-from liftline.transforms.check import CheckTrial
-from liftline.transforms.read import ReadTable
-from liftline.transforms.table import Table
-from liftline.trial import Trial
+from liftline.schemas.checks import Checks
+from liftline.schemas.features import Feature
+from liftline.schemas.trial import Trial
+from liftline.transforms.tables.read import ReadTable
+from liftline.transforms.tables.table import Table
+from liftline.transforms.uplift.check import CheckTrial
 
 
 def run(engine: Engine, table: Table, trial: Trial, features: Sequence[Feature]) -> Checks:

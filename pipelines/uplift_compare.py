@@ -5,17 +5,17 @@ import numpy as np
 import pyarrow as pa
 
 from liftline.pipelines.engine import Engine
-from liftline.prepared import ModelCard
+from liftline.schemas.prepared import ModelCard
 from liftline.stats.promotion import Comparison, Judged
-from liftline.transforms import stand_ins
-from liftline.transforms.read import ReadTable
 from liftline.transforms.sample import Sample
-from liftline.transforms.score import Scored, ScoreUplift
-from liftline.transforms.stand_ins import PREDICTED
 from liftline.transforms.sums import Summarise
-from liftline.transforms.table import Table
-from liftline.transforms.units import Labels
-from liftline.transforms.window import ANY_ARM, ARM, CHANCE, KEY, OFFERED, WEIGHT
+from liftline.transforms.tables.read import ReadTable
+from liftline.transforms.tables.table import Table
+from liftline.transforms.uplift import stand_ins
+from liftline.transforms.uplift.score import Scored, ScoreUplift
+from liftline.transforms.uplift.stand_ins import PREDICTED
+from liftline.transforms.uplift.units import Labels
+from liftline.transforms.uplift.window import ANY_ARM, ARM, CHANCE, KEY, OFFERED, WEIGHT
 
 MOST_ROWS = 2_000_000
 NEW = "liftline.new_{}"

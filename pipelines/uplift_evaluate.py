@@ -1,10 +1,10 @@
 """The job behind `uplift evaluate`."""
 
 from liftline.pipelines.engine import Engine
-from liftline.transforms.evaluate import Evaluated, EvaluateUplift, Models, score_columns
-from liftline.transforms.read import read_again
-from liftline.transforms.table import Table
-from liftline.trial import Trial
+from liftline.schemas.trial import Trial
+from liftline.transforms.tables.read import read_again
+from liftline.transforms.tables.table import Table
+from liftline.transforms.uplift.evaluate import Evaluated, EvaluateUplift, Models, score_columns
 
 
 def run(engine: Engine, table: Table, trial: Trial, models: Models) -> Evaluated:

@@ -4,22 +4,22 @@ import dataclasses
 
 import apache_beam as beam
 
-from liftline.checks import Checks
 from liftline.pipelines.engine import Engine
 from liftline.pipelines.uplift_score import Totals, totals, write_scores
+from liftline.schemas.checks import Checks
 from liftline.stats.evaluation import Evaluation
 from liftline.stats.groups import Grouping
-from liftline.transforms import held_out
-from liftline.transforms.evaluate import Evaluated, EvaluateUplift, Models, score_columns
-from liftline.transforms.explain import Groups
-from liftline.transforms.fitted import Adjustment, Fitted, held_out_rows
-from liftline.transforms.identity import Identity
 from liftline.transforms.parallel import MapBatches
-from liftline.transforms.read import ReadTable
-from liftline.transforms.score import ScoreUplift
 from liftline.transforms.sums import Summarise
-from liftline.transforms.table import Table
-from liftline.transforms.write import WriteParquet, read_back
+from liftline.transforms.tables.read import ReadTable
+from liftline.transforms.tables.table import Table
+from liftline.transforms.tables.write import WriteParquet, read_back
+from liftline.transforms.uplift import held_out
+from liftline.transforms.uplift.evaluate import Evaluated, EvaluateUplift, Models, score_columns
+from liftline.transforms.uplift.explain import Groups
+from liftline.transforms.uplift.fitted import Adjustment, Fitted, held_out_rows
+from liftline.transforms.uplift.identity import Identity
+from liftline.transforms.uplift.score import ScoreUplift
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,13 +3,13 @@
 import contextlib
 
 from liftline import storage
-from liftline.checks import Checks
 from liftline.errors import UsageError
 from liftline.pipelines.engine import Engine
 from liftline.pipelines.runners import DIRECT
-from liftline.prepared import Manifest
-from liftline.transforms.read import read_again
-from liftline.transforms.table import Table
+from liftline.schemas.checks import Checks
+from liftline.schemas.prepared import Manifest
+from liftline.transforms.tables.read import read_again
+from liftline.transforms.tables.table import Table
 
 
 def refuse_unreadable(engine: Engine, folder: str) -> None:
@@ -22,7 +22,7 @@ def refuse_unreadable(engine: Engine, folder: str) -> None:
 
 
 def run(engine: Engine, table: Table, checks: Checks, folder: str, start: str | None) -> Manifest:
-    from liftline.transforms.prepare import PrepareTrial  # TensorFlow loads only once the trial is found sound
+    from liftline.transforms.uplift.prepare import PrepareTrial  # TensorFlow loads only once the trial is found sound
 
     columns = [*checks.trial.columns, *(feature.name for feature in checks.features)]
     with storage.written_locally(folder) if engine.runner.kind == DIRECT else contextlib.nullcontext(folder) as near:

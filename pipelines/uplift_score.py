@@ -6,18 +6,18 @@ from collections.abc import Sequence
 import apache_beam as beam
 import pyarrow as pa
 
-from liftline.features import Feature
 from liftline.pipelines.engine import Engine
+from liftline.schemas.features import Feature
 from liftline.stats.drift import Profile
-from liftline.transforms.identity import Identity
-from liftline.transforms.model_card import read_card
 from liftline.transforms.parallel import Bulk
-from liftline.transforms.read import ReadTable
-from liftline.transforms.score import Scored, ScoreUplift
 from liftline.transforms.sums import Summarise, Summary
-from liftline.transforms.table import Table
-from liftline.transforms.watch import Watch
-from liftline.transforms.write import WriteParquet
+from liftline.transforms.tables.read import ReadTable
+from liftline.transforms.tables.table import Table
+from liftline.transforms.tables.write import WriteParquet
+from liftline.transforms.uplift.identity import Identity
+from liftline.transforms.uplift.model_card import read_card
+from liftline.transforms.uplift.score import Scored, ScoreUplift
+from liftline.transforms.uplift.watch import Watch
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,19 +9,19 @@ from liftline import storage
 from liftline.pipelines.engine import Engine
 from liftline.pipelines.uplift_score import Totals, totals
 from liftline.stats.intervals import Estimate, Metric
-from liftline.transforms import allocate
-from liftline.transforms.id_list import IdList
-from liftline.transforms.identity import Identity
-from liftline.transforms.judge_policy import Judged, Population, judge_policy
-from liftline.transforms.make_offers import Offered, make_offers
-from liftline.transforms.model_card import read_card
-from liftline.transforms.offers import Campaign
-from liftline.transforms.read import ReadTable
-from liftline.transforms.score import ScoreUplift
 from liftline.transforms.spill import Regroup
 from liftline.transforms.sums import Summarise
-from liftline.transforms.table import Table
-from liftline.transforms.write import WriteParquet, read_back
+from liftline.transforms.tables.id_list import IdList
+from liftline.transforms.tables.read import ReadTable
+from liftline.transforms.tables.table import Table
+from liftline.transforms.tables.write import WriteParquet, read_back
+from liftline.transforms.targeting import allocate
+from liftline.transforms.targeting.judge_policy import Judged, Population, judge_policy
+from liftline.transforms.targeting.make_offers import Offered, make_offers
+from liftline.transforms.targeting.offers import Campaign
+from liftline.transforms.uplift.identity import Identity
+from liftline.transforms.uplift.model_card import read_card
+from liftline.transforms.uplift.score import ScoreUplift
 
 
 @dataclasses.dataclass(frozen=True)

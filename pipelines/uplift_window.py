@@ -9,17 +9,18 @@ import pyarrow as pa
 
 from liftline import storage
 from liftline.pipelines.engine import Engine
-from liftline.prepared import ModelCard
+from liftline.schemas.prepared import ModelCard
 from liftline.stats.hashing import pair_keys
-from liftline.transforms import stand_ins, values, window
-from liftline.transforms.read import ReadTable, read_again
+from liftline.transforms.columns import values
 from liftline.transforms.sample import DRAW, Sample
-from liftline.transforms.score import ScoreUplift
 from liftline.transforms.sums import Summarise, Summary
-from liftline.transforms.table import Table
-from liftline.transforms.units import unit_keys
-from liftline.transforms.window import JUDGED, KEY, WEIGHT, Log, Tally
-from liftline.transforms.write import WriteParquet
+from liftline.transforms.tables.read import ReadTable, read_again
+from liftline.transforms.tables.table import Table
+from liftline.transforms.tables.write import WriteParquet
+from liftline.transforms.uplift import stand_ins, window
+from liftline.transforms.uplift.score import ScoreUplift
+from liftline.transforms.uplift.units import unit_keys
+from liftline.transforms.uplift.window import JUDGED, KEY, WEIGHT, Log, Tally
 
 # Inside the window's folder. The first two make the trial, and the others are copies on which models are compared.
 FITTED, TEST, JUDGED_ROWS, OTHERS = "trial/fitted", "trial/test", "judged", "others"

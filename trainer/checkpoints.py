@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from liftline.click_files import packed, unpacked
+from liftline.schemas.click_files import packed, unpacked
 from liftline.trainer import files
 from liftline.trainer.team import Arrays
 

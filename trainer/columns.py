@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from liftline import prepared
+from liftline.schemas import prepared
 from liftline.trainer.feed import Rows, bags, row_count, row_range
 
 COMMON_TOKENS = 128

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from liftline import prepared
+from liftline.schemas import prepared
 from liftline.trainer import loop, team
 from liftline.trainer.ensemble import ASSIGNMENT, Ensemble, passing, propensities
 from liftline.trainer.export import OUTCOMES, PREDICTED, PROPENSITIES

@@ -9,10 +9,10 @@ import pyarrow as pa
 import tensorflow as tf
 import tf_keras as keras
 
-from liftline import prepared
+from liftline.schemas import prepared
 from liftline.trainer.columns import COMMON_TOKENS, Columns
 from liftline.trainer.features import EmbedTokens
-from liftline.trainer.feed import Rows, bags, design_weights, embedded
+from liftline.trainer.feed import Rows, bags, design_weights, embedded, row_range
 from liftline.trainer.outcome import Outcome
 
 OUTCOME_TOWER, EFFECT_TOWER, ASSIGNMENT_TOWER = (32, 16), (16, 8), (16, 8)
@@ -79,11 +79,14 @@ class Ensemble(keras.layers.Layer):
         """The mean loss, and the penalty. Outside training, each row is judged by the member that left it out."""
         own = self.mix(rows[prepared.FOLD])[..., 0]
         weight = design_weights(rows, self.shares) * ((1 - own) / (self.members - 1) if training else own)
-        inputs, arm, outcome = self.backbone(rows), tf.cast(rows[prepared.ARM], tf.int32), rows[prepared.OUTCOME]
+        arm, outcome = tf.cast(rows[prepared.ARM], tf.int32), rows[prepared.OUTCOME]
         count, halved = tf.cast(tf.size(arm), tf.float32), training and self.members == 2
         if halved:
-            pairs = tf.unstack(inputs), tf.unstack(weight), (arm, arm), (outcome, outcome)
-            inputs, weight, arm, outcome = itertools.starmap(_halves, pairs)
+            half = tf.size(arm) // 2
+            inputs = tf.stack([self.backbone.by_member(row_range(rows, at * half, half))[at] for at in range(2)])
+            weight, arm, outcome = _halves(*tf.unstack(weight)), _halves(arm, arm), _halves(outcome, outcome)
+        else:
+            inputs = self.backbone(rows)
         guides, *assignment = self._joined([tower(inputs) for tower in self.towers])
         logit = tf.reduce_sum(guides * tf.gather(self._loadings, arm), axis=2)
         target = self.outcome.scaled(outcome)

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import tensorflow as tf
 import tf_keras as keras
 
-from liftline import prepared
-from liftline.features import model_inputs
+from liftline.schemas import prepared
+from liftline.schemas.features import model_inputs
 from liftline.stored import to_json
 from liftline.trainer import files
 from liftline.trainer.feed import Rows, row_count, row_range

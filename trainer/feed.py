@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from liftline import prepared
-from liftline.prepared import PILES
+from liftline.schemas import prepared
+from liftline.schemas.prepared import PILES
 from liftline.trainer.shard_files import LocalFiles, RemoteFiles
 
 SMALL_CHUNK_BYTES, CHUNK_BYTES, SAMPLE_BYTES = 1 << 20, 32 << 20, 256 << 20

@@ -5,8 +5,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from liftline import click_files, options, prepared, showing_files
+from liftline import options
 from liftline.errors import UsageError
+from liftline.schemas import click_files, prepared, showing_files
 from liftline.settings import Choosing, Training
 
 # What a task leaves beside its model, for whoever launched it.

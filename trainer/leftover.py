@@ -7,7 +7,7 @@ what it leaves of them is taken for an effect. Cross-fitted, this fit trades tha
 import numpy as np
 import tensorflow as tf
 
-from liftline import prepared
+from liftline.schemas import prepared
 from liftline.trainer.feed import Rows, row_count
 
 RIDGE = 0.05  # in rows

@@ -11,7 +11,7 @@ import tf_keras as keras
 
 from liftline import progress
 from liftline.errors import UsageError
-from liftline.prepared import Epoch
+from liftline.schemas.prepared import Epoch
 from liftline.trainer import team
 from liftline.trainer.checkpoints import Checkpoint, listed, noted, notes, numbered
 from liftline.trainer.feed import Shards

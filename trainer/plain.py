@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 import tf_keras as keras
 
-from liftline import prepared
 from liftline.errors import UsageError
+from liftline.schemas import prepared
 from liftline.trainer import loop
 from liftline.trainer.export import OUTCOMES, PREDICTED
 from liftline.trainer.features import EmbedTokens

@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from liftline import devices
-from liftline.click_files import packed, unpacked
 from liftline.errors import UsageError
+from liftline.schemas.click_files import packed, unpacked
 
 ROLES = {"chief": "chief", "master": "chief", "worker": "worker"}
 GROUP = 1 << 20  # a key for our collective operations, clear of those that TensorFlow gives out

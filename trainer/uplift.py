@@ -8,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 import tf_keras as keras
 
-from liftline import models, prepared
+from liftline import models
 from liftline.errors import UsageError
-from liftline.prepared import Epoch
+from liftline.schemas import prepared
+from liftline.schemas.prepared import Epoch
 from liftline.settings import Training
 from liftline.stored import from_json
 from liftline.trainer import files

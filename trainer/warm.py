@@ -9,7 +9,7 @@ import dataclasses
 import numpy as np
 import pyarrow as pa
 
-from liftline import prepared
+from liftline.schemas import prepared
 from liftline.trainer.feed import design_weights, tensors
 from liftline.trainer.outcome import Outcome
 

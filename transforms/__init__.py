@@ -5,13 +5,13 @@ from liftline import lazy
 __getattr__, __all__ = lazy.exports(
     __name__,
     {
-        "check": "CheckTrial",
-        "count_clicks": "CountClicks",
-        "evaluate": "EvaluateUplift",
-        "prepare": "PrepareTrial",
-        "read": "ReadTable",
-        "recommend": "Recommend",
-        "score": "ScoreUplift",
-        "write": "WriteParquet",
+        "recs.count_clicks": "CountClicks",
+        "recs.recommend": "Recommend",
+        "tables.read": "ReadTable",
+        "tables.write": "WriteParquet",
+        "uplift.check": "CheckTrial",
+        "uplift.evaluate": "EvaluateUplift",
+        "uplift.prepare": "PrepareTrial",
+        "uplift.score": "ScoreUplift",
     },
 )

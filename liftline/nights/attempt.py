@@ -21,7 +21,8 @@ from liftline.reading import Reading
 from liftline.settings import Execution
 from liftline.stats.drift import Profile
 from liftline.stored import to_json
-from liftline.transforms.table import Table, fold
+from liftline.transforms.formats.names import fold
+from liftline.transforms.tables.table import Table
 
 SUBMITTED = "submitted"
 

@@ -4,8 +4,8 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from liftline.checks import Finding
 from liftline.nights.ledger import Night
+from liftline.schemas.checks import Finding
 
 WEEK = 7
 FEWEST_PAIRS = 5  # of nights a week apart, to tell how much a weekday's count varies

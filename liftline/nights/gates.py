@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 
-from liftline.checks import Finding
 from liftline.errors import listed
 from liftline.nights import counts
 from liftline.nights.counts import OTHER_UNIT, SURE
 from liftline.nights.ledger import ACCEPTED, Night
 from liftline.nights.settings import GATES
+from liftline.schemas.checks import Finding
 from liftline.stats.drift import Profile, Sketch, margin
 
 COMPARED_NIGHTS = 14  # two of each weekday

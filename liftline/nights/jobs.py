@@ -7,7 +7,6 @@ from typing import Any
 import pyarrow as pa
 
 from liftline import storage
-from liftline.checks import Checks
 from liftline.errors import UsageError
 from liftline.folder import run_of
 from liftline.job import HELD_OUT, Job
@@ -15,12 +14,14 @@ from liftline.nights import counts, tallies
 from liftline.nights.ledger import Ids
 from liftline.recs import serving
 from liftline.recs import settings as recs_settings
+from liftline.schemas.checks import Checks
 from liftline.stats.drift import Profile, Sketch
 from liftline.stored import from_json
-from liftline.transforms import held_out, values, watch
-from liftline.transforms.model_card import read_card
-from liftline.transforms.preview import Preview
-from liftline.transforms.table import Table
+from liftline.transforms.columns import values
+from liftline.transforms.tables.preview import Preview
+from liftline.transforms.tables.table import Table
+from liftline.transforms.uplift import held_out, watch
+from liftline.transforms.uplift.model_card import read_card
 from liftline.uplift import scoring, targeting
 from liftline.uplift import settings as uplift_settings
 from liftline.uplift.study import CHECKS

@@ -9,9 +9,9 @@ import uuid
 from collections.abc import Iterator
 
 from liftline import storage
-from liftline.checks import Finding
 from liftline.errors import UsageError
-from liftline.record import RECORD
+from liftline.schemas.checks import Finding
+from liftline.schemas.record import RECORD
 from liftline.stats.drift import Profile
 from liftline.stored import FORMAT_VERSION, from_json
 

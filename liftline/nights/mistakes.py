@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from liftline import storage
 from liftline.errors import UsageError
 from liftline.nights.schedule import DATE, Schedule
-from liftline.transforms.model_card import read_card
-from liftline.transforms.recommender import read_click_card
+from liftline.transforms.recs.recommender import read_click_card
+from liftline.transforms.uplift.model_card import read_card
 from liftline.uplift import settings, targeting
 
 WEIGHTS = "variables/variables.index"

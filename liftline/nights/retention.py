@@ -12,7 +12,7 @@ from liftline.nights.fresh.shelf import DRAFT, delete
 from liftline.nights.gates import COMPARED_NIGHTS
 from liftline.nights.ledger import ATTEMPT, DATE, NIGHT, RETIRED, Ledger, started
 from liftline.nights.schedule import Schedule
-from liftline.record import RECORD
+from liftline.schemas.record import RECORD
 from liftline.stored import to_json
 
 ABANDONED = datetime.timedelta(days=7)  # no job that began before this is still writing to its draft

@@ -13,14 +13,14 @@ from liftline.nights.gates import FEWEST_ROWS
 from liftline.nights.ledger import Ids
 from liftline.pipelines.engine import Unfinished
 from liftline.stats.drift import Profile
-from liftline.transforms import values
-from liftline.transforms.id_list import IdList
-from liftline.transforms.model_card import read_card
-from liftline.transforms.preview import Preview
-from liftline.transforms.recommender import Fits
+from liftline.transforms.columns import values
+from liftline.transforms.recs.recommender import Fits
 from liftline.transforms.sample import Sample
-from liftline.transforms.table import Table
-from liftline.transforms.watch import SAMPLED_ROWS
+from liftline.transforms.tables.id_list import IdList
+from liftline.transforms.tables.preview import Preview
+from liftline.transforms.tables.table import Table
+from liftline.transforms.uplift.model_card import read_card
+from liftline.transforms.uplift.watch import SAMPLED_ROWS
 from liftline.uplift import targeting
 
 

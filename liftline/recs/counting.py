@@ -5,24 +5,26 @@ import dataclasses
 import numpy as np
 import pyarrow as pa
 
-from liftline import click_files, storage
-from liftline.click_log import ClickColumns
+from liftline import storage
 from liftline.errors import UsageError, listed
-from liftline.features import Feature
 from liftline.job import PREPARED, Job
 from liftline.pipelines import recs_prepare, recs_propensities
 from liftline.pipelines.engine import Build
 from liftline.recs import settings
 from liftline.recs.item_values import by_item
+from liftline.schemas import click_files
+from liftline.schemas.click_log import ClickColumns
+from liftline.schemas.features import Feature
+from liftline.schemas.trial import Split
 from liftline.settings import CLIP, ETA, Debiasing
 from liftline.stats import clicks as click_stats
 from liftline.stored import to_json
-from liftline.transforms import values
-from liftline.transforms.count_clicks import CountedClicks, spelled_time, times
-from liftline.transforms.ids import Vocabulary
-from liftline.transforms.preview import Preview
-from liftline.transforms.table import Table, fold
-from liftline.trial import Split
+from liftline.transforms.columns import values
+from liftline.transforms.formats.names import fold
+from liftline.transforms.recs.count_clicks import CountedClicks, spelled_time, times
+from liftline.transforms.recs.ids import Vocabulary
+from liftline.transforms.tables.preview import Preview
+from liftline.transforms.tables.table import Table
 
 LOG, PROPENSITIES = "log.json", "propensities"
 MOST_SUMMARISED = 30

@@ -8,12 +8,12 @@ from liftline import options, simulate, storage
 from liftline.job import HELD_OUT, Job
 from liftline.recs import settings, showings, study
 from liftline.result import Result
+from liftline.schemas.showing_files import UPLIFT
 from liftline.settings import Execution
-from liftline.showing_files import UPLIFT
 from liftline.simulate import SimulatedClicks
 from liftline.stats.intervals import Estimate, Metric
 from liftline.stats.showing_metrics import ARM
-from liftline.transforms.recommender import Fits
+from liftline.transforms.recs.recommender import Fits
 
 
 def run(out: str, execution: Execution) -> Result:

@@ -4,26 +4,27 @@ import dataclasses
 
 import numpy as np
 
-from liftline import click_files, storage
-from liftline.click_files import Search
+from liftline import storage
 from liftline.errors import UsageError
 from liftline.folder import MODEL
 from liftline.job import HELD_OUT, PREPARED, SUMMARY, Job
 from liftline.pipelines import recs_evaluate
 from liftline.pipelines.engine import Build
 from liftline.pipelines.recs_evaluate import Pairs
-from liftline.record import read_record
 from liftline.recs import settings
 from liftline.recs.summary import Summary
 from liftline.report.recs_verdict import Judged
 from liftline.result import Result
+from liftline.schemas import click_files
+from liftline.schemas.click_files import Search
+from liftline.schemas.record import read_record
 from liftline.settings import Debiasing
 from liftline.stats import clicks as click_stats
 from liftline.stats.ranking import WEIGHT_CLIP, WEIGHT_ETA, tail_items
 from liftline.stored import from_json
-from liftline.transforms.evaluate_lists import Ranked, Yardstick
-from liftline.transforms.recommender import Fits
-from liftline.transforms.user_blocks import OTHER_LISTS
+from liftline.transforms.recs.evaluate_lists import Ranked, Yardstick
+from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.user_blocks import OTHER_LISTS
 
 SEARCH = "search.json"
 STOP_GAP = 0.9

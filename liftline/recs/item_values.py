@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from liftline.transforms import values
-from liftline.transforms.ids import Vocabulary
-from liftline.transforms.table import Table
+from liftline.transforms.columns import values
+from liftline.transforms.recs.ids import Vocabulary
+from liftline.transforms.tables.table import Table
 
 
 def by_item(

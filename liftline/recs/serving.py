@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from liftline import click_files, storage
+from liftline import storage
 from liftline.errors import UsageError
 from liftline.job import Job
 from liftline.options import Data
@@ -12,10 +12,11 @@ from liftline.recs import settings
 from liftline.recs.item_values import by_item
 from liftline.report.recs_verdict import served
 from liftline.result import Result
-from liftline.transforms import values
-from liftline.transforms.id_list import IdList
-from liftline.transforms.ids import Vocabulary
-from liftline.transforms.recommender import Fits
+from liftline.schemas import click_files
+from liftline.transforms.columns import values
+from liftline.transforms.recs.ids import Vocabulary
+from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.tables.id_list import IdList
 
 OUTPUTS = ("lists",)
 LARGEST_MARGIN = 1e30

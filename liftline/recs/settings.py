@@ -2,8 +2,8 @@
 
 from liftline.options import Data, option, settings
 from liftline.placement import Placement
+from liftline.schemas.showing_files import Fitting
 from liftline.settings import DATA_HELP, Choosing, Debiasing, Output
-from liftline.showing_files import Fitting
 
 
 @settings

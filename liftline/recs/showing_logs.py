@@ -5,19 +5,21 @@ import dataclasses
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from liftline import click_files, storage
-from liftline.click_files import ClickCard
+from liftline import storage
 from liftline.errors import UsageError
 from liftline.job import PREPARED, Job
 from liftline.pipelines import recs_incremental_prepare
 from liftline.recs import settings
-from liftline.showing_files import FEWEST_SHOWINGS, ShowingColumns
+from liftline.schemas import click_files
+from liftline.schemas.click_files import ClickCard
+from liftline.schemas.showing_files import FEWEST_SHOWINGS, ShowingColumns
 from liftline.stored import FORMAT_VERSION, to_json
-from liftline.transforms import values
-from liftline.transforms.id_list import IdList
-from liftline.transforms.pack_showings import Packed
-from liftline.transforms.preview import Preview
-from liftline.transforms.table import Table, fold
+from liftline.transforms.columns import values
+from liftline.transforms.formats.names import fold
+from liftline.transforms.incremental.pack_showings import Packed
+from liftline.transforms.tables.id_list import IdList
+from liftline.transforms.tables.preview import Preview
+from liftline.transforms.tables.table import Table
 
 WAS_SHOWN = "shown"
 UNCOVERED = (

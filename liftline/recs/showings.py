@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from liftline import click_files, storage
+from liftline import storage
 from liftline.folder import MODEL
 from liftline.job import HELD_OUT, PREPARED, SUMMARY, Job
 from liftline.pipelines import recs_incremental_finish, recs_recommend
@@ -12,8 +12,9 @@ from liftline.recs.counting import PROPENSITIES
 from liftline.report import incremental_checks, incremental_page
 from liftline.report.incremental_verdict import Findings, verdict
 from liftline.result import Result
-from liftline.transforms.recommender import Fits
-from liftline.transforms.values import to_text
+from liftline.schemas import click_files
+from liftline.transforms.columns.values import to_text
+from liftline.transforms.recs.recommender import Fits
 
 ITEMS = "items"
 OUTPUTS = (*SUMMARY, "curve.csv", PROPENSITIES, ITEMS, PREPARED, MODEL, HELD_OUT, "lists")

@@ -3,7 +3,6 @@
 import dataclasses
 
 from liftline import storage
-from liftline.click_files import Search
 from liftline.folder import MODEL
 from liftline.job import HELD_OUT, PREPARED, SUMMARY, Job
 from liftline.pipelines import recs_recommend
@@ -12,8 +11,9 @@ from liftline.recs.counting import LOG, PROPENSITIES
 from liftline.recs.evaluation import SEARCH, judge_held_out
 from liftline.recs.summary import Summary, sample_lists
 from liftline.result import Result
+from liftline.schemas.click_files import Search
 from liftline.stored import to_json
-from liftline.transforms.recommender import Fits
+from liftline.transforms.recs.recommender import Fits
 
 OUTPUTS = (*SUMMARY, LOG, PROPENSITIES, PREPARED, MODEL, HELD_OUT, SEARCH, "lists")
 

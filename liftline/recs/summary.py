@@ -4,18 +4,19 @@ import dataclasses
 
 import numpy as np
 
-from liftline import click_files, storage
-from liftline.click_files import Search
-from liftline.click_log import LogStatistics
+from liftline import storage
 from liftline.job import Job
 from liftline.recs.counting import LOG, PROPENSITIES
 from liftline.report import recs_page
 from liftline.report.recs_page import SampleList
 from liftline.report.recs_verdict import Judged, verdict
+from liftline.schemas import click_files
+from liftline.schemas.click_files import Search
+from liftline.schemas.click_log import LogStatistics
 from liftline.stats.ranking import tail_items
 from liftline.stored import from_json
-from liftline.transforms.recommender import Fits
-from liftline.transforms.values import to_text
+from liftline.transforms.columns.values import to_text
+from liftline.transforms.recs.recommender import Fits
 
 SAMPLED_USERS, SHOWN_ITEMS = 5, 10
 

@@ -4,9 +4,9 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from liftline.checks import Finding
 from liftline.errors import UsageError
 from liftline.report.figures import Figures
+from liftline.schemas.checks import Finding
 from liftline.stats.intervals import Estimate, Metric
 from liftline.stats.showing_metrics import ARM
 

@@ -6,10 +6,10 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.ticker import PercentFormatter
 
-from liftline.record import Record
 from liftline.report import incremental_checks, page
 from liftline.report.incremental_verdict import Findings
-from liftline.showing_files import RANKINGS
+from liftline.schemas.record import Record
+from liftline.schemas.showing_files import RANKINGS
 
 NAMED_ITEMS = 10
 MOSTLY = 0.5  # of an item's outcomes when it is shown

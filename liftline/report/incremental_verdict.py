@@ -9,7 +9,7 @@ import pandas as pd
 
 from liftline.report.figures import Figures, direction, number, with_interval
 from liftline.report.incremental_checks import EARLIER, measured_bias
-from liftline.showing_files import POPULARITY, RELEVANCE, UPLIFT
+from liftline.schemas.showing_files import POPULARITY, RELEVANCE, UPLIFT
 from liftline.stats.intervals import Estimate, Metric
 from liftline.stats.showing_metrics import ARM
 

@@ -7,11 +7,11 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.ticker import PercentFormatter
 
-from liftline.click_files import Search
-from liftline.click_log import LogStatistics
-from liftline.record import Record
 from liftline.report import page, plots
 from liftline.report.recs_verdict import Judged
+from liftline.schemas.click_files import Search
+from liftline.schemas.click_log import LogStatistics
+from liftline.schemas.record import Record
 from liftline.stats.ranking import HEAD_SHARE
 
 PLOTTED_POINTS = 300

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from liftline.click_files import PUBLISHED, Search
-from liftline.click_log import LogStatistics
 from liftline.report.figures import Figures, direction, number, with_interval
+from liftline.schemas.click_files import PUBLISHED, Search
+from liftline.schemas.click_log import LogStatistics
 from liftline.stats.intervals import Metric
 from liftline.stats.ranking import HEAD_SHARE, tail_items
 

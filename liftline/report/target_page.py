@@ -8,9 +8,9 @@ from typing import Any
 from markupsafe import Markup
 
 from liftline.errors import listed
-from liftline.record import Record
 from liftline.report import page, plots
 from liftline.report.figures import Figures, direction, number, with_interval
+from liftline.schemas.record import Record
 from liftline.stats.intervals import Metric
 from liftline.stats.policy import EVERYBODY, LIKELIEST, NOBODY, POLICY, RANDOM
 

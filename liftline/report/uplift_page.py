@@ -7,12 +7,12 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.ticker import MaxNLocator
 
-from liftline.checks import Checks
-from liftline.record import Record
 from liftline.report import page, plots
 from liftline.report.figures import Figures
+from liftline.schemas.checks import Checks
+from liftline.schemas.record import Record
+from liftline.schemas.trial import Trial
 from liftline.stats.curve_metrics import DECILES
-from liftline.trial import Trial
 
 PLOTTED_DRIVERS = 10
 

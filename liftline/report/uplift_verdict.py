@@ -1,9 +1,9 @@
 """The answer, in plain words: does the treatment work, can it be targeted, and is the trial sound."""
 
-from liftline.checks import Checks
 from liftline.report.figures import Figures, direction
+from liftline.schemas.checks import Checks
+from liftline.schemas.trial import Trial
 from liftline.stats.intervals import Metric
-from liftline.trial import Trial
 
 
 def verdict(trial: Trial, figures: Figures, checks: Checks | None = None) -> list[str]:

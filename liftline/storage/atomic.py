@@ -12,11 +12,7 @@ from google.api_core.exceptions import NotFound, PreconditionFailed
 
 from liftline.storage.files import read, remove, write
 from liftline.storage.listing import exists, matching
-from liftline.storage.paths import (
-    is_local,
-    join,
-    online,
-)
+from liftline.storage.paths import is_local, join, online
 
 
 def replace(path: str, content: str | bytes) -> None:

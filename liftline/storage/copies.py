@@ -7,11 +7,7 @@ from collections.abc import Iterator
 
 from liftline.storage.files import create, open_input
 from liftline.storage.listing import sizes
-from liftline.storage.paths import (
-    absolute,
-    is_local,
-    join,
-)
+from liftline.storage.paths import absolute, is_local, join
 
 
 @contextlib.contextmanager

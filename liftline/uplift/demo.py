@@ -7,10 +7,10 @@ import numpy as np
 from liftline import options, simulate, storage
 from liftline.job import Job
 from liftline.result import Result
+from liftline.schemas.trial import Split
 from liftline.settings import Execution
 from liftline.stats.intervals import Estimate, Metric
-from liftline.transforms.units import Units
-from liftline.trial import Split
+from liftline.transforms.uplift.units import Units
 from liftline.uplift import settings, study
 
 ROWS = 100_000

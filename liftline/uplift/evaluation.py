@@ -3,7 +3,7 @@
 from liftline.job import SUMMARY, Job
 from liftline.pipelines import uplift_evaluate
 from liftline.result import Result
-from liftline.transforms.preview import Preview
+from liftline.transforms.tables.preview import Preview
 from liftline.uplift import settings
 from liftline.uplift.inputs import expecting, trial_of
 from liftline.uplift.summary import Summary

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import pyarrow.compute as pc
 
 from liftline.errors import UsageError, listed, suggestion
-from liftline.features import Feature, Kind
 from liftline.job import Job
-from liftline.transforms import values
-from liftline.transforms.feature_values import feature_values
+from liftline.schemas.features import Feature, Kind
+from liftline.schemas.trial import Trial
+from liftline.transforms.columns import values
+from liftline.transforms.columns.feature_values import feature_values
 from liftline.transforms.formats.names import loose
-from liftline.transforms.preview import Preview
-from liftline.transforms.table import Table
-from liftline.transforms.units import Units
-from liftline.trial import Trial
+from liftline.transforms.tables.preview import Preview
+from liftline.transforms.tables.table import Table
+from liftline.transforms.uplift.units import Units
 from liftline.uplift.settings import Study, TrialLog
 
 FEWEST_IDS, MOST_DISTINCT = 200, 0.99

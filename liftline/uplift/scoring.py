@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 
 from liftline.errors import UsageError
 from liftline.job import Job
-from liftline.prepared import ModelCard
 from liftline.result import Result
+from liftline.schemas.prepared import ModelCard
 from liftline.stats.drift import Profile
-from liftline.transforms.identity import Identity
-from liftline.transforms.model_card import read_card
-from liftline.transforms.preview import Preview
-from liftline.transforms.table import Table, fold
+from liftline.transforms.formats.names import fold
+from liftline.transforms.tables.preview import Preview
+from liftline.transforms.tables.table import Table
+from liftline.transforms.uplift.identity import Identity
+from liftline.transforms.uplift.model_card import read_card
 from liftline.uplift import settings
 
 if TYPE_CHECKING:

@@ -3,18 +3,18 @@
 import dataclasses
 
 from liftline import storage
-from liftline.checks import Checks
 from liftline.errors import UsageError, listed
 from liftline.folder import MODEL
 from liftline.job import HELD_OUT, PREPARED, SUMMARY, Job
 from liftline.pipelines import uplift_check, uplift_prepare
-from liftline.prepared import MANIFEST, Epoch, Manifest
 from liftline.result import Result
+from liftline.schemas.checks import Checks
+from liftline.schemas.prepared import MANIFEST, Epoch, Manifest
 from liftline.stats.groups import Grouping
 from liftline.stored import from_json, to_json
-from liftline.transforms.identity import Identity
-from liftline.transforms.model_card import read_card
-from liftline.transforms.table import Table
+from liftline.transforms.tables.table import Table
+from liftline.transforms.uplift.identity import Identity
+from liftline.transforms.uplift.model_card import read_card
 from liftline.uplift import settings
 from liftline.uplift.inputs import expecting, open_study
 from liftline.uplift.scoring import note_scored, score_columns

@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any
 
-from liftline.checks import Checks
 from liftline.job import Job
 from liftline.report import uplift_page
 from liftline.report.figures import Figures
 from liftline.report.uplift_verdict import verdict
+from liftline.schemas.checks import Checks
+from liftline.schemas.trial import Trial
 from liftline.stats.intervals import Metric
-from liftline.trial import Trial
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,17 +10,19 @@ from liftline import storage, tables
 from liftline.errors import UsageError, listed, suggestion
 from liftline.folder import run_of
 from liftline.job import HELD_OUT, SUMMARY, Job
-from liftline.prepared import ModelCard
 from liftline.report import target_page
 from liftline.report.target_page import Plan
 from liftline.result import Result
+from liftline.schemas.prepared import ModelCard
 from liftline.stats.drift import Profile
-from liftline.transforms import held_out
-from liftline.transforms.allocate import ASSIGNMENTS, TARGETS
-from liftline.transforms.id_list import IdList
-from liftline.transforms.offers import LARGEST_COST, Amount, Campaign
-from liftline.transforms.preview import Preview
-from liftline.transforms.table import Piece, Table, fold
+from liftline.transforms.formats.names import fold
+from liftline.transforms.tables.id_list import IdList
+from liftline.transforms.tables.piece import Piece
+from liftline.transforms.tables.preview import Preview
+from liftline.transforms.tables.table import Table
+from liftline.transforms.targeting.allocate import ASSIGNMENTS, TARGETS
+from liftline.transforms.targeting.offers import LARGEST_COST, Amount, Campaign
+from liftline.transforms.uplift import held_out
 from liftline.uplift import settings
 from liftline.uplift.scoring import identity_of, note_scored, open_rows
 

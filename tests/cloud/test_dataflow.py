@@ -40,7 +40,7 @@ def test_the_request_has_the_graph_the_package_the_image_and_the_machines(datafl
     assert environment["serviceOptions"] == [GPU]
     assert "no_use_multiple_sdk_containers" in environment["experiments"]
     (wheel,) = [each["name"] for each in pool["packages"] if each["name"].endswith(".whl")]
-    assert "liftline/transforms/count_clicks.py" in zipfile.ZipFile(tmp_path / wheel).namelist()
+    assert "liftline/transforms/recs/count_clicks.py" in zipfile.ZipFile(tmp_path / wheel).namelist()
     for each in graph.components.environments.values():
         assert beam_runner_api_pb2.DockerPayload.FromString(each.payload).container_image == "example/liftline:1"
     link = "https://console.cloud.google.com/dataflow/jobs/europe-west1/job-1?project=my-shop"

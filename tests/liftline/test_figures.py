@@ -4,7 +4,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from liftline import Result, UsageError, storage, tables
-from liftline.record import Record
+from liftline.schemas.record import Record
 from liftline.stored import to_json
 
 

@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from liftline import UsageError, click_files, options, recs, storage
+from liftline import UsageError, options, recs, storage
 from liftline.job import PREPARED, Job
 from liftline.recs import settings, showing_logs
+from liftline.schemas import click_files
 from liftline.stats.showings import SHOWN, Pairs
 from support import figure
 

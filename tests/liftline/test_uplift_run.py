@@ -12,8 +12,8 @@ import pytest
 
 import liftline
 from liftline import Trial, UsageError, uplift
-from liftline.transforms.units import Units
-from liftline.trial import Split
+from liftline.schemas.trial import Split
+from liftline.transforms.uplift.units import Units
 from support import figure, sorted_gain
 
 TRIAL = Trial("group", "holdout", "bought", "customer")

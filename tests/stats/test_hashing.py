@@ -6,7 +6,7 @@ from scipy import stats
 
 from liftline.stats.hashing import Salt, mix, pair_keys, uniform
 from liftline.stats.intervals import buckets
-from liftline.transforms.values import to_keys
+from liftline.transforms.columns.values import to_keys
 
 
 def test_mix_is_splitmix64():

@@ -9,7 +9,7 @@ from liftline.stats.intervals import BUCKETS, Estimate
 from liftline.stats.showings import HELD_OUT_SHARE, SHOWN, HeldOut, Pairs, sample_unlisted
 from liftline.stats.topk import UpliftCatalogue
 from liftline.stats.windows import Calendar, Purchases, emphasis, matched_outcomes, own_outcomes
-from liftline.transforms import recommender
+from liftline.transforms.recs import recommender
 
 
 def shown_pairs(shown):

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 
 import liftline
-from liftline import prepared
+from liftline.schemas import prepared
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 import tf_keras as keras
 
-from liftline import prepared
+from liftline.schemas import prepared
 from liftline.trainer.default import Default
 from liftline.trainer.export import OUTCOMES, PREDICTED
 from liftline.trainer.feed import tensors

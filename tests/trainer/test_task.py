@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from liftline.trainer import feed
-from liftline.transforms import write
+from liftline.transforms.tables import write
 from support import output_of
 
 

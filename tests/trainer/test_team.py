@@ -8,10 +8,11 @@ import pytest
 import tensorflow as tf
 import tf_keras as keras
 
-from liftline import click_files, devices, prepared, progress
+from liftline import devices, progress
 from liftline.errors import UsageError
+from liftline.schemas import click_files, prepared
+from liftline.schemas.showing_files import Fitting
 from liftline.settings import Choosing, Training
-from liftline.showing_files import Fitting
 from liftline.trainer import checkpoints, feed, loop, shard_files, task, team, uplift
 from liftline.trainer.features import EmbedTokens
 from liftline.trainer.recs import descent

@@ -16,14 +16,15 @@ from google.cloud.aiplatform_v1 import AcceleratorType
 
 import clouds
 import liftline
-from liftline import progress, storage, training, vertex
-from liftline.click_files import Search
+from liftline import progress, storage, training
 from liftline.errors import Failure, UsageError
 from liftline.options import settings
 from liftline.placement import Placement
+from liftline.schemas.click_files import Search
 from liftline.settings import Choosing
 from liftline.trainer import team
-from liftline.vertex_job import VertexJob
+from liftline.training import vertex
+from liftline.training.vertex_job import VertexJob
 
 CLOUD = ("--project=shop", "--region=europe-west4")
 SUCCEEDED = {"state": "JOB_STATE_SUCCEEDED"}

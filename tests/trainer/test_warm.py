@@ -7,20 +7,20 @@ import pyarrow.parquet as pq
 import pytest
 
 import liftline
-from liftline import prepared
-from liftline.checks import Checks
 from liftline.errors import UsageError
 from liftline.pipelines.engine import Engine
+from liftline.schemas import prepared
+from liftline.schemas.checks import Checks
 from liftline.settings import Training
 from liftline.stored import from_json
 from liftline.trainer import task
 from liftline.trainer.outcome import Outcome
 from liftline.trainer.warm import Lesson
-from liftline.transforms.prepare import PrepareTrial
-from liftline.transforms.read import read_again
-from liftline.transforms.score import Scorer
-from liftline.transforms.start import obstacle
-from liftline.transforms.table import Table
+from liftline.transforms.tables.read import read_again
+from liftline.transforms.tables.table import Table
+from liftline.transforms.uplift.prepare import PrepareTrial
+from liftline.transforms.uplift.score import Scorer
+from liftline.transforms.uplift.start import obstacle
 
 
 def checks_of(folder):

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from liftline import click_files
+from liftline.schemas import click_files
 from liftline.settings import Choosing
 from liftline.trainer import task
-from liftline.transforms.score import Scorer
+from liftline.transforms.uplift.score import Scorer
 from support import free_port
 
 WORKER = """
@@ -125,7 +125,7 @@ def test_scoring_processes_spread_over_the_devices(finished):
 import os
 import tensorflow as tf
 import liftline
-from liftline.transforms.score import Scorer
+from liftline.transforms.uplift.score import Scorer
 
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)

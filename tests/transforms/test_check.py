@@ -7,8 +7,8 @@ import pytest
 
 from liftline import Feature, Kind, Trial, UsageError
 from liftline.transforms import CheckTrial, ReadTable
-from liftline.transforms.check import conclude, survey
-from liftline.transforms.preview import Preview
+from liftline.transforms.tables.preview import Preview
+from liftline.transforms.uplift.check import conclude, survey
 from support import merged_every_way, output_of
 
 TRIAL = Trial("arm", "C", "y", "id")

@@ -7,10 +7,10 @@ import pytest
 from liftline import Feature, Kind, Trial, UsageError
 from liftline.stats.curve import Curve
 from liftline.stats.intervals import Estimate
-from liftline.transforms import evaluate
-from liftline.transforms.arms import Tally
-from liftline.transforms.check import conclude, survey
-from liftline.transforms.units import Units
+from liftline.transforms.uplift import evaluate
+from liftline.transforms.uplift.arms import Tally
+from liftline.transforms.uplift.check import conclude, survey
+from liftline.transforms.uplift.units import Units
 
 TRIAL = Trial("arm", "C", "y", "id")
 DESIGNS = {

@@ -14,13 +14,13 @@ import pytest
 
 from liftline import Kind, Trial, UsageError
 from liftline.reading import Reading
-from liftline.transforms import values
-from liftline.transforms.arms import settled
-from liftline.transforms.feature_values import feature_values
-from liftline.transforms.identity import Identity
-from liftline.transforms.preview import Preview
-from liftline.transforms.rejects import Rejects
-from liftline.transforms.table import Table
+from liftline.transforms.columns import values
+from liftline.transforms.columns.feature_values import feature_values
+from liftline.transforms.tables.preview import Preview
+from liftline.transforms.tables.rejects import Rejects
+from liftline.transforms.tables.table import Table
+from liftline.transforms.uplift.arms import settled
+from liftline.transforms.uplift.identity import Identity
 
 REPORT = [["Open deals"], [], ["id", "region", "x"], ["a", "north", 1], ["b", "south", 2]]
 

@@ -17,10 +17,10 @@ import pytest
 
 from liftline import Kind, UsageError, storage
 from liftline.reading import Reading
-from liftline.transforms.feature_values import feature_values
-from liftline.transforms.identity import Identity
-from liftline.transforms.preview import Preview
-from liftline.transforms.table import Table
+from liftline.transforms.columns.feature_values import feature_values
+from liftline.transforms.tables.preview import Preview
+from liftline.transforms.tables.table import Table
+from liftline.transforms.uplift.identity import Identity
 
 KINDS = {"amount": Kind.NUMBER, "member": Kind.NUMBER, "last_seen": Kind.TIME, "region": Kind.CATEGORY}
 REGIONS = ["NA", "Zürich", "São Paulo", "east, far", 'the "north"', "a;b|c", "two\nlines"]

@@ -5,14 +5,15 @@ import pytest
 import tensorflow as tf
 from tfx_bsl.tfxio.tensor_adapter import TensorAdapter
 
-from liftline import Trial, prepared
+from liftline import Trial
+from liftline.schemas import prepared
+from liftline.schemas.trial import Split
 from liftline.trainer.feed import Shards
 from liftline.transforms import PrepareTrial
-from liftline.transforms.check import conclude, survey
-from liftline.transforms.preview import Preview
-from liftline.transforms.tensors import adapter_config, input_columns
-from liftline.transforms.units import Units
-from liftline.trial import Split
+from liftline.transforms.tables.preview import Preview
+from liftline.transforms.uplift.check import conclude, survey
+from liftline.transforms.uplift.tensors import adapter_config, input_columns
+from liftline.transforms.uplift.units import Units
 from support import output_of
 
 TRIAL = Trial("arm", "C", "y", "id")

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 from liftline import UsageError
 from liftline.transforms import ReadTable
-from liftline.transforms.table import FILE, ROW, Piece, Table
+from liftline.transforms.columns.places import FILE, ROW
+from liftline.transforms.tables.piece import Piece
+from liftline.transforms.tables.table import Table
 from support import output_of
 
 

@@ -11,11 +11,12 @@ import pytest
 
 from liftline import UsageError, storage
 from liftline.transforms import ReadTable
+from liftline.transforms.columns.places import ROW
 from liftline.transforms.formats import csv, json_lines, limits
-from liftline.transforms.id_list import IdList
-from liftline.transforms.read import _counted, _cut, _numbered
-from liftline.transforms.rejects import Rejects
-from liftline.transforms.table import ROW, Table
+from liftline.transforms.tables.id_list import IdList
+from liftline.transforms.tables.read import _counted, _cut, _numbered
+from liftline.transforms.tables.rejects import Rejects
+from liftline.transforms.tables.table import Table
 from support import output_of
 
 SOUND = {"csv": '{0},"a\nb"', "jsonl": '{{"n": {0}, "note": "a"}}'}

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from liftline import Feature, Kind, UsageError
-from liftline.features import Spelling
 from liftline.reading import Reading
+from liftline.schemas.features import Spelling
 from liftline.stored import from_json, to_json
-from liftline.transforms import values
-from liftline.transforms.feature_values import feature_values
-from liftline.transforms.preview import Preview
-from liftline.transforms.table import Table
+from liftline.transforms.columns import values
+from liftline.transforms.columns.feature_values import feature_values
+from liftline.transforms.tables.preview import Preview
+from liftline.transforms.tables.table import Table
 
 
 def day(month, number, year=2026):

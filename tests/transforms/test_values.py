@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from liftline import Feature, Kind
-from liftline.transforms import values
-from liftline.transforms.feature_values import feature_values
-from liftline.transforms.preview import Preview
+from liftline.transforms.columns import values
+from liftline.transforms.columns.feature_values import feature_values
 from liftline.transforms.sample import Sample
+from liftline.transforms.tables.preview import Preview
 from support import merged_every_way
 
 

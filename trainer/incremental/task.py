@@ -6,10 +6,10 @@ import os
 import numpy as np
 import tensorflow as tf
 
-from liftline import click_files, showing_files
-from liftline.click_files import ClickCard
 from liftline.errors import UsageError
-from liftline.showing_files import FEWEST_SHOWINGS, POPULARITY, RELEVANCE, UPLIFT, Fitting
+from liftline.schemas import click_files, showing_files
+from liftline.schemas.click_files import ClickCard
+from liftline.schemas.showing_files import FEWEST_SHOWINGS, POPULARITY, RELEVANCE, UPLIFT, Fitting
 from liftline.stats.exposure import Exposure
 from liftline.stats.showings import LEFT_OUT, SHOWN, UNSHOWN, HeldOut, Pairs
 from liftline.stored import from_json, to_json

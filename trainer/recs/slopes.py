@@ -14,16 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from liftline.trainer.recs.blocks import (
-    BLOCKS,
-    INDICES,
-    MATRIX,
-    VECTOR,
-    Blocks,
-    padded,
-    scores_of,
-    weighted_sum,
-)
+from liftline.trainer.recs.blocks import BLOCKS, INDICES, MATRIX, VECTOR, Blocks, padded, scores_of, weighted_sum
 
 EXPOSURE, BIAS, FACTORS = 0, 1, slice(2, None)
 

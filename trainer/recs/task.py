@@ -6,9 +6,11 @@ import os
 import numpy as np
 import tensorflow as tf
 
-from liftline import click_files, progress
-from liftline.click_files import Candidate, ClickCard, Search
+from liftline import progress
 from liftline.errors import UsageError
+from liftline.schemas import click_files
+from liftline.schemas.click_files import Candidate, ClickCard, Search
+from liftline.schemas.trial import Split
 from liftline.settings import Choosing
 from liftline.stats.clicks import Clicks
 from liftline.stored import from_json, to_json
@@ -17,7 +19,6 @@ from liftline.trainer.recs import search, validation
 from liftline.trainer.recs.model import Factors
 from liftline.trainer.recs.popularity import Popularity
 from liftline.trainer.recs.wmf import WMF
-from liftline.trial import Split
 
 FEWEST_CLICKS = 100
 

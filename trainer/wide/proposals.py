@@ -1,9 +1,11 @@
 """Which terms to try next, and how likely each is beforehand."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from liftline import threads
 from liftline.trainer.wide.knots import Knots
 from liftline.trainer.wide.terms import BLOCK, MOST_RAMPS, Products, Term, sides
 
@@ -36,12 +38,15 @@ class Proposer:
         products, parent_sides = Products(parents), [parent.side for parent in parents]
         sizes = [each.binned.shape[1] for each in knots]
         labels = np.concatenate([np.arange(size, dtype=np.uint8) for size in sizes])[:, np.newaxis]
-        sums = np.zeros((len(labels), 2 * len(parents)))
-        for start in range(0, rows, BLOCK):
+
+        def by_bin(start: int) -> np.ndarray:
             block = slice(start, min(start + BLOCK, rows))
             values = np.asarray(products(self._columns[:, block])) * loading[parent_sides, block]
             in_bin = np.repeat([each.bins[block] for each in knots], sizes, axis=0) == labels
-            sums += in_bin.astype(np.float32) @ np.vstack([values * score[block], values**2 * information[block]]).T
+            return in_bin.astype(np.float32) @ np.vstack([values * score[block], values**2 * information[block]]).T
+
+        with ThreadPoolExecutor(threads.count()) as pool:
+            sums = sum(pool.map(by_bin, range(0, rows, BLOCK)), np.zeros((len(labels), 2 * len(parents))))
         evidence = list(map(_evidence, knots, np.split(sums, np.cumsum(sizes[:-1], dtype=int))))
         lines = np.array([each[0, : len(self._roots)] for each in evidence])
         for column, root in _largest(lines, LINES):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from liftline import threads
 from liftline.trainer.outcome import Outcome
 from liftline.trainer.wide.averaging import Equations, Prior, average, thinned
 from liftline.trainer.wide.proposals import Proposer
@@ -138,8 +139,8 @@ class _Search:
                 gram[np.ix_(applies, applies)] += square
             return Equations(gram + np.diag(RIDGE * np.diag(gram) + 1e-20), moment), scatter
 
-        with ThreadPoolExecutor(2) as threads:
-            parts, scatters = zip(*threads.map(sums, range(self._members)), strict=True)
+        with ThreadPoolExecutor(threads.count()) as pool:
+            parts, scatters = zip(*pool.map(sums, range(self._members)), strict=True)
         total = Equations(np.sum([part.gram for part in parts], 0), np.sum([part.moment for part in parts], 0))
         return total, list(parts), self._prior(terms, total.gram, np.sum(scatters, 0))
 

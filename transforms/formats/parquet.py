@@ -15,6 +15,7 @@ from liftline.transforms.formats.span import BATCH_BYTES, Span
 SUFFIX = "parquet|pq"
 TYPED = True
 MOST_BATCH_ROWS = 1 << 18
+WIDE, MOST_ENLARGED = 128, 4  # each column of a batch has a fixed cost, so wide tables get larger batches
 READ_BUFFER_BYTES = 1 << 18  # for each column; without it a row group of any size is read whole
 OPTIONS = {
     "buffer_size": READ_BUFFER_BYTES,
@@ -55,7 +56,8 @@ def read(source: Source, span: Span, columns: Sequence[str]) -> Iterator[Rows]:
             chunks = map(group.column, range(group.num_columns))
             used = [each for each in chunks if wanted & {each.path_in_schema, each.path_in_schema.split(".")[0]}]
             size = sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in used)
-            rows = min(max(BATCH_BYTES * group.num_rows // max(size, 1), 1), MOST_BATCH_ROWS)
+            wanted_bytes = BATCH_BYTES * min(1 + len(used) // WIDE, MOST_ENLARGED)
+            rows = min(max(wanted_bytes * group.num_rows // max(size, 1), 1), MOST_BATCH_ROWS)
             packed = [chunk.path_in_schema for chunk in used if chunk.path_in_schema in wanted and _may_be_long(chunk)]
             for batch in reader(*packed).iter_batches(rows, [number], columns, use_threads=False):
                 yield from map(Rows, _unpacked(source, batch, packed) if packed else [batch])

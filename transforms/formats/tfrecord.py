@@ -1,5 +1,6 @@
 """TFRecord files of tf.Example, decoded by tfx-bsl."""
 
+import functools
 import io
 import itertools
 import struct
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from tfx_bsl.coders.example_coder import ExamplesToRecordBatchDecoder
 
 from liftline import storage
+from liftline.threads import prefetch
 from liftline.transforms.formats import limits
 from liftline.transforms.formats.source import Header, Rows, Source, batch_of, damaged
 from liftline.transforms.formats.span import BATCH_BYTES, Span, compression, open_span
@@ -37,7 +39,7 @@ def cut(source: Source, size: int) -> Iterator[Span]:
 
 
 def read(source: Source, span: Span, columns: Sequence[str]) -> Iterator[Rows]:
-    for records in _blocks(source.file, span):
+    for records in prefetch(_blocks(source.file, span)):
         decoded, size = _decode(records), len(records)
         stored = set(decoded.schema.names)
         yield Rows(
@@ -68,7 +70,7 @@ def _blocks(file: storage.File, span: Span) -> Iterator[list[bytes]]:
         stream = io.BufferedReader(unbuffered, 1 << 20)
         while head := stream.read(HEAD.size):
             length, checksum = HEAD.unpack(head.ljust(HEAD.size))
-            if checksum != _checksum(head[:8]):
+            if checksum != _length_checksum(length):
                 raise broken
             if length > 8 * BATCH_BYTES:
                 raise limits.long_row(file)
@@ -81,6 +83,11 @@ def _blocks(file: storage.File, span: Span) -> Iterator[list[bytes]]:
                 records, taken = [], 0
     if records:
         yield records
+
+
+@functools.lru_cache(4096)
+def _length_checksum(length: int) -> int:
+    return _checksum(length.to_bytes(8, "little"))
 
 
 def _checksum(data: bytes) -> int:

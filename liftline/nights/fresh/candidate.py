@@ -16,15 +16,15 @@ from liftline.nights.fresh import trial_log
 from liftline.nights.fresh.lineage import Model
 from liftline.nights.schedule import Schedule, dated
 from liftline.placement import Placement
-from liftline.prepared import MODEL_CARD, ModelCard
-from liftline.record import RECORD, Record, read_record
+from liftline.schemas.prepared import MODEL_CARD, ModelCard
+from liftline.schemas.record import RECORD, Record, read_record
 from liftline.settings import Training
 from liftline.stats.promotion import FEWEST_UNITS, Comparison
 from liftline.stored import to_json
-from liftline.transforms import window
-from liftline.transforms.model_card import read_card
-from liftline.transforms.preview import Preview
-from liftline.transforms.table import Table
+from liftline.transforms.tables.preview import Preview
+from liftline.transforms.tables.table import Table
+from liftline.transforms.uplift import window
+from liftline.transforms.uplift.model_card import read_card
 from liftline.uplift import study
 from liftline.uplift.inputs import expecting
 from liftline.uplift.scoring import identity_of

@@ -10,18 +10,18 @@ import numpy as np
 import pyarrow as pa
 
 from liftline import storage
-from liftline.checks import Finding
-from liftline.click_log import LogStatistics
 from liftline.folder import run_of
 from liftline.nights import counts, fingerprints, gates
 from liftline.nights.ledger import Night
 from liftline.recs.counting import LOG
+from liftline.schemas.checks import Finding
+from liftline.schemas.click_log import LogStatistics
 from liftline.stats.drift import Profile, Sketch
 from liftline.stored import from_json
-from liftline.transforms.count_clicks import CountedClicks
-from liftline.transforms.grown import fit_type
-from liftline.transforms.ids import Vocabulary
-from liftline.transforms.recommender import Fits
+from liftline.transforms.recs.count_clicks import CountedClicks
+from liftline.transforms.recs.grown import fit_type
+from liftline.transforms.recs.ids import Vocabulary
+from liftline.transforms.recs.recommender import Fits
 
 CLICKS = "clicks"
 NEARLY_ALL = 0.9

@@ -7,9 +7,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 import pyarrow as pa
 
-from liftline import click_files, storage
-from liftline.click_files import ClickCard
-from liftline.click_log import ClickColumns
+from liftline import storage
 from liftline.errors import NoInput, UsageError
 from liftline.nights import fingerprints, gates
 from liftline.nights.fresh import day_gates
@@ -19,14 +17,17 @@ from liftline.nights.ledger import Ledger, Night
 from liftline.nights.schedule import Schedule, dated
 from liftline.nights.status import NotReady
 from liftline.pipelines import recs_propensities
+from liftline.schemas import click_files
+from liftline.schemas.click_files import ClickCard
+from liftline.schemas.click_log import ClickColumns
 from liftline.settings import Execution
 from liftline.stats.clicks import Clicks
-from liftline.transforms.count_clicks import ITEM, USER, CountedClicks
 from liftline.transforms.formats.names import loose
-from liftline.transforms.ids import Vocabulary
-from liftline.transforms.preview import Preview
-from liftline.transforms.recommender import Fits
-from liftline.transforms.table import Table
+from liftline.transforms.recs.count_clicks import ITEM, USER, CountedClicks
+from liftline.transforms.recs.ids import Vocabulary
+from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.tables.preview import Preview
+from liftline.transforms.tables.table import Table
 
 DAYS, DAY, PAIRS = "days", "day.json", "pairs.parquet"
 OUTPUTS = (click_files.USERS, click_files.ITEMS, PAIRS)

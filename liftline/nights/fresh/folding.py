@@ -13,9 +13,9 @@ from liftline.nights.fresh.lineage import Lineage, Renewal
 from liftline.nights.schedule import Schedule, dated
 from liftline.reading import Reading
 from liftline.settings import Execution
-from liftline.transforms.grown import Grown
-from liftline.transforms.recommender import Fits, read_click_card
-from liftline.transforms.table import Table
+from liftline.transforms.recs.grown import Grown
+from liftline.transforms.recs.recommender import Fits, read_click_card
+from liftline.transforms.tables.table import Table
 
 FITTED = "clicks_in_last_fit"
 

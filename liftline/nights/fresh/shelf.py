@@ -10,7 +10,7 @@ from liftline import storage
 from liftline.errors import UsageError
 from liftline.job import Job
 from liftline.nights.ledger import Ledger, new_attempt
-from liftline.record import RECORD
+from liftline.schemas.record import RECORD
 from liftline.settings import Execution
 from liftline.stored import from_json, to_json
 

@@ -13,15 +13,15 @@ from liftline.nights.counts import OTHER_UNIT, SURE
 from liftline.nights.fresh.lineage import Model
 from liftline.nights.schedule import dated
 from liftline.nights.settings import Retrain
-from liftline.prepared import ModelCard
-from liftline.record import Record
-from liftline.transforms import stand_ins
+from liftline.schemas.prepared import ModelCard
+from liftline.schemas.record import Record
+from liftline.schemas.trial import Trial
 from liftline.transforms.formats.names import loose
-from liftline.transforms.model_card import read_card
-from liftline.transforms.table import Table
-from liftline.transforms.watch import SAMPLED_ROWS
-from liftline.transforms.window import Log
-from liftline.trial import Trial
+from liftline.transforms.tables.table import Table
+from liftline.transforms.uplift import stand_ins
+from liftline.transforms.uplift.model_card import read_card
+from liftline.transforms.uplift.watch import SAMPLED_ROWS
+from liftline.transforms.uplift.window import Log
 
 
 def files_in(retrain: Retrain, date: datetime.date) -> dict[storage.File, datetime.date]:

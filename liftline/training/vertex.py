@@ -1,0 +1,124 @@
+"""Submit a custom job to Vertex AI through Google's client library, and wait for it."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import google.auth.exceptions
+import requests
+from google.api_core import exceptions, retry
+from google.auth.credentials import AnonymousCredentials
+from google.cloud.aiplatform_v1 import CustomJob, JobServiceClient, JobState
+
+from liftline import progress
+from liftline.errors import Failure, UsageError
+from liftline.training.vertex_job import VertexJob
+
+CONSOLE = "https://console.cloud.google.com/agent-platform/locations/{region}/training/{id}?project={project}"
+POLL_SECONDS, CALL_SECONDS = 10.0, 60.0
+FIRST_WAIT_SECONDS = 1.0
+SUBMITTING_SECONDS, WAITING_SECONDS, CANCELLING_SECONDS = 120.0, 1800.0, 20.0  # the longest outage that each sits out
+ENDED = (
+    JobState.JOB_STATE_SUCCEEDED,
+    JobState.JOB_STATE_FAILED,
+    JobState.JOB_STATE_CANCELLED,
+    JobState.JOB_STATE_EXPIRED,
+    JobState.JOB_STATE_PARTIALLY_SUCCEEDED,
+)
+TRANSIENT = retry.if_exception_type(
+    exceptions.ServerError,
+    exceptions.TooManyRequests,
+    requests.ConnectionError,
+    requests.Timeout,
+    requests.exceptions.ChunkedEncodingError,
+    google.auth.exceptions.TransportError,
+)
+
+
+def run(where: VertexJob, request: Mapping[str, Any]) -> None:
+    """Return once the job has succeeded. However else this ends, the job is cancelled, since it costs money."""
+    try:
+        credentials = AnonymousCredentials() if where.anonymous else None
+        endpoint = {"api_endpoint": where.endpoint}
+        with JobServiceClient(credentials=credentials, transport="rest", client_options=endpoint) as client:
+            job = _Job(client, where, CustomJob(request)).completed()
+    except google.auth.exceptions.GoogleAuthError as error:
+        raise UsageError(
+            f"Cannot sign in to Vertex AI: {error} Run `gcloud auth application-default login`."
+        ) from error
+    except exceptions.GoogleAPIError as error:
+        cause = getattr(error, "cause", error)  # what a `RetryError` last met
+        if isinstance(cause, exceptions.ClientError):
+            raise UsageError(
+                f"Vertex AI refused the job: {cause.message.rstrip('.')}. "
+                "Check the --vertex options, your permissions and your quota."
+            ) from error
+        raise Failure(f"Vertex AI does not answer: {cause}") from error
+    if job.state != JobState.JOB_STATE_SUCCEEDED:
+        state = job.state.name.removeprefix("JOB_STATE_")
+        raise Failure(f"{_named(job)} ended in the state {state}. {job.error.message}".strip())
+
+
+class _Job:
+    def __init__(self, client: JobServiceClient, where: VertexJob, wanted: CustomJob) -> None:
+        self._client, self._where, self._wanted = client, where, wanted
+        self._job: CustomJob | None = None
+        self._maybe_made = False
+
+    def completed(self) -> CustomJob:
+        try:
+            job = self._job = _patiently(SUBMITTING_SECONDS)(self._submitted)()
+            link = CONSOLE.format(region=self._where.region, id=_id(job), project=self._where.project)
+            progress.say(f"{_named(job)}: {link}")
+            while True:
+                job = self._client.get_custom_job(
+                    name=job.name, retry=_patiently(WAITING_SECONDS), timeout=CALL_SECONDS
+                )
+                if job.state in ENDED:
+                    return job
+                time.sleep(POLL_SECONDS)
+        except BaseException:
+            self._cancel()
+            raise
+
+    def _submitted(self) -> CustomJob:
+        if found := self._found():
+            return found
+        self._maybe_made = True
+        try:
+            return self._client.create_custom_job(
+                parent=self._where.parent, custom_job=self._wanted, timeout=CALL_SECONDS
+            )
+        except exceptions.ClientError:
+            self._maybe_made = False
+            raise
+
+    def _found(self) -> CustomJob | None:
+        """A request whose answer was lost may have made the job all the same. Its name is unique."""
+        if not self._maybe_made:
+            return None
+        query = {"parent": self._where.parent, "filter": f'display_name="{self._wanted.display_name}"'}
+        return next(iter(self._client.list_custom_jobs(query, timeout=CALL_SECONDS)), None)
+
+    def _cancel(self) -> None:
+        with contextlib.suppress(exceptions.GoogleAPIError, google.auth.exceptions.GoogleAuthError):
+            if job := self._job or _patiently(CANCELLING_SECONDS)(self._found)():
+                self._client.cancel_custom_job(
+                    name=job.name, retry=_patiently(CANCELLING_SECONDS), timeout=CALL_SECONDS
+                )
+                progress.say(f"{_named(job)} was cancelled.")
+            return
+        progress.say(f"The Vertex AI job {self._wanted.display_name} may still be running. Cancel it in the console.")
+
+
+def _patiently(seconds: float) -> retry.Retry:
+    return retry.Retry(TRANSIENT, initial=FIRST_WAIT_SECONDS, timeout=seconds)
+
+
+def _id(job: CustomJob) -> str:
+    return str(job.name.rpartition("/")[2])
+
+
+def _named(job: CustomJob) -> str:
+    return f"Vertex AI job {_id(job)}"

@@ -1,0 +1,1 @@
+"""A column of any type and spelling as numbers, days, labels or keys."""

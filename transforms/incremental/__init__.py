@@ -1,0 +1,1 @@
+"""Pair showings with outcomes, and judge a model of them."""

@@ -1,0 +1,95 @@
+"""What must be known of both logs as a whole before their rows can be paired."""
+
+import dataclasses
+
+import numpy as np
+
+from liftline import storage
+from liftline.errors import UsageError
+from liftline.schemas import click_files, showing_files
+from liftline.stats import logged_chances
+from liftline.stats.logged_chances import OF_ARM, OF_SHOWING
+from liftline.transforms.formats.names import fold
+from liftline.transforms.recs.ids import COUNT, Distinct, Vocabulary
+from liftline.transforms.spill import KEY
+
+SLACK = 0.1  # of a window, since the last outcome comes a little before its log ends
+STRAYS = 0.001  # the share of outcomes at either end whose times may be wrong
+HOUR = 1 / 24
+NAMED_MEANINGS = {"chance_shown": OF_SHOWING, "chance_of_arm": OF_ARM}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    users: np.ndarray  # the keys, in order
+    items: np.ndarray
+    window: float | None
+    by_day: bool  # a log has dates alone, so the other's times of day would misplace a purchase on the same day
+    span: tuple[float, float]  # of the showings that count
+    whole: tuple[float, float]  # the starts whose windows lie within the log of outcomes
+    meaning: int  # of any logged propensities
+    counts: dict[str, int]
+
+    def moments(self, time: np.ndarray) -> np.ndarray:
+        return np.floor(time) if self.by_day else time
+
+    def has_window(self, start: np.ndarray) -> np.ndarray:
+        return (start >= self.whole[0]) & (start <= self.whole[1])
+
+
+def hours(time: np.ndarray) -> Distinct:
+    return Distinct.counts(np.floor(time * 24).astype(np.int64))
+
+
+def plan_of(found: dict, window: float | None, propensity: str | None, folder: str) -> Plan:
+    """From the sums of `PackShowings`. `folder` gets the ids."""
+    if not len(found.get("users", Distinct.counts(np.empty(0))).held):
+        raise UsageError("No row of SHOWN has both an eligible user and an item. Check --user, --item and any --users.")
+    known = {}
+    for side, name in (("user", click_files.USERS), ("item", click_files.ITEMS)):
+        known[f"{side}s"] = Vocabulary.of(found[f"{side}s"].rows(), found[f"{side} ids"])
+        known[f"{side}s"].write(storage.join(folder, name))
+    keys = {side: each.keys.to_numpy() for side, each in known.items()}
+    storage.write(storage.join(folder, showing_files.KEYS), click_files.packed(**keys))
+    shown = np.isin(found["bought"].rows()[KEY], keys["items"])
+    if not shown.any():
+        user, item = (each.ids[0].as_py() for each in known.values())
+        raise UsageError(
+            f"No row of OUTCOMES has a user and an item of SHOWN, whose ids are like {user!r} and {item!r}. "
+            "Spell them alike in both logs."
+        )
+    counts = found["counts"] | {side: len(each) for side, each in keys.items()}
+    counts["items_only_bought"] = int((~shown).sum())
+    meaning = _meaning(found["chances"], propensity) if propensity else OF_SHOWING
+    if meaning == OF_ARM:
+        counts["chances_of_arm"] = int(found["chances"]["held_back"])
+    by_day = window is not None and not all(found["times of day"].values())
+    whole = (-np.inf, np.inf) if window is None else _whole(found, window, by_day)
+    day = found["hours"].rows()[KEY].to_numpy() / 24
+    day = day[near] if (near := (day >= whole[0] - 1) & (day <= whole[1] + 1)).any() else day
+    span = float(day[0]), float(day[-1]) + HOUR
+    return Plan(keys["users"], keys["items"], window, by_day, span, whole, meaning, counts)
+
+
+def _whole(found: dict, window: float, by_day: bool) -> tuple[float, float]:
+    bought, rows = found["outcome times"], found["outcome hours"].rows()
+    strays = int(STRAYS * bought.count + 0.9)
+    ends = np.searchsorted(np.cumsum(rows[COUNT].to_numpy()), [strays + 1, bought.count - strays])
+    first, last = np.clip(rows[KEY].to_numpy()[ends] / 24 + [0, 0.9999 * HOUR], bought.low, bought.high)
+    first, last = (np.floor(first), np.floor(last)) if by_day else (first, last)
+    return float(first - SLACK * window), float(last - (1 - SLACK) * window)
+
+
+def _meaning(sums: dict[str, np.ndarray], column: str) -> int:
+    meaning = NAMED_MEANINGS.get(fold(column), logged_chances.meaning_of(sums))
+    if meaning is None:
+        raise UsageError(
+            f"The log does not tell whether {column!r}, on a row that was held back, is its chance of being shown or "
+            "of being held back. Name the column chance_shown for the first, or chance_of_arm for the second."
+        )
+    if count := sums["impossible"][meaning]:
+        raise UsageError(
+            f"SHOWN has rows that were held back although {column!r} gives them no chance of that: {count:,}. "
+            "Correct them, or leave them out."
+        )
+    return meaning

@@ -1,0 +1,1 @@
+"""Count and pack clicks, make lists, and judge them."""

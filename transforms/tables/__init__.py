@@ -1,0 +1,1 @@
+"""Users' files as record batches, and record batches as files."""

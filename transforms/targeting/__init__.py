@@ -1,0 +1,1 @@
+"""Spend a budget on scored units, and judge that policy."""

@@ -1,0 +1,1 @@
+"""Check, prepare, score and evaluate a trial."""

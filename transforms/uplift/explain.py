@@ -1,0 +1,126 @@
+"""What a model has learned, from its test rows: which features drive the uplift, and who is in each group."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from liftline.schemas.checks import Checks
+from liftline.schemas.features import Feature, Kind, model_inputs
+from liftline.stats.effects import OutcomeSums
+from liftline.stats.groups import GROUPS, Grouping
+from liftline.stats.hashing import pair_keys
+from liftline.stats.intervals import BUCKETS, Estimate, Metric, buckets
+from liftline.transforms.columns import values
+from liftline.transforms.sample import Sample
+from liftline.transforms.sums import Summary
+from liftline.transforms.uplift.fitted import Fitted
+from liftline.transforms.uplift.score import Scorer
+from liftline.transforms.uplift.tensors import input_columns
+
+SAMPLED_ROWS, SHUFFLED_VALUES = 20_000, 50_000_000
+FEWEST_MEASURED = 200  # below this a group often has no outcome at all, and its interval would be falsely narrow
+TRAITS, LEAST_TRAIT, FEWEST_IN_GROUP = 3, 0.25, 20  # a trait stands this many deviations from everybody
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    metrics: list[Metric]
+    traits: dict[tuple[str, str], list[str]]  # by (arm, group)
+
+
+@dataclasses.dataclass(frozen=True)
+class Groups(Summary):
+    sums: dict[tuple[str, str], OutcomeSums]  # by (arm, metric), indexed by [group * BUCKETS + bucket]
+    sample: Sample  # of the model's inputs
+
+    @classmethod
+    def of(cls, fitted: Fitted, checks: Checks, grouping: Grouping) -> "Groups":
+        units, test = fitted.units, fitted.test
+        scores, robust = fitted.scored.scores.take(units.rows[test]), fitted.robust
+        baseline, bucket, sums = scores["baseline"].to_numpy(), buckets(units.keys[test]), {}
+        weight = None if units.weight is None else units.weight[test]
+        for number, arm in enumerate(checks.trial.arms, 1):
+            uplift = scores[f"uplift_{arm}"].to_numpy()
+            cell = grouping.of(uplift, baseline) * BUCKETS + bucket
+            figures = {
+                "predicted_uplift": uplift,
+                "observed_uplift": robust[:, number] - robust[:, 0],
+                "baseline": baseline,
+            }
+            for name, column in figures.items():
+                sums[arm, name] = OutcomeSums.of(cell, column, weight, cells=len(GROUPS) * BUCKETS)
+        limit = max(min(SAMPLED_ROWS, SHUFFLED_VALUES // len(checks.features) ** 2), 500)
+        drawn = Sample.of(
+            {"row": test}, pair_keys(units.keys, values.position_keys(units.batch))[test], limit
+        ).trimmed()
+        columns = input_columns(units.batch.take(drawn.held["row"].to_numpy()), checks.features)
+        return cls(
+            sums,
+            drawn.with_columns(
+                {each.key: column for each, column in zip(model_inputs(checks.features), columns, strict=True)}
+            ),
+        )
+
+    def explain(self, model: str, name: str, grouping: Grouping) -> Explanation:
+        scorer = Scorer(model)
+        features, arms = scorer.card.features, scorer.card.uplift_columns
+        inputs = self.sample.rows().select([each.key for each in model_inputs(features)]).to_batches()[0]
+        predicted = scorer.predict(scorer.tensors(inputs))
+        metrics = [*self._group_metrics(name), *_importances(scorer, inputs, predicted, name)]
+        traits = {
+            (arm, group): _traits(features, inputs, grouping.of(predicted[column], predicted["baseline"]) == number)
+            for arm, column in arms.items()
+            for number, group in enumerate(GROUPS)
+        }
+        return Explanation(metrics, traits)
+
+    def _group_metrics(self, model: str) -> Iterator[Metric]:
+        for (arm, metric), sums in self.sums.items():
+            for group, *arrays in zip(GROUPS, *(each.reshape(len(GROUPS), -1) for each in sums.arrays), strict=True):
+                part = OutcomeSums(*arrays)
+                estimate = Estimate.of(part.means(part.rows > 0))
+                measured = metric == "observed_uplift" and part.rows.sum() >= FEWEST_MEASURED
+                yield Metric(metric, estimate if measured else Estimate(estimate.value), arm, model, group)
+                if metric == "baseline":
+                    yield Metric("group_share", Estimate(part.mass.sum() / sums.mass.sum()), arm, model, group)
+
+
+def _importances(
+    scorer: Scorer, inputs: pa.RecordBatch, predicted: dict[str, np.ndarray], model: str
+) -> Iterator[Metric]:
+    """The spread in predicted uplift that a feature causes: how far it moves when the feature is shuffled."""
+    rolled = inputs.take(np.roll(np.arange(len(inputs)), 1))  # the sample is in random order
+    given, shuffled = scorer.tensors(inputs), scorer.tensors(rolled)
+    for number, feature in enumerate(scorer.card.features):
+        own = given.keys() & {f"x{number}", f"x{number}_weights"}
+        changed = scorer.predict(given | {key: shuffled[key] for key in own})
+        for arm, column in scorer.card.uplift_columns.items():
+            spread = np.sqrt(np.mean((changed[column] - predicted[column]) ** 2) / 2)
+            yield Metric("importance", Estimate(spread), arm, model, feature.name)
+
+
+def _traits(features: tuple[Feature, ...], inputs: pa.RecordBatch, members: np.ndarray) -> list[str]:
+    """How a group differs most from everybody."""
+    found = []
+    for number, feature in enumerate(features if members.sum() >= FEWEST_IN_GROUP else ()):
+        column = inputs[f"x{number}"].flatten()
+        if feature.kind is Kind.CATEGORY:
+            labels = pc.dictionary_encode(column)
+            codes = labels.indices.to_numpy()
+            everybody, group = (
+                np.bincount(each, minlength=codes.max() + 1) / len(each) for each in (codes, codes[members])
+            )
+            gaps = (group - everybody) / np.sqrt(everybody * (1 - everybody) + 0.01)
+            top = int(gaps.argmax())
+            label = labels.dictionary[top].as_py().decode() or "blank"
+            found.append((gaps[top], f"{feature.name} is {label} for {group[top]:.0%} (all: {everybody[top]:.0%})"))
+        elif feature.kind is Kind.NUMBER:
+            numbers = column.to_numpy().astype(np.float64)
+            everybody, group = numbers[~np.isnan(numbers)], numbers[members & ~np.isnan(numbers)]
+            if len(group) >= FEWEST_IN_GROUP and everybody.std():
+                gap = abs(group.mean() - everybody.mean()) / everybody.std()
+                found.append((gap, f"{feature.name} averages {group.mean():.3g} (all: {everybody.mean():.3g})"))
+    return [text for gap, text in sorted(found, reverse=True)[:TRAITS] if gap >= LEAST_TRAIT]
