@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL ?= $(BIN)/pip install -q
 
-.PHONY: demo test test-slow test-flink test-airflow lint check-install bench constraints clean
+.PHONY: demo test test-slow test-flink test-airflow lint check-install bench bench-survey constraints clean
 
 demo: $(BIN)/liftline
 	$(BIN)/liftline demo
@@ -39,18 +39,10 @@ check-install: .venv/ready
 	env/bin/liftline demo
 
 bench: .venv/ready .venv-peers/ready
-	$(BIN)/python benchmarks/uplift_speed.py
-	$(BIN)/python benchmarks/uplift_quality.py
-	$(BIN)/python benchmarks/recs_speed.py
-	$(BIN)/python benchmarks/recs_quality.py
-	$(BIN)/python benchmarks/incremental_speed.py
-	$(BIN)/python benchmarks/incremental_quality.py
-	$(BIN)/python benchmarks/uplift_warm.py
-	$(BIN)/python benchmarks/trainer_devices.py
-	$(BIN)/python benchmarks/reading_speed.py
-	$(BIN)/python benchmarks/nightly_recs.py
-	$(BIN)/python benchmarks/nightly_alarms.py
-	$(BIN)/python benchmarks/shuffles.py
+	$(BIN)/python benchmarks/speed.py
+
+bench-survey: .venv/ready
+	$(BIN)/python benchmarks/survey.py
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:

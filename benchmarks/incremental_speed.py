@@ -1,4 +1,4 @@
-"""`recs incremental` from files to lists, on 1M and 10M simulated showings: time and peak memory."""
+"""`recs incremental` from files to lists, on 10M simulated showings: time and peak memory."""
 
 import argparse
 from pathlib import Path
@@ -32,7 +32,7 @@ def true_value(lists: Path, showings: int, seed: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("showings", nargs="*", type=int, default=[1_000_000, 10_000_000])
+    parser.add_argument("showings", nargs="*", type=int, default=[10_000_000])
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     DATA.mkdir(exist_ok=True)

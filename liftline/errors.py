@@ -22,6 +22,10 @@ class NoInput(UsageError):
     """No file matches."""
 
 
+class StorageFault(UsageError):
+    """A store is out of reach, or refuses access. That says nothing of the data, and may pass."""
+
+
 def listed(names: Iterable[str]) -> str:
     """Quote names for a message, cutting a long list short."""
     quoted = [repr(name) for name in names]

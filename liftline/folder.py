@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Collection, Iterator
 
 from liftline import storage
-from liftline.errors import UsageError, listed
+from liftline.errors import StorageFault, UsageError, listed
 from liftline.schemas.record import RECORD, Record, read_record
 from liftline.stored import to_json
 
@@ -64,7 +64,7 @@ class Folder:
         try:
             storage.write(storage.join(self.draft, RECORD), "")
         except (OSError, ValueError) as error:
-            raise UsageError(f"Cannot write to the folder {self.path}: {error}") from error
+            raise StorageFault(f"Cannot write to the folder {self.path}: {error}") from error
         try:
             yield
         finally:

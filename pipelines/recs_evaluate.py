@@ -10,7 +10,7 @@ from apache_beam.utils.shared import Shared
 from liftline import storage
 from liftline.pipelines.engine import Build, Engine
 from liftline.transforms.recs.evaluate_lists import EvaluateLists, Ranked, Yardstick
-from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.fits import Fits
 from liftline.transforms.recs.user_blocks import Block, given_blocks, given_rows, held_out_blocks
 from liftline.transforms.spill import Regroup
 from liftline.transforms.tables.read import ReadTable, Spread

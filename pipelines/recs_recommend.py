@@ -9,33 +9,24 @@ from liftline.pipelines.engine import Build
 from liftline.schemas import click_files
 from liftline.transforms.columns import values
 from liftline.transforms.recs.ids import ID, Distinct, Vocabulary
-from liftline.transforms.recs.recommend import Listed, Recommend
+from liftline.transforms.recs.recommend import Listed, Recommend, Wanted
 from liftline.transforms.sums import Summarise, total
 from liftline.transforms.tables.id_list import IdList
 from liftline.transforms.tables.write import WriteParquet
 
 
-def listing(
-    model: str,
-    folder: str,
-    k: int,
-    include_seen: bool = False,
-    users: IdList | None = None,
-    items: IdList | None = None,
-    margins: str | None = None,
-    any_item: bool = False,
-) -> Build:
-    """Write lists to `folder`, and count them. See `Recommend`."""
+def listing(wanted: Wanted, folder: str, users: IdList | None = None, items: IdList | None = None) -> Build:
+    """Write lists to `folder`, and count them."""
 
     def build(job: beam.Pipeline) -> beam.PCollection:
-        known = storage.join(model, click_files.USERS)
+        known = storage.join(wanted.model, click_files.USERS)
         served = _ids(job, "users", users) if users else job | beam.Create([known]) | beam.Map(_stored_ids)
         catalogue = _ids(job, "items", items) if items else None
-        listed = served | Recommend(model, k, include_seen, catalogue, margins, any_item)
+        listed = served | Recommend(**vars(wanted), items=catalogue)
         _ = listed | "Rows" >> beam.Map(lambda each: each.rows) | WriteParquet(folder)
         counts = [listed | beam.Map(_counts)]
         if catalogue is not None:
-            counts.append(catalogue | beam.Map(_unknown_items, storage.join(model, click_files.ITEMS)))
+            counts.append(catalogue | beam.Map(_unknown_items, storage.join(wanted.model, click_files.ITEMS)))
         return total(*counts)
 
     return build

@@ -6,12 +6,12 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import GoogleCloudOptions
 from apache_beam.runners.runner import PipelineResult, PipelineState
 
-from liftline import progress
+from liftline import errors, progress
 from liftline.errors import Failure, UsageError
 from liftline.pipelines.runners import DATAFLOW, DIRECT, Runner
 
 CONSOLE = "https://console.cloud.google.com/dataflow/jobs/{region}/{id}?project={project}"
-WORKERS_MISTAKE = re.compile(r"^(?:Caused by: .*)?liftline\.errors\.\w+: (.*)", re.MULTILINE)
+WORKERS_MISTAKE = re.compile(r"^(?:Caused by: .*)?liftline\.errors\.(\w+): (.*)", re.MULTILINE)
 STEP = " [while running"  # Beam adds its step names to an error
 TOLD_CHARACTERS = 2000
 
@@ -35,7 +35,7 @@ def submit(runner: Runner, job: beam.Pipeline, wait: bool = True) -> None:
         if not isinstance(error, Exception):
             raise
         if mistake := WORKERS_MISTAKE.search(str(error)):
-            raise UsageError(mistake[1].split(STEP)[0]) from error
+            raise getattr(errors, mistake[1], UsageError)(mistake[2].split(STEP)[0]) from error
         raise Failure(f"{name} failed: {_shortened(error)}") from error
     if state != PipelineState.DONE:
         raise Failure(f"{name} ended in the state {state}.")

@@ -12,13 +12,18 @@ from liftline.schemas.features import model_inputs
 from liftline.stored import to_json
 from liftline.trainer import files
 from liftline.trainer.feed import Rows, row_count, row_range
+from liftline.trainer.loop import OnEpoch
 
 BLOCK_ROWS = 2048
 PREDICTED, OUTCOMES, PROPENSITIES = "predicted", "outcomes", "propensities"
 
 
 class Trained(Protocol):
+    """An uplift model. It is made from the prepared folder, its manifest and a NumPy generator."""
+
     network: keras.layers.Layer
+
+    def fit(self, epochs: int, on_epoch: OnEpoch) -> list[prepared.Epoch]: ...
 
     def predict(self, rows: Rows, folds: tf.Tensor | None) -> dict[str, tf.Tensor]:
         """By [row, arm]: the `PREDICTED` outcomes, and given the rows' folds, the `OUTCOMES` and any `PROPENSITIES`

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from liftline import storage
-from liftline.errors import Failure, NoInput, UsageError
+from liftline.errors import Failure, NoInput, StorageFault, UsageError
 from liftline.nights import arrival, mistakes, models, retention
 from liftline.nights.attempt import Attempt
 from liftline.nights.jobs import KINDS
@@ -19,7 +19,6 @@ from liftline.pipelines.engine import Step, Submitted, Unfinished
 from liftline.pipelines.runners import Runner
 
 STEPS = {"submit": Step.SUBMIT, "publish": Step.COLLECT}
-STORAGE_FAULTS = ("Cannot list ", "Cannot write to the folder ")  # no verdict on the night, and worth a retry
 NO_ROOM = [os.strerror(each) for each in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
@@ -56,10 +55,9 @@ def _dates(options: Nightly, ledger: Ledger) -> list[datetime.date]:
 
 def _date(text: str) -> datetime.date:
     today = datetime.datetime.now(datetime.UTC).date()
+    named = {"today": today, "yesterday": today - datetime.timedelta(1)}
     try:
-        return {"today": today, "yesterday": today - datetime.timedelta(1)}.get(text) or datetime.date.fromisoformat(
-            text
-        )
+        return named.get(text) or datetime.date.fromisoformat(text)
     except ValueError as error:
         raise UsageError(f"{text!r} is no date. Write it like 2027-01-31.") from error
 
@@ -100,7 +98,7 @@ def _diagnosis(error: Exception) -> tuple[State, str]:
             return "crashed", f"Cannot write: {reason}. Free some space, and run again."
     if isinstance(error, NoInput | NotReady | Unfinished):
         return "waiting", f"Not ready. {error}"
-    if isinstance(error, UsageError) and not str(error).startswith(STORAGE_FAULTS):
+    if isinstance(error, UsageError) and not isinstance(error, StorageFault):
         return "stopped", f"Not published. {error}"
     return "crashed", str(error) if isinstance(error, Failure) else f"Crashed: {type(error).__name__}: {error}"
 

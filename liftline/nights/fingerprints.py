@@ -29,8 +29,5 @@ def require_same(before: str, after: str) -> None:
 
 
 def _digest(path: str) -> str:
-    digest = hashlib.sha256()
     with storage.open_input(path) as file:
-        while block := file.read(1 << 24):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()

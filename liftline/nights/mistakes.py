@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 from liftline import storage
 from liftline.errors import UsageError
 from liftline.nights.schedule import DATE, Schedule
-from liftline.transforms.recs.recommender import read_click_card
+from liftline.recs import serving
+from liftline.transforms.recs.fits import read_click_card
 from liftline.transforms.uplift.model_card import read_card
-from liftline.uplift import settings, targeting
+from liftline.uplift import settings
+from liftline.uplift.campaign import campaign_of
 
 WEIGHTS = "variables/variables.index"
 
@@ -45,9 +47,9 @@ def _model(options: Any, job: str) -> None:
     if other and not wanted:
         raise UsageError(f"The model in {options.run} is not one for `{job}`.")
     if uplift and isinstance(options, settings.Target) and storage.exists(storage.join(options.run, WEIGHTS)):
-        targeting.campaign_of(options, uplift, options.run)
-    if clicks and not clicks.incremental and (options.margins is not None or options.any_item):
-        raise UsageError("`margins` and `any_item` need a run of `liftline recs incremental`, which predicts uplifts.")
+        campaign_of(options, uplift, options.run)
+    if clicks:
+        serving.check(options, clicks)
 
 
 def _card(read: Callable[[str], C], model: str) -> C | None:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from liftline.options import Names, option, settings
 from liftline.placement import Placement
-from liftline.settings import Execution
+from liftline.settings import Execution, UpliftModel
 
 GATES = ("schema", "rows", "blank", "constant", "drift", "stale")  # those that a user may overrule
 ACCEPT_HELP = f"Gates to overrule, because the change is real: {', '.join(GATES)}."
@@ -52,6 +52,6 @@ class Retrain(Placement):
     strata: str | None = option("If randomised: the column of groups whose rows had the same chances.", "COL", None)
     propensity: str | None = option("The column with each row's chance of the arm that it received.", "COL", None)
     blank_outcome: Literal["stop", "zero", "drop"] | None = option("What a blank outcome means.", default=None)
-    model: Literal["auto", "plain"] | None = option("auto, or plain for the reference network.", default=None)
+    model: UpliftModel | None = option("auto, or plain for the reference network.", default=None)
     epochs: int | None = option("The most passes over the training rows.", "N", None, least=1)
     seed: int | None = option("Seeds the training.", "N", None, least=0, most=2**31 - 1)

@@ -96,9 +96,8 @@ def _page(ledger: Ledger, last: Status) -> str:
     from liftline.report import nights_page
 
     nights = []
-    for path in sorted(file.path for file in storage.matching(f"{glob.escape(ledger.path(LOG))}/*.json"))[
-        -SHOWN_NIGHTS:
-    ]:
+    logged = sorted(file.path for file in storage.matching(f"{glob.escape(ledger.path(LOG))}/*.json"))
+    for path in logged[-SHOWN_NIGHTS:]:
         with contextlib.suppress(OSError, UsageError):
             nights.append(from_json(Status, storage.read(path), path))
     return nights_page.render(last, nights)

@@ -14,14 +14,14 @@ from liftline.nights.ledger import Ids
 from liftline.pipelines.engine import Unfinished
 from liftline.stats.drift import Profile
 from liftline.transforms.columns import values
-from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.fits import Fits
 from liftline.transforms.sample import Sample
 from liftline.transforms.tables.id_list import IdList
 from liftline.transforms.tables.preview import Preview
 from liftline.transforms.tables.table import Table
 from liftline.transforms.uplift.model_card import read_card
 from liftline.transforms.uplift.watch import SAMPLED_ROWS
-from liftline.uplift import targeting
+from liftline.uplift.campaign import campaign_of
 
 
 def written(job: Job, folders: dict[str, str]) -> dict[str, str]:
@@ -67,7 +67,7 @@ def suppressed(job: Job, options: Any) -> dict[str, int]:
 
 def amounts(table: Table, options: Any) -> dict[str, float]:
     """The median size in each column of money, from the first rows of the files. That is enough to tell its unit."""
-    names = targeting.campaign_of(options, read_card(options.run), options.run).columns
+    names = campaign_of(options, read_card(options.run), options.run).columns
     batches = Preview.of(table.expecting(numbers=names), names).batches if names else []
     sizes = {name: np.abs(np.concatenate([values.numbers(batch, name) for batch in batches])) for name in names}
     return {name: float(np.median(each[each > 0])) for name, each in sizes.items() if (each > 0).sum() >= FEWEST_ROWS}

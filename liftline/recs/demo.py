@@ -13,7 +13,7 @@ from liftline.settings import Execution
 from liftline.simulate import SimulatedClicks
 from liftline.stats.intervals import Estimate, Metric
 from liftline.stats.showing_metrics import ARM
-from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.fits import Fits
 
 
 def run(out: str, execution: Execution) -> Result:

@@ -23,7 +23,7 @@ from liftline.stats import clicks as click_stats
 from liftline.stats.ranking import WEIGHT_CLIP, WEIGHT_ETA, tail_items
 from liftline.stored import from_json
 from liftline.transforms.recs.evaluate_lists import Ranked, Yardstick
-from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.fits import Fits
 from liftline.transforms.recs.user_blocks import OTHER_LISTS
 
 SEARCH = "search.json"

@@ -14,8 +14,9 @@ from liftline.report.recs_verdict import served
 from liftline.result import Result
 from liftline.schemas import click_files
 from liftline.transforms.columns import values
+from liftline.transforms.recs.fits import Fits
 from liftline.transforms.recs.ids import Vocabulary
-from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.recommend import Wanted
 from liftline.transforms.tables.id_list import IdList
 
 OUTPUTS = ("lists",)
@@ -32,14 +33,12 @@ def recommend(options: settings.Recommend) -> Result:
 def recommend_in(job: Job, options: settings.Recommend) -> None:
     model = job.model_of(options.run)
     fits = Fits(model)
-    if not fits.card.incremental and (options.margins is not None or options.any_item):
-        raise UsageError("--margins and --any-item need a run of `liftline recs incremental`, which predicts uplifts.")
+    check(options, fits.card)
     users = None if options.users is None else _id_list(job, options.users, "user", fits.card.user, fits.users)
     items = None if options.items is None else _id_list(job, options.items, "item", fits.card.item, fits.items)
     margins = None if options.margins is None else _margins(job, options.margins, fits)
-    listing = recs_recommend.listing(
-        model, job.path("lists"), options.k, options.include_seen, users, items, margins, options.any_item
-    )
+    wanted = Wanted(model, options.k, options.include_seen, margins, options.any_item)
+    listing = recs_recommend.listing(wanted, job.path("lists"), users, items)
     with job.stage("recommend"):
         job.record.rows |= job.engine.run(listing, dict)
     job.record.verdict = served(job.record.rows, options.k)
@@ -47,6 +46,11 @@ def recommend_in(job: Job, options: settings.Recommend) -> None:
         job.record.verdict += _ranked_by(job.record.rows, margins is not None)
     if fits.card.candidates and (options.any_item or not options.include_seen):
         job.record.verdict += " The run's report judged other lists: of logged candidates, bought ones included."
+
+
+def check(options: settings.Recommend, card: click_files.ClickCard) -> None:
+    if not card.incremental and (options.margins is not None or options.any_item):
+        raise UsageError("--margins and --any-item need a run of `liftline recs incremental`, which predicts uplifts.")
 
 
 def _margins(job: Job, data: Data, fits: Fits) -> str:

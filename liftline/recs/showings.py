@@ -14,7 +14,8 @@ from liftline.report.incremental_verdict import Findings, verdict
 from liftline.result import Result
 from liftline.schemas import click_files
 from liftline.transforms.columns.values import to_text
-from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.fits import Fits
+from liftline.transforms.recs.recommend import Wanted
 
 ITEMS = "items"
 OUTPUTS = (*SUMMARY, "curve.csv", PROPENSITIES, ITEMS, PREPARED, MODEL, HELD_OUT, "lists")
@@ -34,7 +35,7 @@ def run_in(job: Job, options: settings.Incremental) -> Findings:
     shards = storage.join(job.path(PREPARED), click_files.SHARDS)
     # Most candidates were shown, so those left unbought are the poor ones, by more than a model can tell.
     keeps_bought = bool(options.propensity)
-    listing = recs_recommend.listing(job.path(MODEL), job.path("lists"), options.k, keeps_bought, users)
+    listing = recs_recommend.listing(Wanted(job.path(MODEL), options.k, keeps_bought), job.path("lists"), users)
     with job.stage("evaluate"):
         evaluation, counts = recs_incremental_finish.run(
             job.engine, shards, job.path(HELD_OUT), job.path(MODEL), options.k, listing

@@ -13,7 +13,8 @@ from liftline.recs.summary import Summary, sample_lists
 from liftline.result import Result
 from liftline.schemas.click_files import Search
 from liftline.stored import to_json
-from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.fits import Fits
+from liftline.transforms.recs.recommend import Wanted
 
 OUTPUTS = (*SUMMARY, LOG, PROPENSITIES, PREPARED, MODEL, HELD_OUT, SEARCH, "lists")
 
@@ -61,7 +62,7 @@ def train(options: settings.Train) -> Result:
 def _train(job: Job, prepared: str, options: settings.Run | settings.Train) -> Summary:
     search = job.train(prepared, options, Search)
     job.write(SEARCH, to_json(search))
-    listing = recs_recommend.listing(job.path(MODEL), job.path("lists"), options.k)
+    listing = recs_recommend.listing(Wanted(job.path(MODEL), options.k), job.path("lists"))
     judged = judge_held_out(job, job.path(HELD_OUT), prepared, options, listing)
     samples = sample_lists(job.path(MODEL), options.k)
     return dataclasses.replace(Summary.of_log(job.path()), search=search, judged=judged, samples=samples)

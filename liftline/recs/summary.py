@@ -16,7 +16,7 @@ from liftline.schemas.click_log import LogStatistics
 from liftline.stats.ranking import tail_items
 from liftline.stored import from_json
 from liftline.transforms.columns.values import to_text
-from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.fits import Fits
 
 SAMPLED_USERS, SHOWN_ITEMS = 5, 10
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from liftline.stats.intervals import ALPHA, Estimate, Metric
 
@@ -27,6 +27,11 @@ def with_interval(estimate: Estimate, scale: float = 1.0, unit: str = "", label:
     places = max(1 - math.floor(math.log10(2 * margin)), 0)
     middle, low, high = (f"{each:z,.{places}f}" for each in (value, estimate.low * scale, estimate.high * scale))
     return f"{middle}{unit} ({label}{low} to {high})"
+
+
+def counted(notes: Mapping[str, str], counts: Mapping[str, int]) -> list[str]:
+    """A sentence for each of the `notes` whose count is not zero."""
+    return [f"{text}: {counts[name]:,}." for name, text in notes.items() if counts.get(name)]
 
 
 def direction(estimate: Estimate, comparisons: int = 1) -> int:

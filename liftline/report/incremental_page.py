@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 from markupsafe import Markup
-from matplotlib.ticker import PercentFormatter
 
-from liftline.report import incremental_checks, page
+from liftline.report import incremental_checks, page, plots
 from liftline.report.incremental_verdict import Findings
 from liftline.schemas.record import Record
 from liftline.schemas.showing_files import RANKINGS
@@ -44,11 +43,5 @@ def _lists(found: Findings) -> Markup:
 
 def _curves(found: Findings) -> Markup:
     with page.axes("Share of the logged showings, highest scores first", "Outcomes caused") as plot:
-        for index, curve in enumerate(found.curves):
-            x, colour = curve["fraction"], page.colour(index)
-            plot.fill_between(x, curve["low"], curve["high"], color=colour, alpha=0.15, linewidth=0)
-            plot.plot(x, curve["incremental"], color=colour, label=curve["model"])
-        plot.plot([0, 1], [0, found.curves[0]["incremental"][-1]], color=page.GREY, linestyle="--", label="random")
-        plot.legend()
-        plot.xaxis.set_major_formatter(PercentFormatter(1))
+        plots.uplift(plot, {curve["model"]: curve for curve in found.curves})
         return page.svg(plot)

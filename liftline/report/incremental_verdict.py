@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from liftline.report.figures import Figures, direction, number, with_interval
+from liftline.report.figures import Figures, counted, direction, number, with_interval
 from liftline.report.incremental_checks import EARLIER, measured_bias
 from liftline.schemas.showing_files import POPULARITY, RELEVANCE, UPLIFT
 from liftline.stats.intervals import Estimate, Metric
@@ -53,7 +53,7 @@ class Findings:
 
     @property
     def notes(self) -> list[str]:
-        return [f"{text}: {self.counts[name]:,}." for name, text in NOTES.items() if self.counts.get(name)]
+        return counted(NOTES, self.counts)
 
 
 def verdict(found: Findings) -> list[str]:

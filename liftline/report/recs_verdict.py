@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from liftline.report.figures import Figures, direction, number, with_interval
+from liftline.report.figures import Figures, counted, direction, number, with_interval
 from liftline.schemas.click_files import PUBLISHED, Search
 from liftline.schemas.click_log import LogStatistics
 from liftline.stats.intervals import Metric
@@ -58,8 +58,7 @@ def served(counts: Mapping[str, int], k: int) -> str:
         "short_lists": f"Lists with fewer than {k:,} items",
         "unknown_items": "Items of --items that the model does not know, and left out",
     }
-    found = [f" {text}: {counts[name]:,}." for name, text in notes.items() if counts.get(name)]
-    return f"Users served: {counts['users_served']:,}.{''.join(found)}"
+    return " ".join([f"Users served: {counts['users_served']:,}.", *counted(notes, counts)])
 
 
 def _quality(judged: Judged) -> str:

@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from liftline.errors import listed
 from liftline.report import page, plots
-from liftline.report.figures import Figures, direction, number, with_interval
+from liftline.report.figures import Figures, counted, direction, number, with_interval
 from liftline.schemas.record import Record
 from liftline.stats.intervals import Metric
 from liftline.stats.policy import EVERYBODY, LIKELIEST, NOBODY, POLICY, RANDOM
@@ -64,7 +64,7 @@ def verdict(plan: Plan, rows: Mapping[str, int]) -> list[str]:
         "suppression_ids_not_found": "Entries of the suppression list that match nobody",
         "repeats": "Repeated rows, counted once",
     }
-    left_out = " ".join(f"{text}: {rows[name]:,}." for name, text in notes.items() if rows.get(name))
+    left_out = " ".join(counted(notes, rows))
     return [*paragraphs, *filter(None, [left_out])]
 
 

@@ -7,7 +7,7 @@ import os
 from apache_beam.io.filesystem import BeamIOError, FileMetadata
 from apache_beam.io.filesystems import FileSystems
 
-from liftline.errors import NoInput, UsageError
+from liftline.errors import NoInput, StorageFault
 from liftline.storage.paths import absolute, is_local, is_pattern, join, online
 
 
@@ -73,5 +73,5 @@ def _objects(pattern: str, limit: int | None = None) -> list[FileMetadata]:
         cause = error
         while isinstance(cause, BeamIOError) and cause.exception_details:
             cause = next(iter(cause.exception_details.values()))
-        raise UsageError(f"Cannot list {pattern.removesuffix('/**')}: {cause}") from error
+        raise StorageFault(f"Cannot list {pattern.removesuffix('/**')}: {cause}") from error
     return list(matched.metadata_list)

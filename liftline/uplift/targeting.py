@@ -1,19 +1,16 @@
 """`uplift target`."""
 
 import dataclasses
-import math
-import zlib
 
 import pandas as pd
 
 from liftline import storage, tables
-from liftline.errors import UsageError, listed, suggestion
+from liftline.errors import UsageError
 from liftline.folder import run_of
 from liftline.job import HELD_OUT, SUMMARY, Job
 from liftline.report import target_page
 from liftline.report.target_page import Plan
 from liftline.result import Result
-from liftline.schemas.prepared import ModelCard
 from liftline.stats.drift import Profile
 from liftline.transforms.formats.names import fold
 from liftline.transforms.tables.id_list import IdList
@@ -21,9 +18,9 @@ from liftline.transforms.tables.piece import Piece
 from liftline.transforms.tables.preview import Preview
 from liftline.transforms.tables.table import Table
 from liftline.transforms.targeting.allocate import ASSIGNMENTS, TARGETS
-from liftline.transforms.targeting.offers import LARGEST_COST, Amount, Campaign
 from liftline.transforms.uplift import held_out
 from liftline.uplift import settings
+from liftline.uplift.campaign import campaign_of
 from liftline.uplift.scoring import identity_of, note_scored, open_rows
 
 OUTPUTS = (*SUMMARY, TARGETS, ASSIGNMENTS, "targets.csv", "profit.csv")
@@ -77,48 +74,6 @@ def _summarise(job: Job, plan: Plan) -> None:
     answer = target_page.verdict(plan, job.record.rows)
     job.summarise(answer, plan.metrics, plan.curves, "profit.csv")
     job.write("report.html", target_page.render(answer, plan, job.record))
-
-
-def campaign_of(options: settings.Target, card: ModelCard, model: str) -> Campaign:
-    if options.budget is not None and options.count is not None:
-        raise UsageError("Give --budget or --count, not both.")
-    if not options.cost and options.count is None:
-        raise UsageError("Missing --cost: one for all arms, such as 0.5, or ARM=X for each. Say 0 if they are free.")
-    arms = card.labels[1:]
-    given: dict[str | None, Amount] = {}
-    for each in options.cost or ["0"]:
-        name, equals, amount = each.rpartition("=")
-        arm = next((arm for arm in arms if fold(arm) == fold(name)), None) if equals else None
-        if equals and arm is None:
-            raise UsageError(f"--cost names no arm {name!r}.{suggestion(name, arms)} The arms are {listed(arms)}.")
-        if arm in given or (not equals and given and amount.isdigit()):
-            raise UsageError(
-                f"--cost {','.join(options.cost)} is ambiguous. Write numbers like 1200.5, give each arm one cost, "
-                "and put a cost for all other arms first."
-            )
-        given[arm] = _amount(amount, "--cost", 0)
-    costs = {arm: given[arm if arm in given else None] for arm in arms if arm in given or None in given}
-    if missing := [arm for arm in arms if arm not in costs and fold(arm) not in map(fold, options.leave_out)]:
-        raise UsageError(f"There is no --cost for {listed(missing)}. Give one, or name the arm in --leave-out.")
-    if strays := [arm for arm in options.leave_out if fold(arm) not in map(fold, arms)]:
-        raise UsageError(f"--leave-out names no arm {listed(strays)}. The arms are {listed(arms)}.")
-    offered = {arm: costs[arm] for arm in arms if fold(arm) not in map(fold, options.leave_out)}
-    if not offered:
-        raise UsageError("--leave-out leaves no arm to offer.")
-    # Another model holds other units back, so that nobody is left out for ever.
-    seed = zlib.crc32(storage.read(storage.join(model, "variables", "variables.index")), options.seed)
-    value = _amount(options.value, "--value", -LARGEST_COST)
-    return Campaign(value, offered, options.budget, options.count, options.holdback, seed)
-
-
-def _amount(text: str, option: str, least: float) -> Amount:
-    try:
-        number = float(text)
-    except ValueError:
-        return text.strip()
-    if not (math.isfinite(number) and least <= number <= LARGEST_COST):
-        raise UsageError(f"{option} cannot be {text}. Give a number from {least:g} to {LARGEST_COST:g}, or a column.")
-    return number
 
 
 def _write_csv(job: Job) -> None:

@@ -11,7 +11,7 @@ from liftline import UsageError, recs, simulate
 from liftline.recs import demo
 from liftline.settings import Execution
 from liftline.transforms import spill
-from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.fits import Fits
 from support import figure
 
 COLUMNS = {"user": "who", "item": "sku"}

@@ -11,7 +11,7 @@ from liftline.errors import UsageError
 from liftline.nights import fingerprints
 from liftline.nights.status import GateFailed
 from liftline.transforms.columns import values
-from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.fits import Fits
 from nights import Shop, date, exit_code
 
 DAY = 100  # clicks

@@ -12,7 +12,7 @@ import pytest
 
 import liftline
 from liftline import storage
-from liftline.errors import UsageError
+from liftline.errors import StorageFault, UsageError
 from liftline.nights import counts, gates
 from liftline.nights.ledger import Ids, Ledger, Night
 from liftline.stats.drift import Profile, Sketch
@@ -134,7 +134,7 @@ def test_a_store_out_of_reach_is_a_crash_and_the_page_recovers(recommender, tmp_
     shop.night(1)
 
     def unreachable(data):
-        raise UsageError(f"Cannot list {data}: 503")
+        raise StorageFault(f"Cannot list {data}: 503")
 
     with monkeypatch.context() as patch:
         patch.setattr(storage, "find", unreachable)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from liftline.stats.hashing import Salt, mix, pair_keys, uniform
+from liftline.stats.hashing import Salt, mix, pair_keys, uniform, unmix
 from liftline.stats.intervals import buckets
 from liftline.transforms.columns.values import to_keys
 
@@ -42,3 +42,8 @@ def test_pairs_have_distinct_keys():
 def test_case_24_a_number_and_its_text_are_one_id(ids):
     numbers = pa.array(ids, pa.int64())
     assert to_keys(numbers) == to_keys(numbers.cast(pa.string()))
+
+
+@given(st.lists(st.integers(0, 2**63 - 1), max_size=5))
+def test_a_whole_id_can_be_worked_back_from_its_key(ids):
+    assert unmix(mix(np.array(ids, np.int64))).tolist() == ids

@@ -4,7 +4,7 @@ import pytest
 import tf_keras as keras
 
 from liftline.schemas import prepared
-from liftline.trainer.default import Default
+from liftline.trainer import default
 from liftline.trainer.export import OUTCOMES, PREDICTED
 from liftline.trainer.feed import tensors
 from liftline.trainer.outcome import Outcome
@@ -23,12 +23,14 @@ def predictions(folder, features, arm, outcome, fold, tokens=1):
                 shard.write_batch(rows.take(pile))
     keras.utils.set_random_seed(0)
     card = prepared.ModelCard(1, (), ("C", "T"), "y", False, None, False)
-    model = Default(str(folder), prepared.Manifest(card, tokens, counts), np.random.default_rng(0))
+    model = default.Default(str(folder), prepared.Manifest(card, tokens, counts), np.random.default_rng(0))
     model.fit(100, lambda *_: None)
     return {name: each.numpy() for name, each in model.predict(tensors(rows), tensors(rows)["fold"]).items()}
 
 
-def test_rare_tokens_are_learned_but_a_unit_is_never_predicted_from_its_own_rows(tmp_path):
+@pytest.mark.parametrize("members", [default.MEMBERS, default.FEWER_MEMBERS])
+def test_rare_tokens_are_learned_but_a_unit_is_never_predicted_from_its_own_rows(tmp_path, monkeypatch, members):
+    monkeypatch.setattr(default, "MEMBERS", members)
     random, rows = np.random.default_rng(0), 12_000
     arm, shop, unit = random.integers(2, size=rows), random.integers(1, 300, rows), random.integers(300, 900, rows)
     of_token = random.normal(size=900)

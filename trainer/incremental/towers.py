@@ -16,7 +16,7 @@ from liftline.trainer.incremental.likelihood import Likelihood
 from liftline.trainer.incremental.patterns import patterns
 from liftline.trainer.recs.descent import FIXED, Side, Walk, restore, save
 
-ONE, ACTIVITY, BIAS, TASTES = 0, 1, 2, slice(3, None)  # the columns of an embedding
+ONE, BIAS, TASTES = 0, 2, slice(3, None)  # the columns of an embedding; 1 holds activity
 PRIOR_WEIGHT = 0.95  # 1 is Bayes' rule, under which a variational fit drops weak factors too readily
 TASTE = 1.2  # the spread of the personal part of a logit, at the start
 

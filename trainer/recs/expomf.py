@@ -56,16 +56,7 @@ class ExpoMF(Model):
             exposure = (seen[None, :] + 1) / (clicks.n_users + 2)
             return items
 
-        return als.alternate(
-            solve_users,
-            solve_items,
-            clicks,
-            factors=self.factors,
-            sweeps=self.sweeps,
-            tolerance=self.tolerance,
-            start=start,
-            seed=seed,
-        )
+        return als.alternate(self, solve_users, solve_items, clicks, start, seed)
 
 
 def seen_chance(clicked: tf.Tensor, scores: tf.Tensor, exposure: tf.Tensor, precision: tf.Tensor) -> tf.Tensor:

@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -54,6 +55,11 @@ class Model(abc.ABC):
     def obstacle(self, clicks: Clicks) -> str | None:
         """Why this model cannot be fitted to `clicks`, if it cannot."""
         return None
+
+    def given(self, settings: Mapping[str, Any]) -> Self:
+        """With those of the `settings` that it has, and that are not None."""
+        own = {key: value for key, value in settings.items() if value is not None and key in self.settings}
+        return dataclasses.replace(self, **own)
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(f'{key}={value:g}' for key, value in self.settings.items())})"

@@ -34,14 +34,12 @@ class RelMF(Debiased):
         by_user, by_item = ((tf.constant(c.users), tf.constant(c.items)) for c in (clicks, clicks.transposed))
         item_weights, one = tf.constant(weights[:, None]), tf.ones([1, 1])
         return als.alternate(
+            self,
             lambda users, items: _solve(users, items, *by_user, one, item_weights, ridge),
             lambda items, users: _solve(items, users, *by_item, item_weights, one, ridge),
             clicks,
-            factors=self.factors,
-            sweeps=self.sweeps,
-            tolerance=self.tolerance,
-            start=start,
-            seed=seed,
+            start,
+            seed,
         )
 
 

@@ -1,12 +1,9 @@
 """Picks a model: the one that was named, or for `auto` the winner of a bounded search."""
 
 import dataclasses
-import functools
 import math
 import pkgutil
-import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -14,8 +11,7 @@ from liftline import models
 from liftline.errors import UsageError, listed, suggestion
 from liftline.stats import clicks as click_stats
 from liftline.stats.clicks import Clicks
-from liftline.stats.intervals import Estimate
-from liftline.trainer.recs.blend import Blend
+from liftline.trainer.recs.contest import Contest, Trial
 from liftline.trainer.recs.expomf import ExpoMF
 from liftline.trainer.recs.exposure_mf import ExposureMF
 from liftline.trainer.recs.model import Factors, Model
@@ -45,19 +41,6 @@ CANDIDATES: tuple[tuple[Model, float], ...] = (
     (ExposureMF(level=-3, prune=False, regularization=1), MEDIUM),
     (ExposureMF(level=-2, regularization=1), SMALL),
 )
-# The standard errors by which a candidate must beat the favourite. One blend is mostly the favourite already;
-# the others are many, and a wrong pick among them costs far more.
-SURE_OF_NEIGHBOUR, SURE_OF_OTHER = 1.5, 3.5
-FEWEST_FACTORS = 4
-
-
-@dataclasses.dataclass(frozen=True)
-class Trial:
-    """A candidate and its `validation.METRIC`, which is NaN without validation clicks."""
-
-    model: Model
-    score: Estimate
-    seconds: float
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,18 +78,18 @@ def choose(
         raise UsageError("There are no clicks to train on. Give a log of at least 1,000 clicks.")
     click_stats.check_settings(eta or 0, clip or 0)
     given = {"eta": eta, "clip": clip, "factors": factors}
-    contest = _Contest(train, Validation(train, validation, propensities, seed), on_candidate)
+    contest = Contest(train, Validation(train, validation, propensities, seed), on_candidate)
 
     def enter(candidate: Model) -> None:
         contest.enter(candidate, lambda: candidate.fit(train, propensities=propensities, seed=seed))
 
     if model != "auto":
-        named = _with(MODELS[model](), given)
+        named = MODELS[model]().given(given)
         enter(named)
         named = named if factors else contest.trimmed(named)
         return Choice(named, {model: contest.fits[named]}, contest.trials, [], seed)
 
-    fitting = dict.fromkeys(_with(candidate, given) for candidate, most in CANDIDATES if _size(train) <= most)
+    fitting = dict.fromkeys(candidate.given(given) for candidate, most in CANDIDATES if _size(train) <= most)
     notes = {}
     for candidate in fitting:
         if obstacle := candidate.obstacle(train):
@@ -114,7 +97,8 @@ def choose(
         else:
             enter(candidate)
     tried = {candidate.name for candidate in fitting}
-    notes |= {name: f"{name} was skipped to save time on a log this large." for name in MODELS if name not in tried}
+    untried = (candidate.name for candidate, _ in CANDIDATES if candidate.name not in tried)
+    notes |= {name: f"{name} was skipped to save time on a log this large." for name in untried}
     favourites = _enter_blends(contest)
     if _size(train) > MEDIUM and WMF.name in tried:  # its one setting would make a weak baseline
         contest.trimmed(contest.best(WMF.name))
@@ -129,56 +113,7 @@ def refit(choice: Choice, clicks: Clicks, propensities: np.ndarray | None = None
     return choice.model.fit(clicks, propensities=propensities, start=choice.factors, seed=choice.seed)
 
 
-class _Contest:
-    """The candidates so far, with their fits and paired validation figures."""
-
-    def __init__(self, train: Clicks, validation: Validation, report: Callable[[Trial], None] | None) -> None:
-        self.train, self._validation, self._report = train, validation, report
-        self.trials: list[Trial] = []
-        self.fits: dict[Model, Factors] = {}
-        self._figures: dict[Model, np.ndarray] = {}
-
-    def enter(self, model: Model, fit: Callable[[], Factors]) -> None:
-        started = time.perf_counter()
-        self.fits[model] = fit()
-        self._figures[model] = self._validation.figures(self.fits[model])
-        self.trials.append(Trial(model, Estimate.of(self._figures[model]), time.perf_counter() - started))
-        if self._report:
-            self._report(self.trials[-1])
-
-    def blend(self, parts: tuple[Model, ...], weights: tuple[float, ...]) -> Blend:
-        blend = Blend(parts, weights)
-        self.enter(blend, lambda: blend.combine([self.fits[part] for part in parts], self.train))
-        return blend
-
-    def trimmed(self, model: Model) -> Model:
-        """With half its factors, again and again while that is surely better. The weakest often hold only noise."""
-        while model.nested and (factors := model.settings["factors"] // 2) >= FEWEST_FACTORS:
-            fewer = _with(model, {"factors": factors})
-            self.enter(fewer, functools.partial(self.fits[model].leading, factors))
-            if self._sure_gain(fewer, model, SURE_OF_NEIGHBOUR) <= 0:
-                break
-            model = fewer
-        return model
-
-    def best(self, *names: str) -> Model:
-        return max((model for model in self.fits if model.name in names), key=lambda m: self._figures[m][0])
-
-    def winner(self, favourite: Model, neighbour: Model) -> Model:
-        """The candidate that is surest to beat `favourite`, if any is: noise alone picks nothing."""
-        return max(
-            [favourite, *self.fits],
-            key=lambda model: self._sure_gain(
-                model, favourite, SURE_OF_NEIGHBOUR if model == neighbour else SURE_OF_OTHER
-            ),
-        )
-
-    def _sure_gain(self, model: Model, over: Model, errors: float) -> float:
-        gain = Estimate.of(self._figures[model] - self._figures[over])
-        return float(np.nan_to_num(gain.value - errors * gain.error))
-
-
-def _enter_blends(contest: _Contest) -> tuple[Model, Model]:
+def _enter_blends(contest: Contest) -> tuple[Model, Model]:
     """Try the mean of the likelihood models, alone and with the best squared-loss model.
 
     Returns the favourite, which is that mean, and the blend nearest to it.
@@ -190,12 +125,6 @@ def _enter_blends(contest: _Contest) -> tuple[Model, Model]:
         contest.blend((*core, partner), (*[(1 - share) / len(core)] * len(core), share)) for share in (0.25, 0.5)
     )
     return favourite, neighbour
-
-
-def _with(model: Model, given: dict[str, Any]) -> Model:
-    return dataclasses.replace(
-        model, **{key: value for key, value in given.items() if value is not None and key in model.settings}
-    )
 
 
 def _size(clicks: Clicks) -> int:

@@ -33,14 +33,12 @@ class WMF(Model):
     ) -> Factors:
         by_user, by_item, ridge = Blocks.of(clicks), Blocks.of(clicks.transposed), self.ridge(clicks)
         return als.alternate(
+            self,
             lambda users, items: _solve(users, items, by_user, self.confidence, ridge),
             lambda items, users: _solve(items, users, by_item, self.confidence, ridge),
             clicks,
-            factors=self.factors,
-            sweeps=self.sweeps,
-            tolerance=self.tolerance,
-            start=start,
-            seed=seed,
+            start,
+            seed,
         )
 
 

@@ -20,7 +20,8 @@ from liftline.stats.intervals import BUCKETS, buckets
 from liftline.stats.showing_metrics import ShowingSums
 from liftline.stats.showings import HELD_OUT_SHARE, LEFT_OUT, SHOWN, HeldOut, Pairs, sample_unlisted
 from liftline.stats.sorting import run_starts
-from liftline.transforms.recs.recommender import Fits, Recommender
+from liftline.transforms.recs.fits import Fits
+from liftline.transforms.recs.recommender import Recommender
 from liftline.transforms.sums import Summarise
 from liftline.transforms.tables.read import Spread
 

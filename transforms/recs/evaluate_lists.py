@@ -9,7 +9,7 @@ from apache_beam.utils.shared import Shared
 
 from liftline import progress
 from liftline.stats.ranking import RankingSums
-from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.fits import Fits
 from liftline.transforms.recs.user_blocks import Block
 from liftline.transforms.sums import AddUp, Summary
 

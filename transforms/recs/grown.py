@@ -12,8 +12,8 @@ from liftline.stats.clicks import Clicks
 from liftline.stats.fold_in import fold_in
 from liftline.stored import to_json
 from liftline.transforms.columns import values
+from liftline.transforms.recs.fits import Fits
 from liftline.transforms.recs.ids import Vocabulary
-from liftline.transforms.recs.recommender import Fits
 
 FACTORS = f"{click_files.PUBLISHED}.npz"
 

@@ -13,7 +13,7 @@ from liftline.schemas.features import Feature
 from liftline.schemas.trial import Split
 from liftline.stats.hashing import Salt, pair_keys, uniform
 from liftline.transforms.recs.count_clicks import ITEM, TIME, USER, spelled_time
-from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.fits import Fits
 from liftline.transforms.sums import Summarise
 from liftline.transforms.tables.read import Spread
 

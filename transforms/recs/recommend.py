@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import apache_beam as beam
 import numpy as np
@@ -13,7 +14,7 @@ from liftline.errors import UsageError
 from liftline.schemas import click_files
 from liftline.transforms.columns import values
 from liftline.transforms.parallel import Bulk
-from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.fits import Fits
 from liftline.transforms.tables.read import Spread
 
 LISTED_AT_ONCE = 500_000
@@ -26,38 +27,35 @@ class Listed:
     counts: dict[str, int]
 
 
-class Recommend(beam.PTransform):
-    """From arrays of distinct user ids to `Listed`.
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """Which lists to make. The last two are for a model of uplift."""
 
-    `items` is a PCollection with one array, of the ids that may be listed. Each worker loads `model` once.
-    For a model of uplift, `margins` is the path of an .npz with each item's `margin`, and `any_item` lists
-    beyond a user's logged candidates.
+    model: str
+    k: int
+    include_seen: bool = False
+    margins: str | None = None  # the path of an .npz with each item's `margin`
+    any_item: bool = False  # also beyond a user's logged candidates
+
+
+class Recommend(beam.PTransform):
+    """From arrays of distinct user ids to `Listed`. Each worker loads `model` once.
+
+    `items` is a PCollection with one array, of the ids that may be listed. `more` are the other fields of `Wanted`.
     """
 
-    def __init__(
-        self,
-        model: str,
-        k: int,
-        include_seen: bool = False,
-        items: beam.PCollection | None = None,
-        margins: str | None = None,
-        any_item: bool = False,
-    ) -> None:
+    def __init__(self, model: str, k: int, items: beam.PCollection | None = None, **more: Any) -> None:
         super().__init__()
-        self._margins, self._any_item = margins, any_item
-        self._model, self._k, self._include_seen, self._items = storage.absolute(str(model)), k, include_seen, items
+        self._wanted, self._items = Wanted(storage.absolute(str(model)), k, **more), items
 
     def expand(self, users: beam.PCollection) -> beam.PCollection:
         items = None if self._items is None else beam.pvalue.AsSingleton(self._items)
         return (
             users
-            | "Blocks" >> beam.FlatMap(_blocks, max(LISTED_AT_ONCE // self._k, 1))
+            | "Blocks" >> beam.FlatMap(_blocks, max(LISTED_AT_ONCE // self._wanted.k, 1))
             | Spread()
             | beam.Values()
-            | "List"
-            >> beam.ParDo(
-                _List(self._model, self._k, self._include_seen, self._margins, self._any_item), items
-            ).with_output_types(Bulk())
+            | "List" >> beam.ParDo(_List(self._wanted), items).with_output_types(Bulk())
         )
 
 
@@ -67,18 +65,17 @@ def _blocks(users: pa.Array, size: int) -> Iterator[tuple[int, pa.Array]]:
 
 
 class _List(beam.DoFn):
-    def __init__(self, model: str, k: int, include_seen: bool, margins: str | None, any_item: bool) -> None:
-        self._margins_path, self._any_item = margins, any_item
-        self._model, self._k, self._include_seen, self._shared = model, k, include_seen, Shared()
+    def __init__(self, wanted: Wanted) -> None:
+        self._wanted, self._shared = wanted, Shared()
 
     def setup(self) -> None:
-        self._fits = self._shared.acquire(lambda: Fits(self._model))
+        self._fits = self._shared.acquire(lambda: Fits(self._wanted.model))
         self._allowed: np.ndarray | None = None
-        path = self._margins_path
+        path = self._wanted.margins
         self._margins = click_files.unpacked(storage.read(path))["margin"] if path else None
 
     def process(self, ids: pa.Array, items: pa.Array | None) -> Iterator[Listed]:
-        fits = self._fits
+        fits, wanted = self._fits, self._wanted
         if items is not None and self._allowed is None:
             numbers = fits.items.numbers(values.to_keys(items))
             if not (numbers >= 0).any():
@@ -88,9 +85,9 @@ class _List(beam.DoFn):
                 )
             self._allowed = numbers[numbers >= 0]
         users = fits.users.numbers(values.to_keys(ids))
-        seen = None if self._include_seen else fits.seen.take(users)
-        k = min(self._k, fits.card.items)
-        among = fits.candidates.take(users) if fits.card.candidates and not self._any_item else None
+        seen = None if wanted.include_seen else fits.seen.take(users)
+        k = min(wanted.k, fits.card.items)
+        among = fits.candidates.take(users) if fits.card.candidates and not wanted.any_item else None
         lists, scores = fits.model(click_files.PUBLISHED).lists(users, k, seen, self._allowed, self._margins, among)
         filled = lists >= 0
         row, rank = np.nonzero(filled)
@@ -104,7 +101,7 @@ class _List(beam.DoFn):
         counts = {
             "users_served": len(users),
             "fallback_users": int((users < 0).sum()),
-            "short_lists": int((filled.sum(axis=1) < self._k).sum()),
+            "short_lists": int((filled.sum(axis=1) < wanted.k).sum()),
             "listed": len(row),
         }
         yield Listed(pa.record_batch(rows), counts)

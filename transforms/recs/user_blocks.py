@@ -9,7 +9,7 @@ import pyarrow as pa
 from liftline.stats.clicks import Clicks
 from liftline.stats.hashing import Salt, uniform
 from liftline.transforms.columns import values
-from liftline.transforms.recs.recommender import Fits
+from liftline.transforms.recs.fits import Fits
 from liftline.transforms.spill import KEY
 
 BLOCK_USERS = 10_000

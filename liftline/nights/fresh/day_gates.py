@@ -19,9 +19,9 @@ from liftline.schemas.click_log import LogStatistics
 from liftline.stats.drift import Profile, Sketch
 from liftline.stored import from_json
 from liftline.transforms.recs.count_clicks import CountedClicks
+from liftline.transforms.recs.fits import Fits
 from liftline.transforms.recs.grown import fit_type
 from liftline.transforms.recs.ids import Vocabulary
-from liftline.transforms.recs.recommender import Fits
 
 CLICKS = "clicks"
 NEARLY_ALL = 0.9

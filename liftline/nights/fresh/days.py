@@ -24,8 +24,8 @@ from liftline.settings import Execution
 from liftline.stats.clicks import Clicks
 from liftline.transforms.formats.names import loose
 from liftline.transforms.recs.count_clicks import ITEM, USER, CountedClicks
+from liftline.transforms.recs.fits import Fits
 from liftline.transforms.recs.ids import Vocabulary
-from liftline.transforms.recs.recommender import Fits
 from liftline.transforms.tables.preview import Preview
 from liftline.transforms.tables.table import Table
 

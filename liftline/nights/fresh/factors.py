@@ -11,8 +11,8 @@ from liftline.job import PREPARED, Job
 from liftline.schemas.record import read_record
 from liftline.trainer.recs.model import Factors
 from liftline.trainer.recs.popularity import Popularity
+from liftline.transforms.recs.fits import Fits, read_click_card
 from liftline.transforms.recs.grown import Grown
-from liftline.transforms.recs.recommender import Fits, read_click_card
 
 MOST_FOLDED = 0.08  # new clicks, as a share of those in the last fit
 

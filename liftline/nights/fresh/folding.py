@@ -13,8 +13,8 @@ from liftline.nights.fresh.lineage import Lineage, Renewal
 from liftline.nights.schedule import Schedule, dated
 from liftline.reading import Reading
 from liftline.settings import Execution
+from liftline.transforms.recs.fits import Fits, read_click_card
 from liftline.transforms.recs.grown import Grown
-from liftline.transforms.recs.recommender import Fits, read_click_card
 from liftline.transforms.tables.table import Table
 
 FITTED = "clicks_in_last_fit"

@@ -84,3 +84,10 @@ def test_a_large_log_gets_fewer_candidates_and_says_what_was_skipped(monkeypatch
 def test_mistakes_name_the_fix(options, message):
     with pytest.raises(UsageError, match=message):
         choose(*TINY, **options)
+
+
+def test_a_named_model_drops_factors_that_only_fit_noise(monkeypatch):
+    monkeypatch.setitem(MODELS, "wmf", lambda: WMF(regularization=0.05))
+    trimmed, whole = choose(TRAIN, VALIDATION, "wmf"), choose(TRAIN, VALIDATION, "wmf", factors=64)
+    assert trimmed.factors.items.shape[1] == trimmed.model.factors < whole.model.factors
+    assert true_precision(refit(trimmed, TRAIN)) > 1.1 * true_precision(whole.factors)
