@@ -86,8 +86,10 @@ def recs_run(track: Track) -> Entries:
     data = track.input("clicks", "clicks", later)
     ran = track.ours("recs", "run", data, *LOG, "--model", "wmf", "--k", K, out="recs")
     return {OURS: judged(ran, "lists", "recall", later)} | {
-        f"implicit, {sweeps} sweeps": judged(track.peer("als_lists.py", data, K, sweeps), "", "recall", later)
-        for sweeps in (15, 3)
+        "implicit, {} factors, {} sweeps".format(*size): judged(
+            track.peer("als_lists.py", data, K, *size), "", "recall", later
+        )
+        for size in ((64, 15), (64, 3), (16, 3))
     }
 
 

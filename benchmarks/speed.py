@@ -62,9 +62,9 @@ def plot(results: Results) -> None:
         figure = Figure((9, 5.5), layout="constrained")
         for axes, (name, contenders) in zip(figure.subplots(3, 2).flat, results.items(), strict=True):
             seconds = {each: found.seconds for each, found in contenders.items() if not each.startswith(f"{OURS},")}
-            bars = axes.barh(list(seconds), seconds.values(), color=[COLOURS[0], GREY, GREY])
+            bars = axes.barh(list(seconds), seconds.values(), color=[COLOURS[0]] + [GREY] * 3)
             axes.bar_label(bars, fmt="%.1f s", padding=3)
-            axes.set(xticks=[], xmargin=0.2, ylim=(2.5, -0.5))
+            axes.set(xticks=[], xmargin=0.2, ylim=(3.5, -0.5))
             axes.set_title(RACES[name].work, loc="left", fontsize=10, fontweight="bold")
             axes.spines.bottom.set_visible(False)
         figure.savefig(PLOT, metadata=dict.fromkeys(["Creator", "Date"]))

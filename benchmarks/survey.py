@@ -83,7 +83,7 @@ def timed(case: Case, scale: int, seed: int) -> Measured:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="?", default="", help="a regular expression for their names")
+    parser.add_argument("cases", nargs="?", default="", help="a regular expression; one on a model needs its run")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
     options = parser.parse_args()
     print(f"Seed: {options.seed}. `liftline --help`: {measure(*LIFTLINE, '--help')}\n")
@@ -92,6 +92,7 @@ def main() -> None:
         both = (timed(CASES[name], scale, options.seed) for scale in (1, 10))
         figures = " | ".join(f"{each.seconds:.1f} s | {each.peak_gb:.1f} GB" for each in both)
         print(f"| {name} | {CASES[name].rows:,} | {figures} |", flush=True)
+    shutil.rmtree(DATA / f"survey-{options.seed}")
 
 
 if __name__ == "__main__":

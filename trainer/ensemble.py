@@ -15,6 +15,7 @@ from liftline.trainer.outcome import Outcome
 OUTCOME_TOWER, EFFECT_TOWER, ASSIGNMENT_TOWER = (32, 16), (16, 8), (16, 8)
 OUTCOME_PENALTY, EFFECT_PENALTY = 0.2, 0.2  # in standard errors of a gradient
 EMBEDDING_PENALTY = 5.0
+UNEVEN = 0.01  # a share of the rows, which land in the wrong half and sit out an epoch
 ASSIGNMENT = Outcome("logit", limits=(-12.0, 12.0))
 
 
@@ -27,6 +28,8 @@ class Ensemble(keras.layers.Layer):
         counts = np.add(manifest.rows["train"], manifest.rows["validation"])
         self.members, self.outcome, self.shares = members, outcome, (counts / counts.sum()).astype(np.float32)
         self._trained_rows = counts.sum() * (1 - 1 / members)
+        # Of two members, only one trains on a row. If they have about as many rows, each gets half of every batch.
+        self._halved = members == 2 and abs(np.mean(sample[prepared.FOLD] % members) - 0.5) < UNEVEN
         self.backbone = Backbone(sample, manifest.tokens, members, counts.sum())
         towers = [Tower((*OUTCOME_TOWER, 1), outcome.start), Tower((*EFFECT_TOWER, len(counts) - 1), 0.0)]
         if manifest.card.observational:
@@ -65,19 +68,20 @@ class Ensemble(keras.layers.Layer):
         return tf.where(folds == prepared.NO_FOLD, 1 / self.members, own)[..., tf.newaxis]
 
     def arranged(self, rows: pa.RecordBatch, batch: int) -> pa.RecordBatch:
-        """Of two members, only one trains on a row. So each half of every batch gets the rows for one of them."""
-        if self.members != 2:
+        """The rows in the order in which `loss` takes them in training."""
+        if not self._halved:
             return rows
-        steps, order = len(rows) // batch, np.argsort(rows[prepared.FOLD].to_numpy() & 1 == 0, stable=True)
-        first, second = np.split(order, [steps * (batch // 2)])
-        return rows.take(np.hstack([first.reshape(steps, -1), second.reshape(steps, -1)]).ravel())
+        left_out_by = rows[prepared.FOLD].to_numpy() % self.members
+        steps, order = len(rows) // batch, np.argsort(1 - left_out_by, stable=True)
+        halves = np.split(order, [steps * (batch // 2)])
+        return rows.take(np.vstack([half.reshape(-1, steps) for half in halves]).ravel("F"))
 
     def loss(self, rows: Rows, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
         """The mean loss, and the penalty. Outside training, each row is judged by the member that left it out."""
         own = self.mix(rows[prepared.FOLD])[..., 0]
         weight = design_weights(rows, self.shares) * ((1 - own) / (self.members - 1) if training else own)
         arm, outcome = tf.cast(rows[prepared.ARM], tf.int32), rows[prepared.OUTCOME]
-        count, halved = tf.cast(tf.size(arm), tf.float32), training and self.members == 2
+        count, halved = tf.cast(tf.size(arm), tf.float32), training and self._halved
         if halved:
             half = tf.size(arm) // 2
             inputs = tf.stack([self.backbone.by_member(row_range(rows, at * half, half))[at] for at in range(2)])

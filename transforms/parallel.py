@@ -39,7 +39,7 @@ beam.coders.registry.register_coder(Bulk, _BulkCoder)
 
 
 class MapBatches(beam.PTransform):
-    """`beam.Map` in the global window, in order, that drops None. On a cluster, the runner keeps the cores busy."""
+    """`beam.Map`, in order, that drops None and keeps no timestamps. On a cluster, the runner keeps the cores busy."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class MapBatches(beam.PTransform):
         return f"Map({self._function.__qualname__})"
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        ahead = threads.count() if in_process(batches.pipeline) else 0
+        ahead = threads.count() if in_process(batches.pipeline) and batches.windowing.is_default() else 0
         return batches | "Each" >> beam.ParDo(_Ahead(self._function, ahead), *self._arguments).with_output_types(Bulk())
 
 
@@ -57,8 +57,10 @@ class _Ahead(beam.DoFn):
     def __init__(self, function: Callable[..., Any], ahead: int) -> None:
         self._function, self._ahead = function, ahead
 
-    def start_bundle(self) -> None:
+    def setup(self) -> None:
         self._threads = ThreadPoolExecutor(max(self._ahead, 1))
+
+    def start_bundle(self) -> None:
         self._pending: collections.deque[Future[Any]] = collections.deque()
 
     def process(self, batch: Any, *arguments: Any) -> Iterator[Any]:
@@ -67,14 +69,13 @@ class _Ahead(beam.DoFn):
             yield from self._result()
 
     def finish_bundle(self) -> Iterator[Any]:
-        with self._threads:
-            while self._pending:
-                yield from map(GlobalWindows.windowed_value, self._result())
+        while self._pending:
+            yield from map(GlobalWindows.windowed_value, self._result())
+
+    def teardown(self) -> None:
+        """After a failure, threads must not go on writing into a draft that is being removed."""
+        self._threads.shutdown(cancel_futures=True)
 
     def _result(self) -> list[Any]:
-        try:
-            result = self._pending.popleft().result()
-        except BaseException:
-            self._threads.shutdown(cancel_futures=True)  # or they would write into a draft that is being removed
-            raise
+        result = self._pending.popleft().result()
         return [] if result is None else [result]

@@ -98,7 +98,7 @@ class AddFn(beam.CombineFn):
 
 @dataclasses.dataclass(frozen=True)
 class _Parked:
-    path: str  # in the job's own work folder
+    path: str  # in a temporary folder of the job's own
     size: int
 
 

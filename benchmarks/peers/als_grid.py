@@ -1,4 +1,4 @@
-"""Choose the settings of `als_lists.py` by recall on later clicks: `als_grid.py CLICKS LATER`, on a log of its own."""
+"""Choose the settings of `als_lists.py` by recall on later clicks: `als_grid.py FACTORS CLICKS LATER`."""
 
 import itertools
 import sys
@@ -13,14 +13,14 @@ ALPHAS, REGULARIZATIONS_AN_ALPHA = (3, 10, 30), (3, 10, 20, 30, 45)
 SWEEPS, K, JUDGED_USERS = 3, 50, 10_000
 
 
-def main(*paths: str) -> None:
+def main(factors: str, *paths: str) -> None:
     clicks, later = (
         scipy.sparse.csr_matrix((np.ones(len(log), np.float32), (log["user"], log["item"])))
         for log in map(pd.read_parquet, paths)
     )
     users = np.arange(JUDGED_USERS)
     for alpha, regularization in itertools.product(ALPHAS, REGULARIZATIONS_AN_ALPHA):
-        model = AlternatingLeastSquares(64, alpha * regularization, alpha, iterations=SWEEPS, random_state=0)
+        model = AlternatingLeastSquares(int(factors), alpha * regularization, alpha, iterations=SWEEPS, random_state=0)
         model.fit(clicks, show_progress=False)
         lists, _ = model.recommend(users, clicks[users], N=K)
         recall = later[users[:, None], lists].sum() / later[users].sum()

@@ -42,7 +42,10 @@ def write(out: str, users: np.ndarray, items: np.ndarray, lists: np.ndarray, sco
     k = lists.shape[1]
     columns = {"user": users.repeat(k), "rank": np.tile(np.arange(1, k + 1, dtype=np.int32), len(users))}
     pq.write_table(
-        pa.table(columns | {"item": items[lists.ravel()], "score": scores.ravel()}), out, use_dictionary=False
+        pa.table(columns | {"item": items[lists.ravel()], "score": scores.ravel()}),
+        out,
+        use_dictionary=False,
+        compression=dict.fromkeys(["user", "rank", "item"], "snappy"),
     )
 
 

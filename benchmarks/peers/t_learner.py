@@ -12,7 +12,7 @@ import pandas as pd
 
 
 def main(verb: str, data: str, model: Path, out: str) -> None:
-    rows = pd.read_parquet(data)
+    rows = pd.read_parquet(data, columns=None if verb == "run" else [f"f{number}" for number in range(12)])
     features = rows.filter(regex="^f")
     if verb == "run":
         model.mkdir(exist_ok=True)
@@ -27,7 +27,7 @@ def main(verb: str, data: str, model: Path, out: str) -> None:
     scores = pd.DataFrame(
         {"row": rows.index, "uplift": np.float32(treated - baseline), "baseline": np.float32(baseline)}
     )
-    scores.to_parquet(out, use_dictionary=False)
+    scores.to_parquet(out, use_dictionary=False, compression={"row": "snappy"})
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The reference two-tower network of tf-models-official: `two_tower.py run|score DATA MODEL SCORES`.
 
-`run` fits on three quarters of the rows, as Liftline does, and then scores them all. It is fed as well as it can be:
-training from cached batches of its own size, and scoring from a stream of large ones.
+`run` fits on three quarters of the rows, as Liftline does, and then scores them all. It is well fed: training from
+cached batches of its own size, many to a call, and scoring from a stream of large ones.
 """
 
 import sys
@@ -35,7 +35,9 @@ def built() -> TwoTowerUpliftModel:
         logits_head=TwoTowerLogitsHead(keras.layers.Dense(1), keras.layers.Dense(1)),
     )
     model = TwoTowerUpliftModel("treated", network, tf.sigmoid)
-    model.compile(keras.optimizers.Adagrad(0.05), TrueLogitsLoss(tf.nn.sigmoid_cross_entropy_with_logits))
+    model.compile(
+        keras.optimizers.Adagrad(0.05), TrueLogitsLoss(tf.nn.sigmoid_cross_entropy_with_logits), steps_per_execution=256
+    )
     model({"x": tf.zeros([1, len(FEATURES)])})
     return model
 
@@ -52,7 +54,7 @@ def fit(model: TwoTowerUpliftModel, data: str) -> None:
 
 def score(model: TwoTowerUpliftModel, data: str, out: str) -> None:
     done = 0
-    with pq.ParquetWriter(out, SCORES, use_dictionary=False) as writer:
+    with pq.ParquetWriter(out, SCORES, use_dictionary=False, compression={"row": "snappy"}) as writer:
         for batch in pq.ParquetFile(data, pre_buffer=False).iter_batches(SCORED_BATCH, columns=FEATURES):
             found = model.predict_on_batch({"x": batch.to_tensor().to_numpy()})
             columns = (

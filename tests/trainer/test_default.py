@@ -5,6 +5,7 @@ import tf_keras as keras
 
 from liftline.schemas import prepared
 from liftline.trainer import default
+from liftline.trainer.ensemble import Ensemble
 from liftline.trainer.export import OUTCOMES, PREDICTED
 from liftline.trainer.feed import tensors
 from liftline.trainer.outcome import Outcome
@@ -62,3 +63,23 @@ def test_only_a_freak_outcome_is_cut():
     revenue = np.random.default_rng(0).lognormal(3.5, 1.5, 5000) * (np.arange(5000) % 10 == 0)
     assert Outcome.suited(revenue, binary=False).bounds[1] > revenue.max()
     assert Outcome.suited(np.append(revenue, 1e7), binary=False).scale < 1.5 * revenue.mean()
+
+
+@pytest.mark.parametrize("odd_share", [0.5, 0.7])
+def test_each_of_two_members_meets_nearly_all_its_rows_and_some_in_every_batch(odd_share):
+    fold = (np.random.default_rng(0).random(40_000) < odd_share).astype(np.int8)
+    ones = np.ones(len(fold), np.float32)
+    dense = pa.FixedSizeListArray.from_arrays(ones, 1)
+    columns = {"arm": fold * 0, "outcome": ones, "weight": ones, "propensity": ones / 2, "fold": fold}
+    rows = pa.record_batch({prepared.DENSE: dense} | columns)
+    card = prepared.ModelCard(1, (), ("C", "T"), "y", False, None, False)
+    manifest = prepared.Manifest(card, 1, dict.fromkeys(["train", "validation"], (10_000, 10_000)))
+    network = Ensemble(tensors(rows), manifest, Outcome("identity"), members=2)
+    arranged = network.arranged(rows, 1000)
+    assert arranged["fold"].to_numpy().reshape(40, -1).mean(axis=1) == pytest.approx(odd_share, abs=0.06)
+    for tower in network.towers:  # every row then has the same loss, so the mean shows the share that counted
+        tower(network.backbone(tensors(rows)))
+        tower.set_weights([0 * each for each in tower.get_weights()])
+    batches = (tensors(arranged[at : at + 1000]) for at in range(0, 40_000, 1000))
+    trained = [float(network.loss(batch, training=True)[0]) for batch in batches]
+    assert trained == pytest.approx([float(network.loss(tensors(rows))[0])] * 40, rel=0.01)

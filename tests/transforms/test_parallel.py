@@ -1,4 +1,6 @@
+import tempfile
 import time
+from pathlib import Path
 
 import apache_beam as beam
 import pytest
@@ -29,3 +31,20 @@ def test_the_first_mistake_is_the_one_told(faulty):
 
     with pytest.raises(UsageError, match=f"^Row {faulty} is wrong.$"):
         mapped(refusing)
+
+
+def test_no_thread_is_at_work_once_an_earlier_step_has_failed():
+    def failing(number):
+        if number == 1:
+            raise UsageError("Wrong.")
+        return number
+
+    def slow(_):
+        time.sleep(0.5)
+        done.touch()
+
+    with tempfile.TemporaryDirectory() as folder:
+        done = Path(folder) / "done"
+        with pytest.raises(UsageError):
+            output_of(lambda job: job | beam.Create([0, 1], reshuffle=False) | beam.Map(failing) | MapBatches(slow))
+        assert done.exists()

@@ -100,7 +100,7 @@ def choose(
     untried = (candidate.name for candidate, _ in CANDIDATES if candidate.name not in tried)
     notes |= {name: f"{name} was skipped to save time on a log this large." for name in untried}
     favourites = _enter_blends(contest)
-    if _size(train) > MEDIUM and WMF.name in tried:  # its one setting would make a weak baseline
+    if _size(train) > MEDIUM and WMF.name in tried and not factors:  # enter more: one setting is a weak baseline
         contest.trimmed(contest.best(WMF.name))
     winner = contest.winner(*favourites)
     best = {trial.model.name: contest.best(trial.model.name) for trial in contest.trials} | {winner.name: winner}

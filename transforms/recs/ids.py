@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from liftline import storage
+from liftline.errors import UsageError
 from liftline.stats.hashing import unmix
 from liftline.stats.sorting import key_order, run_starts
 from liftline.transforms.columns import values
@@ -86,7 +87,10 @@ class Vocabulary:
         known, keys = spellings.rows(), counted[KEY].to_numpy()
         ids = known[ID].take(pc.index_in(keys, known[KEY].combine_chunks()))
         if ids.null_count:
-            ids = pc.coalesce(ids, pa.array(unmix(keys), mask=ids.is_valid().to_numpy()).cast(ids.type))
+            whole = pa.array(unmix(keys), mask=ids.is_valid().to_numpy())
+            if not are_whole_ids(whole.drop_null()):  # an id changed when it was given the type of the others
+                raise UsageError(f"Some files hold ids that are not {ids.type}, as the others are. Give all one type.")
+            ids = pc.coalesce(ids, whole.cast(ids.type))
         return cls(ids)
 
     @classmethod

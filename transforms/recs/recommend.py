@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import apache_beam as beam
 import numpy as np
@@ -41,12 +40,20 @@ class Wanted:
 class Recommend(beam.PTransform):
     """From arrays of distinct user ids to `Listed`. Each worker loads `model` once.
 
-    `items` is a PCollection with one array, of the ids that may be listed. `more` are the other fields of `Wanted`.
+    `items` is a PCollection with one array, of the ids that may be listed. See `Wanted` for the rest.
     """
 
-    def __init__(self, model: str, k: int, items: beam.PCollection | None = None, **more: Any) -> None:
+    def __init__(
+        self,
+        model: str,
+        k: int,
+        include_seen: bool = False,
+        items: beam.PCollection | None = None,
+        margins: str | None = None,
+        any_item: bool = False,
+    ) -> None:
         super().__init__()
-        self._wanted, self._items = Wanted(storage.absolute(str(model)), k, **more), items
+        self._wanted, self._items = Wanted(storage.absolute(str(model)), k, include_seen, margins, any_item), items
 
     def expand(self, users: beam.PCollection) -> beam.PCollection:
         items = None if self._items is None else beam.pvalue.AsSingleton(self._items)
