@@ -39,7 +39,7 @@ class Output(Execution):
 
 @settings
 class Training:
-    model: UpliftModel = option("auto, or plain for the reference two-tower network.", default="auto")
+    model: UpliftModel = option("auto needs no tuning; plain is the reference two-tower network.", default="auto")
     epochs: int = option(
         "The most passes over the training rows; validation usually stops it sooner.", "N", 100, least=1
     )

@@ -27,6 +27,8 @@ FITTED_SPLITS = ("train", "validation")
 
 
 class Default:
+    estimates_propensities = True
+
     def __init__(
         self, source: str, manifest: prepared.Manifest, random: np.random.Generator, lesson: Lesson | None = None
     ) -> None:

@@ -19,7 +19,10 @@ PREDICTED, OUTCOMES, PROPENSITIES = "predicted", "outcomes", "propensities"
 
 
 class Trained(Protocol):
-    """An uplift model. It is made from the prepared folder, its manifest and a NumPy generator."""
+    """An uplift model. It is made from the prepared folder, its manifest and a NumPy generator.
+
+    It serves --observational only if it says `estimates_propensities = True`, and then gives `PROPENSITIES`.
+    """
 
     network: keras.layers.Layer
 

@@ -7,7 +7,6 @@ import numpy as np
 import tensorflow as tf
 import tf_keras as keras
 
-from liftline.errors import UsageError
 from liftline.schemas import prepared
 from liftline.trainer import loop
 from liftline.trainer.export import OUTCOMES, PREDICTED
@@ -23,8 +22,6 @@ LEARNING_RATE, STEPS_AN_EPOCH, PATIENCE_STEPS = 0.003, 100, 500
 
 class Plain:
     def __init__(self, source: str, manifest: prepared.Manifest, random: np.random.Generator) -> None:
-        if manifest.card.observational:
-            raise UsageError("--model plain cannot estimate the chances that --observational needs. Use --model auto.")
         self._train, self._validation = (Shards(os.path.join(source, split)) for split in ("train", "validation"))
         self._rows, self._random = sum(manifest.rows["train"]), random
         sample = self._train.sample(random, loop.VALIDATION_ROWS)[prepared.OUTCOME].to_numpy()

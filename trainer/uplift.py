@@ -48,7 +48,12 @@ def fitted(
 ) -> tuple[Trained, list[Epoch]]:
     """The model, and the losses of its cold fit: those of a warm one are against other outcomes."""
     keras.utils.set_random_seed(training.seed)
-    model = pkgutil.resolve_name(models.UPLIFT[training.model])(source, manifest, np.random.default_rng(training.seed))
+    kind = pkgutil.resolve_name(models.UPLIFT[training.model])
+    if manifest.card.observational and not getattr(kind, "estimates_propensities", False):
+        raise UsageError(
+            f"--model {training.model} cannot estimate the chances that --observational needs. Use --model auto."
+        )
+    model = kind(source, manifest, np.random.default_rng(training.seed))
     history = model.fit(training.epochs, on_epoch)
     if manifest.warm and isinstance(model, Default) and (lesson := model.lesson()).share:
         # A new generator, since every worker must draw the same sample and the chief has drawn more from the first.

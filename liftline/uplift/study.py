@@ -21,6 +21,7 @@ from liftline.uplift.scoring import note_scored, score_columns
 from liftline.uplift.summary import Summary
 
 CHECKS, MODEL_NAME = "checks.json", "two_tower"
+TWO_TOWERS = ("auto", "plain")  # the models that metrics.csv calls by that name
 OUTPUTS = (*SUMMARY, CHECKS, PREPARED, MODEL, HELD_OUT, "tensorboard", "scores", "curve.csv")
 
 
@@ -98,7 +99,8 @@ def _train(job: Job, table: Table, checks: Checks, source: str, options: setting
         raise UsageError(f"There are too few rows to judge a model: no test row is in {listed(untested)}. Give more.")
     history = job.train(source, options, list[Epoch])
     means = (each for each in checks.metrics if each.metric in ("mean_outcome", "raw_mean"))
-    grouping, models = Grouping(next(means).estimate.value), {MODEL_NAME: manifest.card.uplift_columns}
+    name = MODEL_NAME if options.model in TWO_TOWERS else options.model
+    grouping, models = Grouping(next(means).estimate.value), {name: manifest.card.uplift_columns}
     with job.stage("score", checks.rows["read"]):
         from liftline.pipelines import uplift_finish
 
@@ -109,7 +111,7 @@ def _train(job: Job, table: Table, checks: Checks, source: str, options: setting
         checks = dataclasses.replace(checks, findings=[*checks.findings, found.adjustment.overlap(checks)])
         checks.raise_if_stopped()
     with job.stage("explain"):
-        explained = found.groups.explain(model, MODEL_NAME, grouping)
+        explained = found.groups.explain(model, name, grouping)
     metrics = checks.metrics + found.adjustment.metrics(checks) + found.tested.metrics + explained.metrics
     losses = [dataclasses.asdict(epoch) for epoch in history]
     return Summary(trial, checks.binary, metrics, checks, found.tested.curves, losses, explained.traits)

@@ -12,7 +12,7 @@ from liftline.transforms.formats.span import CODECS, Span
 
 
 class Format(Protocol):
-    SUFFIX: str  # a regular expression
+    SUFFIX: str  # its spellings, with | between and the usual one first
     TYPED: bool  # whether text in such a file was meant as text
 
     def header(self, source: Source) -> Header:
@@ -32,7 +32,8 @@ def format_of(file: File) -> Format:
     for candidate in FORMATS:
         if re.search(rf"\.({candidate.SUFFIX})(-\d+-of-\d+)?(\.({'|'.join(CODECS)}))?$", file.path, re.IGNORECASE):
             return candidate
+    known = ", ".join(f".{each.SUFFIX.partition('|')[0]}" for each in FORMATS)
     raise UsageError(
-        f"Cannot tell the format of {file.name} from its name. Liftline reads .parquet and .xlsx files, and .csv, "
-        ".jsonl and .tfrecord, also as .gz or .zst. Rename the file, or leave it out with a glob such as 'log/*.csv'."
+        f"Cannot tell the format of {file.name} from its name. Liftline reads {known}; text and records also as .gz or "
+        ".zst. Rename the file, or leave it out with a glob such as 'log/*.csv'."
     )

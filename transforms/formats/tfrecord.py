@@ -17,7 +17,7 @@ from liftline.transforms.formats import limits
 from liftline.transforms.formats.source import Header, Rows, Source, batch_of, damaged
 from liftline.transforms.formats.span import BATCH_BYTES, Span, compression, open_span
 
-SUFFIX = "tfrecords?"
+SUFFIX = "tfrecord|tfrecords"
 TYPED = True
 HEAD, CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 FRAME_BYTES = HEAD.size + CHECKSUM.size

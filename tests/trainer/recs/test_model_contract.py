@@ -62,7 +62,7 @@ def test_a_warm_start_takes_new_users_and_items_and_leaves_the_start_alone(model
     np.testing.assert_equal((start.users, start.items), before)
 
 
-@each([model for model in PERSONAL if model.name != "blend"])
+@each([model for model in PERSONAL if model.settings.keys() & {"sweeps", "steps"}])
 def test_a_warm_start_is_used(model):
     start = model.fit(two_tastes())
     brief = dataclasses.replace(model, **({"sweeps": 1} if "sweeps" in model.settings else {"steps": 1}))
