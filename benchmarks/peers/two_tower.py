@@ -53,14 +53,14 @@ def fit(model: TwoTowerUpliftModel, data: str) -> None:
 
 
 def score(model: TwoTowerUpliftModel, data: str, out: str) -> None:
-    done = 0
+    done, predict = 0, tf.function(model, input_signature=[{"x": tf.TensorSpec([None, len(FEATURES)])}])
     with pq.ParquetWriter(out, SCORES, use_dictionary=False, compression={"row": "snappy"}) as writer:
         for batch in pq.ParquetFile(data, pre_buffer=False).iter_batches(SCORED_BATCH, columns=FEATURES):
-            found = model.predict_on_batch({"x": batch.to_tensor().to_numpy()})
+            found = predict({"x": batch.to_tensor().to_numpy()})
             columns = (
                 np.arange(done, done + len(batch)),
-                found["uplift_predictions"][:, 0],
-                found["control_predictions"][:, 0],
+                found.uplift.numpy()[:, 0],
+                found.control_predictions.numpy()[:, 0],
             )
             writer.write_batch(pa.record_batch(list(columns), schema=SCORES))
             done += len(batch)
