@@ -8,7 +8,7 @@ import pydantic
 from liftline.errors import UsageError
 
 # Of run.json and of everything beside it. Raise it, with a migration, when a stored file changes meaning.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 T = TypeVar("T")
 

@@ -57,6 +57,7 @@ class Score(Output, Keeping):
     run: str = option("The folder of a run, or its model/ folder.", "RUN", positional=True)
     data: Data = option(DATA_HELP, "DATA", positional=True)
     id: str | None = option("The id column, if not the run's. '' identifies rows by file and number.", "COL", None)
+    accept: Names = option("Gates to overrule, once you know that what they found is real.", "GATE,...", ())
 
 
 @settings

@@ -46,7 +46,7 @@ def test_the_folder_has_the_promised_files(finished):
     assert list(finished.metrics) == ["metric", "arm", "model", "slice", "value", "low", "high"]
     assert list(finished.curve)[:7] == ["arm", "model", "fraction", "n", "incremental", "low", "high"]
     record = json.loads((folder / "run.json").read_text())
-    assert record["format_version"] == 1 and record["rows"]["read"] == record["rows"]["scored"] == 60_000
+    assert record["format_version"] == 2 and record["rows"]["read"] == record["rows"]["scored"] == 60_000
     assert list(record["timings"]) == ["check", "prepare", "train", "score", "explain"]
     assert not list(folder.glob("_*"))
     assert not re.search(r"<script|<link|(src|href)=\"[^#]", (folder / "report.html").read_text())

@@ -4,13 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 
 import apache_beam as beam
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from liftline.errors import UsageError
-from liftline.schemas.checks import Checks, Profile
-from liftline.schemas.features import Feature, Kind
+from liftline.schemas.checks import Checks
+from liftline.schemas.features import Feature
 from liftline.schemas.trial import Split, Trial
 from liftline.stats.effects import inverse_weights
 from liftline.stats.hashing import pair_keys
@@ -19,18 +17,16 @@ from liftline.stats.moments import Moments
 from liftline.transforms.columns import values
 from liftline.transforms.columns.feature_values import feature_values
 from liftline.transforms.columns.places import ROW
-from liftline.transforms.columns.texts import commonest_values
 from liftline.transforms.sample import Sample
 from liftline.transforms.sums import Summarise, Summary
 from liftline.transforms.uplift import findings
 from liftline.transforms.uplift.arms import Tally
-from liftline.transforms.uplift.levels import items
+from liftline.transforms.uplift.profiles import feature_sums, profile
 from liftline.transforms.uplift.units import Units
 
 SAMPLED_ROWS = 100_000  # of each arm; fewer where that would pass SAMPLED_VALUES
 SAMPLED_VALUES = 4_000_000
 SAMPLED_IDS = 500_000
-QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
 
 
 class CheckTrial(beam.PTransform):
@@ -66,7 +62,7 @@ def survey(batch: pa.RecordBatch, trial: Trial, features: Sequence[Feature]) -> 
     for label, rows in units.arm.groups():
         of_arm, keys = {name: column.take(rows) for name, column in columns.items()}, units.keys[rows]
         for feature in features:
-            found.present[label, feature.name], found.moments[label, feature.name] = _sums(of_arm[feature.name])
+            found.present[label, feature.name], found.moments[label, feature.name] = feature_sums(of_arm[feature.name])
         design = {findings.KEY: keys, findings.STRATUM: units.stratum[rows].arrow()}
         design[findings.OUTCOME] = units.outcome[rows]
         design |= {} if weight is None else {findings.WEIGHT: weight[rows]}
@@ -84,8 +80,18 @@ def conclude(total: Survey | None, trial: Trial, features: Sequence[Feature]) ->
     trial = outcomes.trial
     total.tally.check_propensities(trial)
     samples = {label: total.rows[label].rows() for label in trial.labels}
-    profiles = [_profile(total, feature, arm, samples[arm]) for feature in features for arm in trial.labels]
-    incomplete = {profile.feature for profile in profiles if profile.missing}
+    tallied = {
+        arm: sum(int(sums.rows.sum()) for (label, _), sums in total.tally.cells.items() if label == arm)
+        for arm in samples
+    }
+    profiles = [
+        profile(
+            feature, arm, tallied[arm], total.present[arm, feature.name], total.moments[arm, feature.name], samples[arm]
+        )
+        for feature in features
+        for arm in trial.labels
+    ]
+    incomplete = {each.feature for each in profiles if each.missing}
     features = tuple(dataclasses.replace(each, flag_missing=each.name in incomplete) for each in features)
     found, aucs = findings.of_features(samples, features, trial)
     found += findings.of_unlikely_features(samples, features) + findings.of_outcome(outcomes)
@@ -102,27 +108,3 @@ def _unadjusted(metrics: list[Metric]) -> list[Metric]:
     """Without random assignment, a plain difference in means must not pass for an effect."""
     names = {"rows": "rows", "share": "share", "mean_outcome": "raw_mean", "effect": "raw_difference"}
     return [dataclasses.replace(each, metric=names[each.metric]) for each in metrics if each.metric in names]
-
-
-def _sums(column: pa.Array) -> tuple[int, Moments]:
-    """How many rows have a value, and the moments of a number or of a list's length."""
-    if values.is_text(column.type):
-        return pc.not_equal(column, "").true_count, Moments()
-    if values.is_list(column.type):
-        lengths = pc.list_value_length(column).to_numpy()
-        return int(np.count_nonzero(lengths)), Moments.of(lengths)
-    moments = Moments.of(column.to_numpy())
-    return moments.count, moments
-
-
-def _profile(total: Survey, feature: Feature, arm: str, sample: pa.Table) -> Profile:
-    count, moments = total.present[arm, feature.name], total.moments[arm, feature.name]
-    missing = sum(int(sums.rows.sum()) for (label, _), sums in total.tally.cells.items() if label == arm) - count
-    column = sample[feature.name].combine_chunks()
-    commonest = commonest_values(items(column) if feature.is_list else column)
-    if feature.kind is Kind.CATEGORY or not moments.count:
-        return Profile(feature.name, arm, count, missing, None, None, {}, commonest)
-    found = pc.quantile(pc.list_value_length(column) if feature.is_list else column, QUANTILES).to_pylist()
-    inner = {f"{share:.0%}": value for share, value in zip(QUANTILES, found, strict=True) if value is not None}
-    quantiles = {"min": moments.low, **inner, "max": moments.high}
-    return Profile(feature.name, arm, count, missing, moments.mean, moments.deviation, quantiles, commonest)
