@@ -11,11 +11,13 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from liftline.disclosure import FEWEST_UNITS
 from liftline.report import figures
 
 COLOURS = ["#1f6feb", "#d9620f", "#1a7f37", "#8250df", "#bf3989", "#7d6608"]
 GREY = "#6e7781"
 SIZE = (5.6, 3.4)  # inches
+WITHHELD = f"For privacy, extremes and values that fewer than {FEWEST_UNITS} people share are left out or rounded."
 STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "liftline",
@@ -47,6 +49,7 @@ def render(template: str, **values: Any) -> str:
         "interval": figures.with_interval,
         "whole": "{:,.0f}".format,
     }
+    environment.globals["withheld"] = WITHHELD
     return environment.get_template(template).render(values)
 
 

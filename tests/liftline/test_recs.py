@@ -58,10 +58,10 @@ def test_counts_match_pandas_over_many_spills_and_partitions(log, tmp_path, monk
     assert result.propensities.set_index("item").clickers.to_dict() == log.groupby("sku").who.nunique().to_dict()
     found = json.loads((tmp_path / "out" / "log.json").read_text())
     assert (found["users"], found["repeats"]) == (log.who.nunique(), len(log[::3]))
-    assert found["clicks_per_user"]["max"] == log.who.value_counts().max()
+    assert found["clicks_per_user"]["mean"] == pytest.approx(log.who.value_counts().mean(), rel=1e-3)
     assert found["time_range"] == [str(log["at"].min()), str(log["at"].max())]
     price, note = found["columns"]
-    assert (price["quantiles"]["max"], note["commonest"]) == (3, [["x", 1]])
+    assert (price["quantiles"]["99%"], note["commonest"]) == (3, [["x", 1]])
 
 
 def test_case_24_an_item_is_one_item_in_parquet_and_csv(tmp_path):

@@ -54,7 +54,7 @@ def test_profiles_match_pandas_in_any_sharding_and_on_beam(trial, tmp_path):
         age, region = (profile for profile in checks.profiles if profile.arm == "offer")
         assert (age.count, age.missing) == (offer.age.count(), offer.age.isna().sum())
         assert (age.mean, age.deviation) == pytest.approx((offer.age.mean(), offer.age.std(ddof=0)))
-        assert (age.quantiles["25%"], age.quantiles["max"]) == (offer.age.quantile(0.25), offer.age.max())
+        assert age.quantiles["25%"] == offer.age.quantile(0.25)
         assert dict(region.commonest) == pytest.approx(offer.region.value_counts(normalize=True).to_dict())
         assert checks.findings == results[0].findings and not checks.stops
 

@@ -11,7 +11,6 @@ NO_ID = pa.array(["", "NULL", "\\N"])  # as databases export it
 ROUNDED_ID = r"^\d(?:[.,]\d+)?E\+\d\d$"  # as spreadsheets save a long number
 LOOSE_ACCENT = r"[\x{300}-\x{33f}\x{1160}-\x{117f}\x{3099}\x{309a}]"  # Latin, Greek, Cyrillic, Korean, Japanese
 LOOSE_ACCENT_STARTS = (b"\xcc", b"\xe1\x85", b"\xe3\x82\x99", b"\xe3\x82\x9a")  # in UTF-8
-COMMONEST = 5
 WHOLE_DIGITS = 18  # always fit an int64
 
 
@@ -107,14 +106,6 @@ def to_keys(array: pa.Array) -> pa.Array:
     is_whole = digits & (length <= WHOLE_DIGITS) & (~padded | (length == 1))
     keys[is_whole] = mix(labels.filter(is_whole).cast(pa.int64()).to_numpy())
     return pa.array(keys, mask=pc.is_in(labels, NO_ID).to_numpy(zero_copy_only=False))
-
-
-def commonest_values(column: pa.Array) -> list[tuple[str, float]]:
-    counted = column.value_counts()
-    order = np.argsort(-counted.field("counts").to_numpy(), kind="stable")[: COMMONEST + 1]
-    top = counted.take(order)
-    pairs = zip(to_text(top.field("values")).to_pylist(), top.field("counts").to_pylist(), strict=True)
-    return [(value, count / len(column)) for value, count in pairs if value][:COMMONEST]
 
 
 def _refuse_rounded(array: pa.Array, labels: pa.Array) -> None:

@@ -19,7 +19,7 @@ from liftline.stats.sorting import run_starts
 from liftline.transforms.columns import values
 from liftline.transforms.parallel import Bulk, MapBatches
 from liftline.transforms.recs.ids import COUNT, Distinct, Vocabulary
-from liftline.transforms.recs.other_columns import OtherColumns, quantiles
+from liftline.transforms.recs.other_columns import OtherColumns, spread
 from liftline.transforms.sample import Sample
 from liftline.transforms.spill import KEY, Regroup
 from liftline.transforms.sums import Summarise, Summary
@@ -126,7 +126,7 @@ class _Rows(Summary):
         batch, pairs = keyed
         users, items = map(Distinct.spellings, (batch, batch), (columns.user, columns.item), id_types)
         when = Moments.of(pairs[TIME].to_numpy()) if columns.time else Moments()
-        return cls(len(batch), len(pairs), users, items, when, OtherColumns.of(batch, columns.others))
+        return cls(len(batch), len(pairs), users, items, when, OtherColumns.of(batch, columns.user, columns.others))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,8 +161,8 @@ def _conclude(rows: _Rows | None, pairs: _Pairs | None, columns: ClickColumns) -
         users=len(users),
         items=len(items),
         sparsity=1 - distinct / len(users) / len(items),
-        clicks_per_user=quantiles(per_user),
-        clicks_per_item=quantiles(per_item),
+        clicks_per_user=spread(per_user, np.arange(len(users))),
+        clicks_per_item=spread(per_item, np.arange(len(items))),
         time_range=(spelled_time(rows.times.low, time), spelled_time(rows.times.high, time)) if time else None,
         columns=rows.others.summaries(columns.others, rows.rows),
     )

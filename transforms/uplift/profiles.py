@@ -4,14 +4,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from liftline import disclosure
 from liftline.schemas.checks import Profile
 from liftline.schemas.features import Feature, Kind
 from liftline.stats.moments import Moments
 from liftline.transforms.columns import values
-from liftline.transforms.columns.texts import commonest_values
+from liftline.transforms.columns.commonest import commonest_values
+from liftline.transforms.uplift.findings import KEY
 from liftline.transforms.uplift.levels import items
-
-QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
 
 
 def feature_sums(column: pa.Array) -> tuple[int, Moments]:
@@ -26,13 +26,16 @@ def feature_sums(column: pa.Array) -> tuple[int, Moments]:
 
 
 def profile(feature: Feature, arm: str, rows: int, count: int, moments: Moments, sample: pa.Table) -> Profile:
-    """Describe a feature in one arm, of whose `rows` rows `count` have a value."""
-    missing = rows - count
-    column = sample[feature.name].combine_chunks()
-    commonest = commonest_values(items(column) if feature.is_list else column)
-    if feature.kind is Kind.CATEGORY or not moments.count:
-        return Profile(feature.name, arm, count, missing, None, None, {}, commonest)
-    found = pc.quantile(pc.list_value_length(column) if feature.is_list else column, QUANTILES).to_pylist()
-    inner = {f"{share:.0%}": value for share, value in zip(QUANTILES, found, strict=True) if value is not None}
-    quantiles = {"min": moments.low, **inner, "max": moments.high}
-    return Profile(feature.name, arm, count, missing, moments.mean, moments.deviation, quantiles, commonest)
+    """Describe a feature in one arm, of whose `rows` rows `count` have a value, within the disclosure rule."""
+    column, units = sample[feature.name].combine_chunks(), sample[KEY].to_numpy()
+    if feature.is_list:
+        lengths = pc.list_value_length(column).to_numpy()
+        commonest, numbers = commonest_values(items(column), units.repeat(lengths)), lengths
+    else:
+        commonest = commonest_values(column, units)
+        numbers = np.full(len(column), np.nan) if feature.kind is Kind.CATEGORY else column.to_numpy()
+    quantiles = disclosure.quantiles(numbers, units)
+    constant = moments.low == moments.high and bool(quantiles)
+    shown = constant or disclosure.may_average(numbers, units)
+    mean, deviation = (moments.mean, moments.deviation) if shown else (None, None)
+    return Profile(feature.name, arm, count, rows - count, mean, deviation, quantiles, commonest)

@@ -1,0 +1,120 @@
+"""The rule for what a summary may show of the data: a report, a verdict, metrics.csv or a JSON file.
+
+Summaries get passed around, so they show no value that fewer than `FEWEST_UNITS` units hold, no minimum or maximum,
+and no id. A unit is a distinct user or id, not a row, since one busy user's e-mail address can fill many rows.
+
+Each function takes `units`, the integer key of each row's unit. A sample of rows is safe to pass: it can only
+undercount the units that hold a value.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+FEWEST_UNITS = 20
+DIGITS = 4  # too few for a figure to spell a phone or account number
+QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
+WITHHELD = "(withheld)"
+
+
+def may_show(unit_count: float) -> bool:
+    """Whether a value that this many distinct units hold may be shown."""
+    return unit_count >= FEWEST_UNITS
+
+
+def label(value: str, unit_count: float) -> str:
+    """A value as a message may quote it, given how many distinct units hold it."""
+    return repr(value) if may_show(unit_count) else WITHHELD
+
+
+def enough(units: np.ndarray) -> bool:
+    """Whether these rows belong to enough distinct units for a value that they share, or their mean, to be shown."""
+    return _rows_needed(units) is not None
+
+
+def showable(codes: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """For each code from 0 to the largest in `codes`, whether the value that it stands for may be shown."""
+    # Keys that agree in their low 32 bits count as one unit, which errs on the safe side.
+    pairs = np.sort((codes.astype(np.int64) << 32) | units.astype(np.uint32))
+    distinct = pairs[np.diff(pairs, prepend=-1) != 0]
+    return np.bincount(distinct >> 32) >= FEWEST_UNITS
+
+
+def may_average(numbers: np.ndarray, units: np.ndarray) -> bool:
+    """Whether the mean and the deviation of a column that varies may be shown. NaN is a blank.
+
+    Where all but a few units hold one value, as in a column of zeros, the mean would give the others away.
+    """
+    numbers, units = _known(numbers, units)
+    return len(numbers) > 0 and enough(units[numbers != np.quantile(numbers, 0.5, method="nearest")])
+
+
+def quantiles(numbers: np.ndarray, units: np.ndarray, shares: Sequence[float] = QUANTILES) -> dict[str, float]:
+    """The quantiles of the rows that may be shown, under names such as "25%". NaN is a blank.
+
+    A quantile is exact if enough units hold it. Otherwise it is the rounded mean of the nearest units' values
+    (microaggregation). It is left out if too few units lie beyond it, or if that mean happens to be a rare value.
+    """
+    column, found = _Sorted(numbers, units), {}
+    for share in shares if column.inner else ():
+        if (figure := column.figure(round(share * (len(column.numbers) - 1)))) is not None:
+            holders = column.holders(figure)
+            if not len(holders) or enough(holders):
+                found[f"{share:.0%}"] = figure
+    return found
+
+
+def span(numbers: np.ndarray, units: np.ndarray, digits: int = DIGITS) -> tuple[float, float] | None:
+    """What stands in for the minimum and the maximum: the range without the outermost units, blurred as `quantiles`
+    are. None if there are too few units."""
+    column = _Sorted(numbers, units)
+    low, high = (column.figure(row, digits) for row in column.inner) if column.inner else (None, None)
+    return None if low is None or high is None else (low, high)
+
+
+def rounded(figure: float, digits: int = DIGITS) -> float:
+    """`figure` to `digits` significant digits."""
+    return float(f"{figure:.{digits}g}")
+
+
+class _Sorted:
+    """A column's finite numbers in rising order, with their units."""
+
+    def __init__(self, numbers: np.ndarray, units: np.ndarray) -> None:
+        numbers, units = _known(numbers, units)
+        order = np.argsort(numbers)
+        self.numbers, self.units = numbers[order].astype(np.float64), units[order]
+        below, above = _rows_needed(self.units), _rows_needed(self.units[::-1])
+        # The first row with enough units up to it, and the last with enough from it on.
+        self.inner: tuple[int, ...] = (below - 1, len(order) - above) if below and above else ()
+
+    def holders(self, value: float) -> np.ndarray:
+        """The unit of each row that has this value."""
+        return self.units[np.searchsorted(self.numbers, value) : np.searchsorted(self.numbers, value, "right")]
+
+    def figure(self, row: int, digits: int = DIGITS) -> float | None:
+        """What may be shown for the number in this row, if anything."""
+        if enough(self.holders(self.numbers[row])):
+            return float(self.numbers[row])
+        first, last = self.inner
+        if not first <= row <= last or self.numbers[first] == self.numbers[last]:
+            return None
+        reach = FEWEST_UNITS // 2
+        while not enough(self.units[near := slice(max(row - reach, 0), row + reach + 1)]):
+            reach *= 2
+        one_each = self.numbers[near][np.unique(self.units[near], return_index=True)[1]]
+        return rounded(one_each.clip(self.numbers[first], self.numbers[last]).mean(), digits)
+
+
+def _known(numbers: np.ndarray, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    finite = np.isfinite(numbers)
+    return numbers[finite], units[finite]
+
+
+def _rows_needed(units: np.ndarray) -> int | None:
+    """How many of the first rows it takes to reach `FEWEST_UNITS` distinct units, or None if all are too few."""
+    for head in (units[: 50 * FEWEST_UNITS], units):  # the first rows nearly always settle it
+        firsts = np.sort(np.unique(head, return_index=True)[1])
+        if len(firsts) >= FEWEST_UNITS:
+            return int(firsts[FEWEST_UNITS - 1]) + 1
+    return None
