@@ -27,13 +27,13 @@ class Totals(Summary):
     profile: Profile | None = None  # only of the whole
 
 
-def run(engine: Engine, table: Table, model: str, folder: str, identity: Identity, watched: bool) -> Totals:
+def run(engine: Engine, table: Table, model: str, folder: str, identity: Identity) -> Totals:
     features = read_card(model).features
 
     def build(job: beam.Pipeline) -> beam.PCollection:
         scored = job | ReadTable(table, [*identity.copied, *(each.name for each in features)]) | ScoreUplift(model)
         write_scores(scored, identity, folder)
-        return totals(scored, features if watched else None)
+        return totals(scored, features, identity.id)
 
     return engine.run(build, Totals)
 
@@ -42,13 +42,15 @@ def write_scores(scored: beam.PCollection, identity: Identity, folder: str) -> N
     _ = scored | beam.Map(_output, identity).with_output_types(Bulk()) | "WriteScores" >> WriteParquet(folder)
 
 
-def totals(scored: beam.PCollection, watched: Sequence[Feature] | None = None) -> beam.PCollection:
+def totals(
+    scored: beam.PCollection, watched: Sequence[Feature] | None = None, id_column: str | None = None
+) -> beam.PCollection:
     """One `Totals`, with a profile of the scores and the `watched` features, if any."""
     counted = scored | Summarise(_count)
     if watched is None:
         return counted
     return counted | "Profile" >> beam.Map(
-        dataclasses.replace, profile=beam.pvalue.AsSingleton(scored | Watch(watched))
+        dataclasses.replace, profile=beam.pvalue.AsSingleton(scored | Watch(watched, id_column))
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from liftline import storage
 from liftline.errors import UsageError
+from liftline.gates import reasons
 from liftline.job import Job
 from liftline.nights import fingerprints, gates, jobs, tallies
 from liftline.nights.fresh.shelf import DRAFT
@@ -51,7 +52,7 @@ class Attempt:
         return fingerprints.of(self.schedule.file.job, self.model.fingerprint, self._settings(), self._files())
 
     def _settings(self) -> dict[str, Any]:
-        ignored = {"out", "run", *(field.name for field in fields(Execution))} - vars(Reading()).keys()
+        ignored = {"out", "run", "accept", *(field.name for field in fields(Execution))} - vars(Reading()).keys()
         return {name: value for name, value in vars(self.options).items() if name not in ignored}
 
     def _paths(self) -> dict[str, Any]:
@@ -123,17 +124,19 @@ class Attempt:
         accept = {*self.schedule.file.accept, *self._accepted_before(night, published)}
         findings = gates.judge(night, earlier, self.kind.trained(self.model.folder), accept)
         stops = [each for each in findings if each.level == "stop"]
+        stored = night.profile.redacted
+        assert stored
         status = Status(
             state="stopped" if stops else "published",
             date=self.date,
             warnings=[*self.model.warnings, *(each.message for each in findings if each.level == "warn")],
             rows=next(iter(night.counts.values())),
-            mean_score=night.profile.mean,
+            mean_score=stored.mean,
             drift=gates.largest_drift(night, earlier),
         )
         if stops:
-            raise Stopped(dataclasses.replace(status, message=gates.reasons(stops)))
-        job.write(NIGHT, to_json(dataclasses.replace(night, findings=findings)))
+            raise Stopped(dataclasses.replace(status, message=f"Not published. {reasons(stops)}"))
+        job.write(NIGHT, to_json(dataclasses.replace(night, profile=stored, findings=findings)))
         return status
 
     def _accepted_before(self, night: Night, published: dict[str, str]) -> set[str]:

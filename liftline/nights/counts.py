@@ -4,18 +4,18 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
+from liftline.gates import SURE
 from liftline.nights.ledger import Night
 from liftline.schemas.checks import Finding
+from liftline.stats.segments import OTHER_UNIT
 
 WEEK = 7
 FEWEST_PAIRS = 5  # of nights a week apart, to tell how much a weekday's count varies
 NARROWEST, WIDEST = 1.2, 2.0  # the factor by which a count may leave the range of earlier ones
-SURE = 5.0  # standard deviations
 MOST_REPEATED = 0.02  # a share of the rows, beyond that of earlier nights
 SUPPRESSED, CATALOGUE, MARGINS = "suppressed units", "items in the catalogue", "items with a margin"
 LISTED, TARGETED = "listed items", "targeted units"
 MAY_GROW = {SUPPRESSED, CATALOGUE, MARGINS}  # a list does harm when it is cut short
-OTHER_UNIT = 5.0  # a factor by which neither money nor a result changes overnight
 
 
 def judge(night: Night, earlier: Sequence[Night]) -> Iterator[Finding]:

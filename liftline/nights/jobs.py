@@ -4,27 +4,25 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from liftline import storage
 from liftline.errors import UsageError
-from liftline.folder import run_of
-from liftline.job import HELD_OUT, Job
+from liftline.job import Job
 from liftline.nights import counts, tallies
 from liftline.nights.ledger import Ids
 from liftline.recs import serving
 from liftline.recs import settings as recs_settings
-from liftline.schemas.checks import Checks
 from liftline.stats.drift import Profile, Sketch
-from liftline.stored import from_json
 from liftline.transforms.columns import values
 from liftline.transforms.tables.preview import Preview
 from liftline.transforms.tables.table import Table
-from liftline.transforms.uplift import held_out, watch
+from liftline.transforms.uplift import watch
 from liftline.transforms.uplift.model_card import read_card
+from liftline.transforms.uplift.reference import read_reference
 from liftline.uplift import scoring, targeting
 from liftline.uplift import settings as uplift_settings
-from liftline.uplift.study import CHECKS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,37 +44,14 @@ def _features(model: str) -> list[str]:
     return [feature.name for feature in read_card(model).features]
 
 
-def _trained(model: str) -> Profile:
-    """The run's held-out rows and checks. A model that was moved out of its run knows only what was never blank."""
-    run, card = run_of(model), read_card(model)
-    features = {each.name: Sketch(watch.SAMPLED_ROWS) for each in card.features if not each.flag_missing}
-    if not all(storage.exists(storage.join(run, name)) for name in (CHECKS, HELD_OUT)):
-        return Profile({name: dataclasses.replace(each, known=False) for name, each in features.items()}, {})
-    checks, rows = (
-        from_json(Checks, storage.read(storage.join(run, CHECKS)), run),
-        Table.at(storage.join(run, HELD_OUT)),
-    )
-    for each in (each for each in checks.profiles if each.arm == card.labels[0]):
-        size = min(each.count + each.missing, watch.SAMPLED_ROWS)
-        features[each.feature] = Sketch(size, each.missing / (each.count + each.missing), known=False)
-    header = rows.header()
-    columns = {each.name: held_out.COLUMN.format(each.name) for each in card.features if not each.is_categorical}
-    numeric = {name: column for name, column in columns.items() if column in header}
-    sample = storage.sample_parquet(rows.files, [*watch.SCORES, *numeric.values()], watch.SAMPLED_ROWS)
-    sketches = {
-        name: watch.sketch(sample[name]) for name in sample.schema.names if not values.is_text(sample[name].type)
-    }
-    features |= {name: sketches[column] for name, column in numeric.items() if column in sketches}
-    return Profile(features, {name: sketches[name] for name in watch.SCORES})
-
-
 def _recommend(job: Job, options: recs_settings.Recommend) -> Profile:
     serving.recommend_in(job, options)
     if not job.record.rows["listed"]:
         raise UsageError("Every list is empty: no item is left to list for any of the users.")
     sample = storage.sample_parquet(storage.find(job.path("lists")), ["score"], watch.SAMPLED_ROWS * options.k)
     users, strangers = job.record.rows["users_served"], job.record.rows["fallback_users"]
-    profile = watch.profile_of({"user": Sketch(users, unseen=strangers / users)}, {"score": sample["score"]})
+    known = {"user": Sketch(users, unseen=strangers / users)}
+    profile = watch.profile_of(lambda _: known, {"score": sample["score"]}, np.arange(len(sample)) // options.k)
     return dataclasses.replace(profile, scores={"score": profile.scores["score"].of_only(users)})
 
 
@@ -90,11 +65,11 @@ KINDS = {
         uplift_settings.Score,
         "data",
         scoring.OUTPUTS,
-        lambda job, options: scoring.score_in(job, options, watched=True),
+        scoring.score_in,
         {"scores": "scored"},
         {"scored": "rows"},
         _features,
-        _trained,
+        read_reference,
         ids=tallies.ids_of_scores,
     ),
     "uplift target": Kind(
@@ -105,7 +80,7 @@ KINDS = {
         {"targets": "treated", "assignments": "randomised"},
         {"scored": "rows", "eligible": "eligible units", "treated": counts.TARGETED},
         _features,
-        _trained,
+        read_reference,
         tallies.suppressed,
         tallies.amounts,
     ),

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from liftline import storage
 from liftline.errors import UsageError
+from liftline.gates import ACCEPTED
 from liftline.schemas.checks import Finding
 from liftline.schemas.record import RECORD
 from liftline.stats.drift import Profile
@@ -19,7 +20,6 @@ LATEST, NIGHT = "LATEST", "night.json"
 RETIRED = "_log/retired"  # night.json of the deleted nights with which the gates still compare
 STAMP = "%Y%m%dT%H%M%S%fZ"
 DATE, ATTEMPT = r"\d{4}-\d\d-\d\d", r"\d{8}T\d{12}Z-[0-9a-f]{6}"
-ACCEPTED = "Accepted: "
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,10 @@ import datetime
 import re
 from typing import Any, TypeVar
 
-from liftline import options, storage
+from liftline import gates, options, storage
 from liftline.errors import UsageError, listed, suggestion
 from liftline.job import model_folder
-from liftline.nights.settings import GATES, JobFile, Nightly, Retrain
+from liftline.nights.settings import JobFile, Nightly, Retrain
 from liftline.reading import Reading
 from liftline.settings import Execution
 
@@ -38,8 +38,7 @@ class Schedule:
             raise UsageError(f"[nightly] in {given.job_file} lacks {listed(missing)}.")
         file = options.build(JobFile, {name: table.pop(name) for name in own if name in table})
         file = dataclasses.replace(file, accept=file.accept + given.accept, out=storage.absolute(file.out))
-        for name in set(file.accept) - set(GATES):
-            raise UsageError(f"There is no gate {name!r} to accept.{suggestion(name, GATES)} They are {listed(GATES)}.")
+        gates.check_names(file.accept)
         if DATE.search(file.out):
             raise UsageError("`out` cannot hold {date}: Liftline makes a folder for each date inside it.")
         stored = vars(options.build(Execution, {name: table.pop(name) for name in shared if name in table}))

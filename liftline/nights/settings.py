@@ -4,9 +4,9 @@ from typing import Literal
 
 from liftline.options import Names, option, settings
 from liftline.placement import Placement
+from liftline.schemas.gates import GATES
 from liftline.settings import Execution, UpliftModel
 
-GATES = ("schema", "rows", "blank", "constant", "drift", "stale")  # those that a user may overrule
 ACCEPT_HELP = f"Gates to overrule, because the change is real: {', '.join(GATES)}."
 
 

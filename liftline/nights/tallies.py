@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from liftline import storage
+from liftline import disclosure, storage
+from liftline.gates import FEWEST_ROWS
 from liftline.job import Job
 from liftline.nights import counts, fingerprints
-from liftline.nights.gates import FEWEST_ROWS
 from liftline.nights.ledger import Ids
 from liftline.pipelines.engine import Unfinished
 from liftline.stats.drift import Profile
@@ -70,7 +70,8 @@ def amounts(table: Table, options: Any) -> dict[str, float]:
     names = campaign_of(options, read_card(options.run), options.run).columns
     batches = Preview.of(table.expecting(numbers=names), names).batches if names else []
     sizes = {name: np.abs(np.concatenate([values.numbers(batch, name) for batch in batches])) for name in names}
-    return {name: float(np.median(each[each > 0])) for name, each in sizes.items() if (each > 0).sum() >= FEWEST_ROWS}
+    known = {name: each[each > 0] for name, each in sizes.items()}
+    return {name: disclosure.rounded(np.median(each), 2) for name, each in known.items() if len(each) >= FEWEST_ROWS}
 
 
 def catalogue(job: Job, options: Any) -> dict[str, int]:

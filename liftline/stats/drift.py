@@ -5,9 +5,12 @@ import math
 
 import numpy as np
 
+from liftline import disclosure
+
 POINTS = 200  # quantiles in a sketch
 LABELS = 30
 CHANCE = 1e-6  # that sampling alone exceeds a margin
+MILD, SEVERE = 0.1, 0.3  # shares of the rows, as `Sketch.distance` measures them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,21 +19,44 @@ class Spread:
 
     rows: int = 0
     quantiles: tuple[float, ...] = ()
+    clipped: float = 0.0  # the larger of the shares of rows that were moved in from the two ends
+    whole: bool = False  # every number is an integer
 
     @classmethod
     def of(cls, numbers: np.ndarray) -> "Spread":
         if not len(numbers):
             return cls()
         points = np.quantile(numbers, (np.arange(POINTS) + 0.5) / POINTS, method="inverted_cdf")
-        return cls(len(numbers), tuple(points.astype(float).tolist()))
+        return cls(len(numbers), tuple(points.astype(float).tolist()), whole=not np.mod(numbers, 1).any())
 
-    def distance(self, other: "Spread") -> float:
-        """Kolmogorov and Smirnov's, less what chance explains."""
-        if not (self.rows and other.rows):
-            return 0.0
+    @classmethod
+    def redacted(cls, numbers: np.ndarray, units: np.ndarray) -> "Spread":
+        """Like `of`, but fit to be stored: the ends are clipped, and a rare value gives way to its neighbours' mean."""
+        if not (span := disclosure.span(numbers, units, digits=17)):
+            return cls()
+        order = np.argsort(numbers)
+        exact, rows = numbers[order].astype(float), len(numbers)
+        codes = np.unique(exact, return_inverse=True)[1]
+        inner, at = exact.clip(min(span), max(span)), ((np.arange(POINTS) + 0.5) * rows / POINTS).astype(int)
+        reach = math.ceil(disclosure.FEWEST_UNITS / 2 * rows / len(np.unique(units)))
+        means = [inner[max(row - reach, 0) : row + reach + 1].mean() for row in at]
+        # A column that varies little for its size, as dates do, needs more digits to keep its shape.
+        size, width = abs(np.median(inner)), np.ptp(np.quantile(inner, [0.25, 0.75])) or np.ptp(inner)
+        digits = disclosure.DIGITS + int(math.log10(max(size / width, 1)) if width else 0)
+        common = disclosure.showable(codes, units[order])[codes[at]]
+        points = np.where(common, exact[at], [disclosure.rounded(each, digits) for each in means])
+        clipped = max(np.mean(exact < inner), np.mean(exact > inner))
+        return cls(rows, tuple(np.sort(points).tolist()), float(clipped), not np.mod(exact, 1).any())
+
+    def gap(self, other: "Spread") -> float:
+        """The Kolmogorov-Smirnov distance."""
         points = self.quantiles + other.quantiles
         ours, theirs = (np.searchsorted(each.quantiles, points, "right") for each in (self, other))
-        return max(float(np.abs(ours - theirs).max() - 1) / POINTS - margin(self.rows, other.rows), 0.0)
+        return float(np.abs(ours - theirs).max() - 1) / POINTS - max(self.clipped, other.clipped)
+
+    def distance(self, other: "Spread") -> float:
+        """The `gap`, less what chance explains."""
+        return max(self.gap(other) - margin(self.rows, other.rows), 0.0) if self.rows and other.rows else 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,37 +71,56 @@ class Sketch:
         default_factory=Spread
     )  # where most rows are 0, a change of unit shows only here
     labels: dict[str, float] = dataclasses.field(default_factory=dict)  # the shares of the commonest, by key
-    known: bool = True  # False if only the shares above are
+    known: bool = True  # False if the labels' shares are not to be held against other rows
     dates: bool = False  # the numbers count days
+    zeros: float = 0.0  # the share of rows that hold 0
+    recased: float = 0.0  # the share of rows whose category the model knows only in another letter case
+    moments: tuple[float, float] | None = None  # the mean and the standard deviation, where no quantiles are known
 
     @classmethod
-    def of_numbers(cls, numbers: np.ndarray) -> "Sketch":
-        known = numbers[np.isfinite(numbers)]
-        blank = 1 - len(known) / max(len(numbers), 1)
-        return cls(len(numbers), blank, numbers=Spread.of(known), nonzero=Spread.of(known[known != 0]))
+    def of_numbers(cls, numbers: np.ndarray, units: np.ndarray | None = None) -> "Sketch":
+        """Given the key of each row's unit, the sketch is redacted, and so fit to be stored."""
+        known = np.isfinite(numbers)
+        spreads = [
+            Spread.of(numbers[rows]) if units is None else Spread.redacted(numbers[rows], units[rows])
+            for rows in (known, known & (numbers != 0))
+        ]
+        zeros = float(np.mean(numbers == 0)) if len(numbers) else 0.0
+        blank = 1 - int(known.sum()) / max(len(numbers), 1)
+        return cls(len(numbers), blank, numbers=spreads[0], nonzero=spreads[1], zeros=zeros)
 
     @classmethod
-    def of_labels(cls, keys: np.ndarray, rows: int) -> "Sketch":
-        """`keys` are those of the rows that are not blank."""
-        found, counts = np.unique(keys, return_counts=True)
+    def of_labels(cls, keys: np.ndarray, rows: int, units: np.ndarray | None = None) -> "Sketch":
+        """`keys` are those of the rows that are not blank. Given those rows' `units`, rare labels are left out."""
+        found, codes, counts = np.unique(keys, return_inverse=True, return_counts=True)
         commonest = np.argsort(-counts, stable=True)[:LABELS]
+        if units is not None:
+            commonest = commonest[disclosure.showable(codes, units)[commonest]]
         shares = {f"{found[at]:x}": float(counts[at] / rows) for at in commonest}
         return cls(rows, 1 - len(keys) / max(rows, 1), labels=shares)
 
     def of_only(self, units: int) -> "Sketch":
         """Rows that come several to a unit are worth no more than their units."""
-        numbers, nonzero = (Spread(min(each.rows, units), each.quantiles) for each in (self.numbers, self.nonzero))
+        numbers, nonzero = (
+            dataclasses.replace(each, rows=min(each.rows, units)) for each in (self.numbers, self.nonzero)
+        )
         return dataclasses.replace(self, rows=min(self.rows, units), numbers=numbers, nonzero=nonzero)
 
     def shifted(self, by: float) -> "Sketch":
         numbers, nonzero = (
-            Spread(each.rows, tuple(point + by for point in each.quantiles)) for each in (self.numbers, self.nonzero)
+            dataclasses.replace(each, quantiles=tuple(point + by for point in each.quantiles))
+            for each in (self.numbers, self.nonzero)
         )
         return dataclasses.replace(self, numbers=numbers, nonzero=nonzero)
 
     @property
     def constant(self) -> bool:
         return max(self.labels.values(), default=0) == 1 or len(set(self.numbers.quantiles)) == 1
+
+    @property
+    def unlisted(self) -> float:
+        """The largest share that a label can have without being among `labels`."""
+        return min([*self.labels.values(), max(1 - self.blank - sum(self.labels.values()), 0)])
 
     def distance(self, earlier: "Sketch") -> float:
         """From 0 to 1: about the share of rows that surely moved."""
@@ -92,20 +137,21 @@ class Sketch:
         )
 
     def _excess(self, other: "Sketch") -> float:
-        """A label that `other` does not list is no commoner there than its rarest, or than all that it leaves out."""
-        unlisted = min([*other.labels.values(), max(1 - other.blank - sum(other.labels.values()), 0)])
+        """The share of rows whose label is commoner here than in `other`."""
+        unlisted = other.unlisted
         return sum(max(share - other.labels.get(label, unlisted), 0) for label, share in self.labels.items())
 
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    """A night's input and scores."""
+    """The features and scores of a table's rows."""
 
     features: dict[str, Sketch]
     scores: dict[str, Sketch]
     not_finite: int = 0  # among all scores, not only the sample
     constant: bool = False
     mean: float | None = None
+    redacted: "Profile | None" = None  # the same, without what `liftline.disclosure` keeps out of files
 
 
 def margin(rows: int, other_rows: int) -> float:

@@ -1,8 +1,9 @@
-"""`uplift score`."""
+"""`uplift score`, and what `uplift target` shares with it."""
 
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
+from liftline import gates
 from liftline.errors import UsageError
 from liftline.job import Job
 from liftline.result import Result
@@ -13,6 +14,7 @@ from liftline.transforms.tables.preview import Preview
 from liftline.transforms.tables.table import Table
 from liftline.transforms.uplift.identity import Identity
 from liftline.transforms.uplift.model_card import read_card
+from liftline.transforms.uplift.reference import read_reference
 from liftline.uplift import settings
 
 if TYPE_CHECKING:
@@ -24,17 +26,17 @@ OUTPUTS = ("scores",)
 def score(options: settings.Score) -> Result:
     job = Job("uplift score", options.out, options)
     with job.writing(OUTPUTS):
-        score_in(job, options)
+        apply_gates(job, options, score_in(job, options))
     return Result(options.out)
 
 
-def score_in(job: Job, options: settings.Score, watched: bool = False) -> Profile | None:
+def score_in(job: Job, options: settings.Score) -> Profile | None:
     model, card, table = open_rows(job, options)
     identity = identity_of(table, card, options.id, options.keep, score_columns(card.labels))
     with job.stage("score"):
         from liftline.pipelines import uplift_score
 
-        totals = uplift_score.run(job.engine, table, model, job.path("scores"), identity, watched)
+        totals = uplift_score.run(job.engine, table, model, job.path("scores"), identity)
     note_scored(job, totals)
     job.record.rows["read"] = rows = job.record.rows["scored"]
     new = ", ".join(f"{count:,} in {name!r}" for name, count in job.record.unseen.items())
@@ -43,8 +45,19 @@ def score_in(job: Job, options: settings.Score, watched: bool = False) -> Profil
     return totals.profile
 
 
+def apply_gates(job: Job, options: settings.Score, profile: Profile | None) -> None:
+    """Raise unless the scored rows pass the gates, and add their warnings to the verdict."""
+    assert profile
+    findings = gates.judge_segment(profile, read_reference(job.model_of(options.run)))
+    findings = gates.accepting(findings, options.accept)
+    if stops := [each for each in findings if each.level == "stop"]:
+        raise UsageError(gates.reasons(stops))
+    job.record.verdict = "\n".join([job.record.verdict, *(each.message for each in findings)])
+
+
 def open_rows(job: Job, options: settings.Score) -> tuple[str, ModelCard, Table]:
     """The model's folder and card, and the rows to score."""
+    gates.check_names(options.accept)
     model = job.model_of(options.run)
     card = read_card(model)
     columns = [*filter(None, [card.id]), *(feature.name for feature in card.features)]

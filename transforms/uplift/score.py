@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import tensorflow as tf
 from apache_beam.ml.inference.base import ModelHandler, RunInference
 from tfx_bsl.tfxio.tensor_adapter import TensorAdapter
@@ -15,12 +16,15 @@ from tfx_bsl.tfxio.tensor_adapter import TensorAdapter
 from liftline import devices, storage
 from liftline.errors import UsageError
 from liftline.schemas import prepared
-from liftline.schemas.features import model_inputs
+from liftline.schemas.features import Kind, model_inputs
 from liftline.schemas.trial import Split, Trial
 from liftline.transforms.parallel import Bulk
 from liftline.transforms.uplift.model_card import read_card
 from liftline.transforms.uplift.tensors import adapter_config, input_columns
 from liftline.transforms.uplift.units import Units
+
+LETTER_CASES = (pc.utf8_lower, pc.utf8_upper, pc.utf8_title, pc.utf8_capitalize)
+RECASED_ROWS = 250  # of a batch, on which other letter cases are tried
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +36,9 @@ class Scored:
     unseen: dict[str, int]  # for each feature, the rows with a category that training did not see
     cross_fitted: dict[str, np.ndarray]  # only on a run's own rows: `outcomes` and `propensities`, by [row, arm]
     units: Units | None = None  # likewise
+    recased: dict[str, float] = dataclasses.field(
+        default_factory=dict
+    )  # about how many unseen rows differ only in case
 
 
 class ScoreUplift(beam.PTransform):
@@ -80,7 +87,43 @@ class Scorer:
         names = [feature.name for feature in self.card.features if feature.is_categorical]
         unseen = np.count_nonzero(outputs[prepared.UNSEEN], axis=0).tolist() if names else []
         cross_fitted = {name: outputs[name] for name in outputs.keys() & {"outcomes", "propensities"}}
-        return Scored(batch, pa.record_batch(scores), dict(zip(names, unseen, strict=True)), cross_fitted, units)
+        recased = dict(zip(names, self._recased(columns, outputs[prepared.UNSEEN]), strict=True)) if any(unseen) else {}
+        counts = dict(zip(names, unseen, strict=True))
+        return Scored(batch, pa.record_batch(scores), counts, cross_fitted, units, recased)
+
+    def _recased(self, columns: pa.RecordBatch, unseen: np.ndarray) -> list[float]:
+        """Estimate, for each categorical feature, the rows with a value that is known in another letter case.
+
+        The vocabulary holds only hashes, so the model is asked about other spellings of some of the `unseen` rows.
+        """
+        rows = np.flatnonzero(unseen.any(axis=1))
+        tried = rows[np.linspace(0, len(rows) - 1, min(len(rows), RECASED_ROWS)).astype(int)]
+        some = columns.take(tried)
+        variants = pa.concat_batches(
+            pa.record_batch([_in_case(column, case) for column in some.columns], schema=some.schema)
+            for case in LETTER_CASES
+        )
+        left = self.predict(self.tensors(variants))[prepared.UNSEEN].reshape(len(LETTER_CASES), len(tried), -1)
+        return list((left.min(axis=0) < unseen[tried]).mean(axis=0) * len(rows))
+
+    def moments(self) -> dict[str, tuple[float, float]]:
+        """Return the mean and standard deviation of each number in training, read off the z-scores of a grid."""
+        steps = np.geomspace(1e-9, 1e15, 2000)
+        grid = np.concatenate([-steps[::-1], steps]).astype(np.float32)
+        features = self.card.features
+        batch = pa.record_batch(
+            {each.name: grid if each.kind is Kind.NUMBER else pa.nulls(len(grid)) for each in features}
+        )
+        tensors = self.tensors(pa.record_batch(input_columns(batch, features), [each.key for each in self._inputs]))
+        scaled, found, column = self._model.preprocessing.transform_fn(tensors), {}, 0
+        for each in (each for each in features if each.kind is not Kind.CATEGORY):
+            z = scaled[prepared.DENSE][:, column].numpy().astype(float)
+            inner = np.flatnonzero((z > z.min()) & (z < z.max()))  # the others are clipped
+            if each.kind is Kind.NUMBER and len(inner) > 1:
+                deviation = float(np.ptp(grid[inner]) / np.ptp(z[inner]))
+                found[each.name] = float(grid[inner[0]] - z[inner[0]] * deviation), deviation
+            column += (each.width or 4) if each.kind is Kind.NUMBER_LIST else 1  # as `preprocess` lays them out
+        return found
 
     def tensors(self, columns: pa.RecordBatch) -> dict[str, Any]:
         """From a batch of `input_columns`."""
@@ -91,6 +134,14 @@ class Scorer:
         with tf.device(self.device):
             outputs = self._model(named) if folds is None else self._model.cross_fitted(named, folds)
         return {name: tensor.numpy() for name, tensor in outputs.items()}
+
+
+def _in_case(column: pa.LargeListArray, case: Callable[[pa.Array], pa.Array]) -> pa.LargeListArray:
+    if column.type.value_type != pa.large_binary():
+        return column
+    return pa.LargeListArray.from_arrays(
+        column.offsets, case(column.values.cast(pa.large_string())).cast(pa.large_binary())
+    )
 
 
 def _folds(rows: int, units: Units, trial: Trial) -> np.ndarray:

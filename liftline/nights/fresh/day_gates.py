@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from liftline import storage
 from liftline.folder import run_of
-from liftline.nights import counts, fingerprints, gates
+from liftline.gates import FEWEST_ROWS, SURE, accepting
+from liftline.nights import fingerprints, gates
 from liftline.nights.ledger import Night
 from liftline.recs.counting import LOG
 from liftline.schemas.checks import Finding
@@ -44,7 +45,7 @@ def described(clicks: CountedClicks, known: Fits, date: datetime.date, fingerpri
         other_columns=[],
         profile=Profile(features, {}),
         files={},
-        content=fingerprints.of(log.rows, log.pairs, keys) if log.pairs >= gates.FEWEST_ROWS else "",
+        content=fingerprints.of(log.rows, log.pairs, keys) if log.pairs >= FEWEST_ROWS else "",
     )
 
 
@@ -57,7 +58,7 @@ def judge(
     own = [*_ids(clicks, known, earlier), *(() if earlier else _first_day(day.counts[CLICKS], base))]
     if blank := clicks.statistics.rejected:
         own.append(Finding("blank", "warn", f"{blank:,} rows lack a user or an item, and were left out."))
-    return gates.accepting(own, accept) + gates.judge(day, earlier, None, accept)
+    return accepting(own, accept) + gates.judge(day, earlier, None, accept)
 
 
 def _sides(clicks: CountedClicks, known: Fits) -> Iterator[tuple[str, pa.Array, int, Vocabulary]]:
@@ -69,7 +70,7 @@ def _sides(clicks: CountedClicks, known: Fits) -> Iterator[tuple[str, pa.Array, 
 def _ids(clicks: CountedClicks, known: Fits, earlier: Sequence[Night]) -> Iterator[Finding]:
     for name, new, count, old in _sides(clicks, known):
         usual = max((each.profile.features.get(name, Sketch(0)).unseen for each in earlier), default=0)
-        if count >= gates.FEWEST_ROWS and len(new) / count >= NEARLY_ALL > usual:
+        if count >= FEWEST_ROWS and len(new) / count >= NEARLY_ALL > usual:
             message = f"The model does not know {len(new):,} of the {count:,} ids in {name!r}."
             examples = f"They are like {new[0].as_py()!r}, and its own like {old.ids[0].as_py()!r}."
             yield Finding("drift", "stop", f"{message} {examples}")
@@ -85,5 +86,5 @@ def _first_day(count: int, base: str) -> Iterator[Finding]:
         log = from_json(LogStatistics, storage.read(path), path)
         first, last = (datetime.datetime.strptime(each, "%Y-%m-%d %H:%M:%S") for each in log.time_range or ())
         usual = log.rows / ((last - first).days + 1)
-        if count < FIRST_DAY * usual and usual - count > counts.SURE * math.sqrt(usual + count):
+        if count < FIRST_DAY * usual and usual - count > SURE * math.sqrt(usual + count):
             yield Finding("rows", "stop", f"There are {count:,} clicks, where the run's log had {usual:,.0f} a day.")

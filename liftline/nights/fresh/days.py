@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from liftline import storage
 from liftline.errors import NoInput, UsageError
-from liftline.nights import fingerprints, gates
+from liftline.gates import reasons
+from liftline.nights import fingerprints
 from liftline.nights.fresh import day_gates
 from liftline.nights.fresh.lineage import Lineage
 from liftline.nights.fresh.shelf import Shelf
@@ -85,7 +86,7 @@ class Days:
         if not self.is_counted(date):
             findings = self._count(date, known, self._schedule.file.accept).findings
             if stops := [each for each in findings if each.level == "stop"]:
-                raise UsageError(gates.reasons(stops).removeprefix("Not published. "))
+                raise UsageError(reasons(stops))
         return warnings + [each.message for each in self.sound()[str(date)].card.findings]
 
     def _catch_up(self, date: datetime.date, known: Fits) -> Iterator[str]:

@@ -9,13 +9,14 @@ import numpy as np
 
 from liftline import storage
 from liftline.errors import NoInput, UsageError
-from liftline.nights.counts import OTHER_UNIT, SURE
+from liftline.gates import SURE
 from liftline.nights.fresh.lineage import Model
 from liftline.nights.schedule import dated
 from liftline.nights.settings import Retrain
 from liftline.schemas.prepared import ModelCard
 from liftline.schemas.record import Record
 from liftline.schemas.trial import Trial
+from liftline.stats.segments import OTHER_UNIT
 from liftline.transforms.formats.names import loose
 from liftline.transforms.tables.table import Table
 from liftline.transforms.uplift import stand_ins

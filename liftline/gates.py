@@ -1,0 +1,189 @@
+"""The gates that `uplift score`, `uplift target` and `nightly` share: whether rows and their scores are fit to use.
+
+A gate stops a command only for a change that is both certain and large.
+"""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from liftline import disclosure
+from liftline.errors import UsageError, listed, suggestion
+from liftline.schemas.checks import Finding
+from liftline.schemas.gates import GATES
+from liftline.stats import segments
+from liftline.stats.drift import MILD, POINTS, SEVERE, Profile, Sketch, margin
+
+ACCEPTED, TRAINING = "Accepted: ", "training"
+SURE = 5.0  # standard deviations
+FEWEST_ROWS = 30  # below this, equal scores may be chance
+RECASED = 0.01  # the share of rows whose category may be in another letter case, beyond that of the reference
+TOLD_REASONS = 5
+
+
+def check_names(accept: Iterable[str]) -> None:
+    """Raise for a name in `--accept` that is no gate."""
+    for name in sorted(set(accept) - set(GATES)):
+        raise UsageError(f"There is no gate {name!r} to accept.{suggestion(name, GATES)} They are {listed(GATES)}.")
+
+
+def accepting(findings: Iterable[Finding], accept: Collection[str]) -> list[Finding]:
+    """Turn the stops of the gates in `accept` into warnings that say so."""
+    return [
+        dataclasses.replace(each, level="warn", message=ACCEPTED + each.message)
+        if each.level == "stop" and each.check in accept
+        else each
+        for each in findings
+    ]
+
+
+def reasons(stops: Sequence[Finding]) -> str:
+    """Return the stops' messages, and the `--accept` that overrules them."""
+    told = " ".join(each.message for each in stops[:TOLD_REASONS]) + (" And more." if stops[TOLD_REASONS:] else "")
+    gates = list(dict.fromkeys(each.check for each in stops))
+    overrule = f" If that is as it should be, run again with --accept {','.join(gates)}."
+    return told + (overrule if {*gates} <= {*GATES} else "")
+
+
+def judge_segment(profile: Profile, trained: Profile) -> list[Finding]:
+    """Judge rows that may be any segment of the training population, down to a single row.
+
+    Whatever would stop a night is at least reported. It stops these rows only if no segment can explain it.
+    """
+    findings = [each for each in scores(profile) if each.check != "constant" or not _may_tie(profile, trained)]
+    findings += corrupted(profile, trained)
+    if not findings:
+        for name, sketch in profile.features.items():
+            known = [trained.features[name]] if name in trained.features else []
+            moved = (each for each in feature(name, sketch, known, TRAINING) if each.level == "stop")
+            findings += [
+                Finding(each.check, "warn", f"{each.message} That is sound if these rows are a segment.")
+                for each in moved
+            ]
+    return findings
+
+
+def corrupted(profile: Profile, trained: Profile) -> list[Finding]:
+    """Return a stop for each column whose values cannot be those of a segment of the training population."""
+    pairs = {
+        name: (each, trained.features[name]) for name, each in profile.features.items() if name in trained.features
+    }
+    findings = []
+    if swapped := segments.swapped(profile.features, trained.features):
+        message = f"The columns {listed(swapped)} seem to be swapped: each holds what another did in training."
+        findings.append(Finding("drift", "stop", message))
+    # A column that is itself in doubt is no evidence that the rows are a small segment.
+    sound = (pair for name, pair in pairs.items() if name not in swapped and not any(_column_faults(name, *pair, 1)))
+    segment = min((segments.segment_share(*pair) for pair in sound), default=1.0)
+    for name, pair in pairs.items():
+        findings += [] if name in swapped else list(_column_faults(name, *pair, max(segment, 1e-6)))[:1]
+    return findings
+
+
+def scores(profile: Profile) -> Iterator[Finding]:
+    """Yield a stop if a score is not finite, or if all are equal."""
+    if profile.not_finite:
+        message = f"{profile.not_finite:,} rows have a score that is not finite. Restore or retrain the model."
+        yield Finding("finite", "stop", message)
+    elif profile.constant and next(iter(profile.scores.values())).rows >= FEWEST_ROWS:
+        yield Finding("constant", "stop", "Every row has the same score, so the scores rank nobody.")
+
+
+def feature(name: str, sketch: Sketch, known: Sequence[Sketch], since: str) -> Iterator[Finding]:
+    """Yield what has changed in a column, against the nearest of the `known` samples of the same population."""
+
+    known = [each for each in known if each.rows]
+
+    def gone(other: Sketch) -> bool:
+        expected = (1 - other.blank) * min(sketch.rows, other.rows)
+        emptied = sketch.blank == 1 and expected > SURE**2
+        return emptied or sketch.blank - other.blank - margin(sketch.rows, other.rows) >= SEVERE
+
+    def had_values(other: Sketch) -> bool:
+        return other.nonzero.rows * min(sketch.rows / other.rows, 1) > SURE**2 and not other.constant
+
+    if known and all(map(gone, known)):
+        yield _blank(name, sketch, max(each.blank for each in known), since)
+    elif known and sketch.numbers.rows and not sketch.nonzero.rows and all(map(had_values, known)):
+        yield Finding("blank", "stop", f"The column {name!r} holds only zeros, unlike in {since}.")
+    elif known and all(_is_recased(sketch, each) for each in known):
+        yield _recased(name, sketch)
+    else:  # by design, dates leave training behind, and a column with one value a night, such as the weekday, changes
+        designed = sketch.dates if since == TRAINING else sketch.constant and all(each.constant for each in known)
+        yield from drift(f"The column {name!r}", sketch, known, since, not designed)
+
+
+def drift(what: str, sketch: Sketch, known: Sequence[Sketch], since: str, may_stop: bool) -> Iterator[Finding]:
+    """Yield a warning or a stop if a distribution has moved. The nearest sample counts, as a weekend for a weekend."""
+    distance = min(map(sketch.distance, known), default=0)
+    if distance >= MILD:
+        detail = _unseen(sketch) if sketch.unseen >= MILD else _medians(sketch, known[0])
+        message = f"{what} has drifted from {since}: {distance:.0%} of rows or more moved.{detail}"
+        yield Finding("drift", "stop" if may_stop and distance >= SEVERE else "warn", message)
+
+
+def _column_faults(name: str, sketch: Sketch, trained: Sketch, segment: float) -> Iterator[Finding]:
+    """`segment` is the largest share of the population that the other columns allow the rows to be."""
+
+    def surged(share: float, usual: float) -> bool:
+        large = share - usual >= SEVERE or (share == 1 and usual < 1)
+        return large and segments.exceeds(share, sketch.rows, max(usual, 0.01))
+
+    # New customers may all lack a last order. But then they are about as few as the blanks were, and look it.
+    if not trained.rows:  # it had blanks, but how many is not known
+        if sketch.blank == 1 and surged(1, 0.5):
+            yield Finding("blank", "stop", f"The column {name!r} is blank in 100% of rows.")
+    elif surged(sketch.blank, trained.blank) and segment > min(2 * trained.blank / sketch.blank, 0.8):
+        yield _blank(name, sketch, trained.blank, TRAINING)
+    if segments.excludes_zero(trained) and surged(sketch.zeros, 0):
+        message = f"The column {name!r} is zero in {sketch.zeros:.0%} of rows, and never was in {TRAINING}."
+        yield Finding("blank", "stop", message)
+    if _is_recased(sketch, trained):
+        yield _recased(name, sketch)
+    drifted = f"The column {name!r} has drifted from {TRAINING}"
+    if sketch.unseen - trained.unseen >= SEVERE and surged(sketch.unseen, trained.unseen):
+        yield Finding("drift", "stop", f"{drifted}.{_unseen(sketch)}")
+    if not trained.constant and (segments.out_of_range(sketch, trained) or segments.rescaled(sketch, trained, segment)):
+        advice = "Look for another unit, such as cents, or for another column's values."
+        yield Finding("drift", "stop", f"{drifted}, further than a segment can.{_medians(sketch, trained)} {advice}")
+
+
+def _may_tie(profile: Profile, trained: Profile) -> bool:
+    """Whether the one score that all rows have was common in training too, as it is if the features are few."""
+    known = next(iter(trained.scores.values()), None)
+    if known is None or not known.numbers.rows:
+        return True
+    return bool(np.isclose(known.numbers.quantiles, profile.mean or 0, rtol=0.01).any()) and (
+        len(set(known.numbers.quantiles)) < len(known.numbers.quantiles)
+    )
+
+
+def _is_recased(sketch: Sketch, known: Sketch) -> bool:
+    return sketch.recased - known.recased >= RECASED and segments.exceeds(sketch.recased, sketch.rows, known.recased)
+
+
+def _blank(name: str, sketch: Sketch, usual: float, since: str) -> Finding:
+    message = f"The column {name!r} is blank in {sketch.blank:.0%} of rows, against {usual:.0%} in {since}."
+    return Finding("blank", "stop", message)
+
+
+def _recased(name: str, sketch: Sketch) -> Finding:
+    message = (
+        f"The column {name!r} has drifted: in {sketch.recased:.0%} of rows, the model knows its value only in "
+        "another letter case. Spell it as in training."
+    )
+    return Finding("drift", "stop", message)
+
+
+def _unseen(sketch: Sketch) -> str:
+    return f" The model does not know its value in {sketch.unseen:.0%} of rows."
+
+
+def _medians(sketch: Sketch, known: Sketch) -> str:
+    both = (sketch.numbers, known.numbers)
+    if sketch.dates or not disclosure.may_show(min(each.rows for each in both) / 5):
+        return ""
+    # The mean of the middle fifth, since the median itself is one row's value.
+    now, before = (disclosure.rounded(np.mean(each.quantiles[2 * POINTS // 5 : -2 * POINTS // 5]), 2) for each in both)
+    return f" Its median is about {now:g}, and was {before:g}." if now != before else ""

@@ -1,0 +1,158 @@
+"""Tell a segment of the training population from data that was corrupted.
+
+Both move a column's distribution. But a segment that is a share f of the population can put at most 1/f times the
+population's mass on any set of values, and where it crowds into a tail, it is as narrow as that tail. A column in
+another unit moves into a tail, or past it, at its full width.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from scipy import special
+
+from liftline.disclosure import FEWEST_UNITS
+from liftline.stats.drift import CHANCE, MILD, POINTS, SEVERE, Sketch, Spread, margin
+
+FEWEST_TRAINED = 100  # rows, below which their quantiles say too little of the tails
+REMOTE = 1e-5  # the share of rows beyond a fence, if the tails are exponential on the scale of `_compressed`
+CROWDED = 20  # times the training rows' share in a tail
+FULL_WIDTH = 0.8  # of the training rows' interdecile range
+WIDTH_ERROR = 3.5  # over the root of the rows: about three standard errors of the log of an interdecile range
+OTHER_UNIT = 5.0  # a factor by which neither money nor a result changes overnight
+
+
+def exceeds(share: float, rows: int, usual: float) -> bool:
+    """Whether a share of `rows` is significantly above `usual`, by an exact binomial test."""
+    count = round(share * rows)
+    return count > 0 and bool(special.bdtrc(count - 1, rows, min(max(usual, 1e-3), 1)) <= CHANCE)
+
+
+def segment_share(sketch: Sketch, trained: Sketch) -> float:
+    """Return about the largest share of the training rows that a segment with this column's values can be.
+
+    Blanks do not count, since a failed join empties several columns at once. Dates move on, so only their span does.
+    """
+    noise, ratios = 1 / math.sqrt(max(sketch.rows, 1)), [1.0]
+    if trained.labels:
+        ratios += [
+            trained.labels.get(label, trained.unlisted) / (share - noise)
+            for label, share in sketch.labels.items()
+            if share - noise >= MILD
+        ]
+    if sketch.numbers.rows > 1 and trained.numbers.rows and not trained.constant:
+        new, old = np.array(sketch.numbers.quantiles), np.array(trained.numbers.quantiles)
+        if sketch.dates:
+            return min(float(np.ptp(new) / np.ptp(old)), 1.0)
+        cuts = np.linspace(0, POINTS - 1, 5).astype(int)
+        low, high = (new[cuts[each]] for each in np.triu_indices(len(cuts), 1))
+        inside = [(np.searchsorted(each, high, "right") - np.searchsorted(each, low)) / POINTS for each in (old, new)]
+        sure = inside[1] - 1 / math.sqrt(sketch.numbers.rows)
+        ratios += (np.maximum(inside[0], 1 / POINTS)[sure > 0] / sure[sure > 0]).tolist()
+    return min(ratios)
+
+
+def out_of_range(sketch: Sketch, trained: Sketch) -> bool:
+    """Whether many values lie so far outside the training range that no segment can explain them."""
+    if not (sketch.nonzero.rows and trained.nonzero.rows >= FEWEST_TRAINED):
+        return False
+    new, old = _compressed(sketch.nonzero, trained.nonzero)
+    middle, reach = np.median(old), math.log(2 * REMOTE) / math.log(2 * _tail_mass(trained.nonzero))
+    low, high = middle + reach * (old[0] - middle), middle + reach * (old[-1] - middle)
+    if not sketch.dates:  # a count that is nearly always 1 may still be 4
+        low, high = min(low, middle - math.log(OTHER_UNIT)), max(high, middle + math.log(OTHER_UNIT))
+    else:
+        low, high = low - math.log(1.2), math.inf  # about ten years earlier, or any time later
+    share = float(np.mean((new < low) | (new > high)))
+    return share >= SEVERE and exceeds(share, sketch.nonzero.rows, 0.01)
+
+
+def excludes_zero(trained: Sketch) -> bool:
+    """Whether a column never held 0, and is no count whose smallest values merely missed the sample."""
+    if trained.numbers.rows < FEWEST_TRAINED or trained.zeros or trained.constant:
+        return False
+    points = trained.numbers.quantiles
+    return not trained.numbers.whole or points[0] > max(4 * _tail_mass(trained.numbers) * points[POINTS // 2], 1)
+
+
+def rescaled(sketch: Sketch, trained: Sketch, segment: float = 1.0) -> bool:
+    """Whether the values crowd a tail of the training rows at their full width, as they do in another unit.
+
+    `segment` is the share of the population that other columns show the rows to be, which excuses some crowding.
+    """
+    if sketch.dates or not sketch.nonzero.rows:
+        return False
+    if trained.moments:
+        return _moments_rescaled(sketch, *trained.moments)
+    if trained.nonzero.rows < FEWEST_TRAINED:
+        return False
+    (new, old), rows = _compressed(sketch.nonzero, trained.nonzero), sketch.nonzero.rows
+    mass, width, whole = _tail_mass(trained.nonzero), _width(new), _width(old)
+    least = width * math.exp(-WIDTH_ERROR * math.sqrt(1 / rows + 1 / trained.nonzero.rows))
+    divided = trained.nonzero.whole and np.mean(np.mod(sketch.nonzero.quantiles, 1) > 0) > 0.5
+    for beyond, tail in ((np.mean(new > old[-1]), old[-POINTS // 10 :]), (np.mean(new < old[0]), old[: POINTS // 10])):
+        needed = min(max(min(CROWDED * mass / segment, 0.5), CROWDED * mass), 0.9)
+        crowded = beyond >= needed and exceeds(float(beyond), rows, needed / 2)
+        wide = (width if beyond >= SEVERE else least) >= FULL_WIDTH * whole > 0
+        # The low end of a uniform column looks like the whole of it in a larger unit, and so may a power law's top.
+        unlike_tail = least > 1.1 * _width(tail) or divided
+        if crowded and wide and unlike_tail:
+            return True
+    return False
+
+
+def swapped(sketches: Mapping[str, Sketch], trained: Mapping[str, Sketch]) -> list[str]:
+    """Return the numeric columns that each match what another of them was in training, and not themselves."""
+    varied = [name for name, each in sketches.items() if name in trained and len(set(each.numbers.quantiles)) > 2]
+    moved = [
+        name for name in varied if _gap(sketches[name], trained[name]) >= MILD + _noise(sketches[name], trained[name])
+    ]
+    sources = {}
+    for name in moved if len(moved) <= 20 else ():  # among more, some would match by chance
+        gap, source = min((_gap(sketches[name], trained[other]), other) for other in moved)
+        if source != name and gap <= MILD / 2 + _noise(sketches[name], trained[source]) / 2:
+            sources[name] = source
+    while strays := [name for name, source in sources.items() if source not in sources or name not in sources.values()]:
+        sources = {name: source for name, source in sources.items() if name not in strays}
+    return list(sources) if 2 * len(sources) >= len(moved) else []
+
+
+def _gap(sketch: Sketch, trained: Sketch) -> float:
+    """The Kolmogorov-Smirnov distance or, if only moments are known, about what it is for normal columns."""
+    if trained.moments:
+        (mean, deviation), new = trained.moments, np.array(sketch.numbers.quantiles)
+        return min(0.4 * abs(new.mean() - mean) / deviation + 0.2 * abs(math.log(new.std() / deviation)), 1.0)
+    return sketch.numbers.gap(trained.numbers) if trained.numbers.rows else 0.0
+
+
+def _noise(sketch: Sketch, trained: Sketch) -> float:
+    return margin(sketch.numbers.rows, trained.numbers.rows or sketch.numbers.rows)
+
+
+def _moments_rescaled(sketch: Sketch, mean: float, deviation: float) -> bool:
+    """Whether the size and the spread grew or shrank alike. A segment of large values spreads less than it grows."""
+    new = np.array(sketch.numbers.quantiles)
+    if sketch.nonzero.rows < FEWEST_UNITS or not new.std():
+        return False
+    size, spread = math.sqrt(np.mean(new**2) / (mean**2 + deviation**2)), new.std() / deviation
+    alike = 1 / 2 < spread / size < 2 and 1 / 4 < spread * abs(mean) / max(abs(new.mean()), 1e-300) < 4
+    remote = np.mean(np.abs(new - mean) > 50 * deviation) >= SEVERE
+    return bool(remote or (alike and (spread > OTHER_UNIT or size < 1 / 50)))
+
+
+def _compressed(new: Spread, trained: Spread) -> tuple[np.ndarray, np.ndarray]:
+    """Both sets of quantiles on a log scale, or on the inverse hyperbolic sine's if training had negative values."""
+    ours, theirs = np.array(new.quantiles), np.array(trained.quantiles)
+    if theirs[0] > 0:
+        return np.log(np.maximum(ours, 1e-300)), np.log(theirs)
+    unit = np.median(np.abs(theirs)) or 1.0
+    return np.arcsinh(ours / unit), np.arcsinh(theirs / unit)
+
+
+def _tail_mass(spread: Spread) -> float:
+    """The share of the rows beyond the first quantile, or beyond the last."""
+    return min(max(0.5 / POINTS, FEWEST_UNITS / spread.rows, spread.clipped), 0.4)
+
+
+def _width(quantiles: np.ndarray) -> float:
+    return float(np.ptp(np.quantile(quantiles, [0.1, 0.9])))

@@ -1,0 +1,117 @@
+"""`uplift score` stops on corrupted rows, and scores any segment."""
+
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import liftline
+from liftline import gates
+from liftline.errors import UsageError
+from liftline.stats.drift import Profile, Sketch
+from liftline.transforms.columns.places import FILE_NUMBER, ROW
+from liftline.transforms.uplift import watch
+from liftline.transforms.uplift.reference import REFERENCE, read_reference
+from liftline.transforms.uplift.score import Scorer
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return liftline.simulate.trial(20_000, seed=9).table.drop_columns(["group", "bought"]).to_pandas()
+
+
+@pytest.fixture(scope="module")
+def scorer(finished):
+    return Scorer(f"{finished.folder}/model")
+
+
+@pytest.fixture(scope="module", params=["moved model", "run of format 1", "moved model of format 1"])
+def reference(request, finished, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("copy") / "run"
+    ignored = shutil.ignore_patterns(REFERENCE) if "format 1" in request.param else None
+    shutil.copytree(f"{finished.folder}/model" if "moved" in request.param else finished.folder, folder, ignore=ignored)
+    return read_reference(str(folder if "moved" in request.param else folder / "model"))
+
+
+def stops(frame, scorer, reference):
+    batch = pa.RecordBatch.from_pandas(frame, preserve_index=False)
+    batch = batch.append_column(FILE_NUMBER, pa.repeat(0, len(batch)))
+    batch = batch.append_column(ROW, pa.array(np.arange(len(batch))))
+    features = scorer.card.features
+    profile = watch._profile(watch._Watched.of(scorer(batch), features, None), features)
+    return " ".join(each.message for each in gates.judge_segment(profile, reference) if each.level == "stop")
+
+
+FAULTS = [
+    ("'past_spend' has drifted", lambda rows: rows.assign(past_spend=rows.past_spend * 100)),
+    ("'past_spend' has drifted", lambda rows: rows.assign(past_spend=rows.past_spend / 1000)),
+    ("'past_spend' has drifted", lambda rows: rows.assign(past_spend=rows.past_spend * 100)[rows.region == "east"]),
+    ("'days_since_order' has drifted", lambda rows: rows.assign(days_since_order=rows.days_since_order * 24)),
+    ("'past_spend' is blank", lambda rows: rows.assign(past_spend=np.nan)),
+    ("'age' is blank", lambda rows: rows.assign(age=np.nan)),
+    ("another letter case", lambda rows: rows.assign(region=rows.region.str.upper())),
+    ("another letter case", lambda rows: rows.replace("north", "North")),
+    ("does not know its value", lambda rows: rows.assign(region=rows.region.str[0])),
+    ("swapped", lambda rows: rows.assign(age=rows.days_since_order, days_since_order=rows.age)),
+]
+SEGMENTS = [
+    lambda rows: rows,
+    lambda rows: rows[:1],
+    lambda rows: rows[rows.region == "north"],
+    lambda rows: rows[rows.member & (rows.age == 45)],
+    lambda rows: rows[rows.days_since_order <= 10],
+    *(lambda rows, count=count: rows.nlargest(count, "past_spend") for count in (1, 20, 200, 2000)),
+    lambda rows: rows.nsmallest(200, "past_spend"),
+]
+
+
+def test_corrupted_rows_are_stopped_with_their_cause(rows, scorer, reference):
+    for told, corrupt in FAULTS:
+        assert told in stops(corrupt(rows[:2000]), scorer, reference)
+
+
+def test_segments_and_single_rows_pass(rows, scorer, reference):
+    assert [stops(segment(rows), scorer, reference) for segment in SEGMENTS] == [""] * len(SEGMENTS)
+
+
+def test_a_stop_writes_nothing_and_an_accepted_one_stands_in_the_verdict(finished, rows, tmp_path):
+    cents = rows[:500].assign(past_spend=rows.past_spend[:500] * 100)
+    with pytest.raises(UsageError, match=r"no gate 'drif'.*Did you mean 'drift'"):
+        liftline.uplift.score(finished.folder, cents, out=tmp_path, accept="drif")
+    with pytest.raises(UsageError, match=r"'past_spend' has drifted.*--accept drift"):
+        liftline.uplift.score(finished.folder, cents, out=tmp_path, accept="blank")
+    assert not list(tmp_path.glob("*"))
+    result = liftline.uplift.score(finished.folder, cents, out=tmp_path, accept="drift")
+    assert len(result.scores) == 500 and "Accepted: The column 'past_spend'" in result.verdict
+
+
+def profile(redacted=False, **columns):
+    units = np.arange(len(next(iter(columns.values())))) if redacted else None
+    return Profile({name: Sketch.of_numbers(each.astype(float), units) for name, each in columns.items()}, {})
+
+
+def test_new_customers_may_lack_what_only_old_ones_have():
+    random = np.random.default_rng(0)
+    tenure = random.integers(1000, size=20_000)
+    recency, spend = np.where(tenure < 30, np.nan, random.exponential(50, 20_000)), random.lognormal(size=20_000)
+    trained, new = profile(True, tenure=tenure, recency=recency, spend=spend * (tenure >= 30)), tenure < 30
+    assert not gates.corrupted(profile(tenure=tenure[new], recency=recency[new], spend=0 * spend[new]), trained)
+    assert gates.corrupted(profile(tenure=tenure, recency=recency * np.nan), trained)[0].check == "blank"
+
+
+def test_a_heavy_tail_in_cents_differs_from_its_top_spenders():
+    trained, spend = np.random.default_rng(0).lognormal(3, 2, (2, 20_000))
+    trained = profile(True, spend=trained)
+    assert gates.corrupted(profile(spend=100 * spend), trained)
+    assert not any(gates.corrupted(profile(spend=np.sort(spend)[-top:]), trained) for top in (20, 200, 400, 2000))
+
+
+def test_a_stored_sketch_holds_no_value_of_few_units():
+    numbers = np.random.default_rng(0).lognormal(size=500)
+    stored = Sketch.of_numbers(numbers, np.arange(500))
+    assert not {*stored.numbers.quantiles} & {*numbers} and max(stored.numbers.quantiles) < np.sort(numbers)[-19]
+    assert Sketch.of_numbers(numbers).distance(stored) == 0
+    assert not Sketch.of_numbers(numbers, np.arange(500) % 19).numbers.quantiles
+    labels = np.repeat([10, 11], [481, 19])
+    assert list(Sketch.of_labels(labels, 500, np.arange(500)).labels) == ["a"]
