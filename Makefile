@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL ?= $(BIN)/pip install -q
 
-.PHONY: demo test test-slow test-flink test-airflow lint check-install bench bench-survey constraints clean
+.PHONY: demo test test-slow test-flink test-airflow lint check-install check-constraints bench bench-survey constraints clean
 
 demo: $(BIN)/liftline
 	$(BIN)/liftline demo
@@ -44,11 +44,16 @@ bench: .venv/ready .venv-peers/ready
 bench-survey: .venv/ready
 	$(BIN)/python benchmarks/survey.py
 
-# Pins the newest versions that pyproject.toml allows.
+# Pins the newest versions that pyproject.toml allows. No one version of the two excluded packages suits every Python.
 constraints:
 	set -e; fresh=$$(mktemp -d); trap 'rm -rf "$$fresh"' EXIT; \
-	$(PYTHON) -m venv "$$fresh"; "$$fresh/bin/pip" install -q -e '.[dev]'; \
-	"$$fresh/bin/pip" freeze --exclude-editable > constraints.txt
+	$(PYTHON) -m venv "$$fresh"; "$$fresh/bin/pip" install -q -e '.[dev,gpu,s3]'; \
+	"$$fresh/bin/pip" freeze --exclude-editable --exclude google-apitools --exclude setuptools > constraints.txt
+
+# Fails unless the pinned versions can be installed on every supported Python.
+check-constraints: .venv/ready
+	set -e; for python in 3.11 3.12 3.13; do \
+	$(BIN)/uv pip compile -q --python-version $$python --all-extras -c constraints.txt pyproject.toml > /dev/null; done
 
 clean:
 	rm -rf .venv .venv-peers .venv-airflow .flink build dist *.egg-info benchmarks/data
