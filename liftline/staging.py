@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import importlib.metadata
+import importlib.util
 import os
 import zipfile
 from collections.abc import Iterator
@@ -39,7 +40,9 @@ def _sources() -> Iterator[tuple[str, bytes]]:
 
 def _requirements(pinned: bool) -> Iterator[str]:
     for each in map(Requirement, importlib.metadata.requires("liftline") or []):
-        if each.marker is None:
+        for_s3 = each.marker and each.marker.evaluate({"extra": "s3"}) and importlib.util.find_spec(each.name)
+        if each.marker is None or for_s3:  # workers must read the stores that the launcher can
+            each.marker = None
             yield f"{each.name}=={importlib.metadata.version(each.name).partition('+')[0]}" if pinned else str(each)
 
 

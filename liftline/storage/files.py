@@ -10,6 +10,7 @@ from apache_beam.io.filesystem import CompressionTypes
 from apache_beam.io.filesystems import FileSystems
 from google.api_core.exceptions import NotFound
 
+from liftline.storage import s3
 from liftline.storage.listing import is_object, objects_in
 from liftline.storage.paths import is_local, online
 
@@ -30,6 +31,8 @@ def read(path: str) -> bytes:
 
 
 def create(path: str) -> BinaryIO:
+    if FileSystems.get_scheme(path) == "s3":
+        return s3.create(online(path))
     return FileSystems.create(online(path), compression_type=CompressionTypes.UNCOMPRESSED)
 
 
@@ -41,7 +44,8 @@ def write(path: str, content: str | bytes) -> None:
 def remove(path: str) -> None:
     """Delete a file or a folder, if it is there."""
     if not is_local(path):
-        named = [glob.escape(path)] if is_object(path) else []
+        literal = glob.escape(path) if path.startswith("gs://") else path  # only there does Beam delete by pattern
+        named = [literal] if is_object(path) else []
         FileSystems.delete([*named, path + "/"] if objects_in(path, limit=1) else named)
     elif os.path.isdir(path) and not os.path.islink(path):
         shutil.rmtree(path)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import glob
+import importlib.util
 import os
 from collections.abc import Iterator, Sequence
 
@@ -52,7 +53,7 @@ def join(folder: str, *names: str) -> str:
     try:
         return FileSystems.join(folder, *names)
     except ValueError as error:
-        raise UsageError(f"Beam has no file system for {folder}. Install its extra, as in apache-beam[aws].") from error
+        raise UsageError(f"Beam has no file system for {folder}. Check the part before ://.") from error
 
 
 def is_local(path: str) -> bool:
@@ -72,6 +73,9 @@ def is_pattern(path: str) -> bool:
 
 
 def online(path: str) -> str:
+    """The path, which is about to be opened. Raises if this is a dry run, or if its store's library is missing."""
     if _offline and not is_local(path):
         raise Offline(path.removesuffix("/**"))
+    if path.startswith("s3://") and not importlib.util.find_spec("boto3"):
+        raise UsageError("s3:// needs boto3. Install Liftline's s3 extra: pip install '.[s3]'.")
     return path

@@ -1,8 +1,9 @@
-"""Stand-ins for Google's services, on loopback."""
+"""Stand-ins for Google's services and for S3, on loopback."""
 
 import contextlib
 import http.server
 import json
+import os
 import threading
 import urllib.parse
 
@@ -116,5 +117,37 @@ def bucket(patch):
     try:
         with storage.opened_with(["--no_auth"]):
             yield "gs://shop"
+    finally:
+        server.stop()
+
+
+@contextlib.contextmanager
+def s3_bucket(patch):
+    """The path of an empty bucket in moto's S3. With keys in the environment, boto3 looks for no others."""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    port = free_port()
+    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    server.start()
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        patch.delenv(name)
+    environment = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    }
+    for name, value in environment.items():
+        patch.setenv(name, value)
+    session, name = boto3.session.Session(), f"shop-{port}"
+    patch.setattr(boto3.session, "Session", lambda: session)  # Beam starts one for each request, which is slow
+    session.client("s3").create_bucket(Bucket=name)
+    try:
+        with storage.opened_with([]):
+            yield f"s3://{name}"
     finally:
         server.stop()
