@@ -14,7 +14,7 @@ from liftline.schemas.features import Feature, Kind, Spelling
 from liftline.transforms.columns import values
 from liftline.transforms.formats import format_of, hive
 from liftline.transforms.formats.names import loose
-from liftline.transforms.tables import evidence
+from liftline.transforms.tables import evidence, lakehouse
 from liftline.transforms.tables.piece import Piece, Terms
 from liftline.transforms.tables.rejects import Rejects
 
@@ -33,8 +33,7 @@ class Table:
     def at(cls, data: str, options: Reading | None = None) -> "Table":
         """The table in a file, folder or glob."""
         found = storage.find(data)
-        if len(found) > 1 and storage.exists(storage.join(storage.absolute(data), "_delta_log")):
-            raise UsageError(f"{data} is a Delta table, whose files include deleted rows. Export it as Parquet.")
+        lakehouse.refuse_table_files(found)
         files = [file for file in found if not LITTER.search(file.path)]
         return cls(tuple(files or found), Terms(options or Reading()))
 
