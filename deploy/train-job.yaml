@@ -61,6 +61,8 @@ spec:
           command: [python, -m, liftline.trainer.task]
           args: [/runs/email/prepared, /runs/email-trained]
           env:
+            - name: LIFTLINE_GPUS  # fail, and do not train on the CPU, if TensorFlow finds fewer
+              value: "1"
             - name: INDEX
               valueFrom:
                 fieldRef:

@@ -1,25 +1,82 @@
-"""The devices that TensorFlow computes on."""
+"""The devices that TensorFlow computes on. TensorFlow is imported only where it is needed, since that takes seconds."""
 
+import ctypes
 import os
+import sys
 
-import tensorflow as tf
+from liftline.errors import UsageError
+
+GPUS_VARIABLE = "LIFTLINE_GPUS"  # the number of GPUs that this process must find
+CUSOLVER = "nvidia/cusolver/lib/libcusolver.so.11"  # within site-packages
+NVIDIA_DRIVER = "/dev/nvidiactl"
 
 
 def configure() -> None:
-    """Call this before TensorFlow first touches a GPU. It starts nothing itself."""
+    """Prepare TensorFlow to use GPUs, without starting it. Call this before it first looks for one."""
+    import tensorflow as tf
+
     # Otherwise the first process takes all of a GPU's memory, and Beam runs several on a machine.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     # TensorFloat-32 keeps three digits, and an uplift is a small difference between two predictions.
     tf.config.experimental.enable_tensor_float_32_execution(False)
+    # TensorFlow 2.21 searches the folder of every CUDA wheel but this one, and without it registers no GPU.
+    if library := _cusolver():
+        try:
+            ctypes.CDLL(library)
+        except OSError as error:
+            raise UsageError(
+                f"CUDA is installed, but cannot be loaded: {error}. Install Liftline's gpu extra again, "
+                "or set CUDA_VISIBLE_DEVICES=-1 to use the CPU."
+            ) from error
+
+
+def check_gpus() -> None:
+    """Stop if this process's environment asks for GPUs that TensorFlow does not find."""
+    if count := os.environ.get(GPUS_VARIABLE):
+        if not count.isdecimal():
+            raise UsageError(f"{GPUS_VARIABLE} must be a number of GPUs, not {count!r}.")
+        require_gpus(int(count), f"--vertex-gpus or {GPUS_VARIABLE}", "set that to 0")
+    elif "CUDA_VISIBLE_DEVICES" in os.environ and not _gpus_hidden():
+        require_gpus(1, "CUDA_VISIBLE_DEVICES", "set that to -1")
+    elif _cusolver() and os.path.exists(NVIDIA_DRIVER):
+        require_gpus(1, "Installing CUDA beside NVIDIA's driver", "set CUDA_VISIBLE_DEVICES=-1")
+
+
+def require_gpus(count: int, asked_by: str, to_use_cpu: str) -> None:
+    """Stop unless TensorFlow finds `count` GPUs. The message says what asked for them, and how to do without."""
+    if not count:
+        return
+    import tensorflow as tf
+
+    configure()
+    if (found := len(tf.config.list_physical_devices("GPU"))) < count:
+        raise UsageError(
+            f"{asked_by} asks for {count} GPU{'s' * (count > 1)}, but TensorFlow finds {found or 'none'}. It needs "
+            "NVIDIA's driver, and CUDA from Liftline's gpu extra or from an image built with deploy/gpu.Dockerfile. "
+            f"To use the CPU, {to_use_cpu}."
+        )
 
 
 def available(task: str = "") -> list[str]:
     """The GPUs, or else the CPU, which may be split into virtual devices. In a cluster, only those of a `task`."""
+    import tensorflow as tf
+
     configure()
+    check_gpus()
     found = [each for each in tf.config.list_logical_devices() if each.name.startswith(task)]
     gpus, cpus = ([each.name for each in found if each.device_type == kind] for kind in ("GPU", "CPU"))
     return gpus or cpus
 
 
 def is_gpu(device: str) -> bool:
-    return bool(tf.DeviceSpec.from_string(device).device_type == "GPU")
+    return "device:GPU:" in device
+
+
+def _gpus_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")  # the last is Slurm's
+
+
+def _cusolver() -> str | None:
+    """The path of the library in NVIDIA's wheel, if that is installed and GPUs may be used."""
+    paths = (os.path.join(folder, CUSOLVER) for folder in sys.path if folder)
+    return None if _gpus_hidden() else next(filter(os.path.exists, paths), None)

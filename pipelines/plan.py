@@ -7,7 +7,8 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import GoogleCloudOptions, SetupOptions, WorkerOptions
 from apache_beam.runners.pipeline_utils import validate_pipeline_graph
 
-from liftline.pipelines.runners import DATAFLOW, Runner, accelerator
+from liftline.pipelines.runners import DATAFLOW, Runner
+from liftline.transforms.accelerators import accelerator
 
 
 class Planned(BaseException):

@@ -25,6 +25,7 @@ from apache_beam.utils.interactive_utils import is_in_ipython
 
 from liftline import staging, storage
 from liftline.errors import UsageError
+from liftline.transforms.accelerators import accelerator
 from liftline.transforms.sums import SumOptions
 from liftline.transforms.tables.sink import WriteOptions
 
@@ -110,6 +111,11 @@ class Runner:
                 "End the command with `-- --temp_location gs://BUCKET/FOLDER`."
             )
         if accelerator(options):
+            if not options.view_as(WorkerOptions).sdk_container_image:
+                raise UsageError(
+                    "Beam's own image has no CUDA, so the workers' GPUs would stay idle. Give --sdk_container_image "
+                    "an image built with deploy/gpu.Dockerfile, or leave out worker_accelerator."
+                )
             debug.add_experiment("no_use_multiple_sdk_containers")  # one process, so one copy of a model on the GPU
 
     def _beams_own(self, options: PipelineOptions) -> PipelineRunner:
@@ -129,11 +135,6 @@ def pipeline(runner: str = DIRECT, *beam_args: str) -> beam.Pipeline:
     """A pipeline on `runner`. "direct" runs in this process, downloads nothing and opens no port."""
     chosen = Runner(runner, beam_args)
     return chosen.pipeline(chosen.options())
-
-
-def accelerator(options: PipelineOptions) -> str | None:
-    given = options.view_as(GoogleCloudOptions).dataflow_service_options or []
-    return next((each.partition("=")[2] for each in given if each.startswith("worker_accelerator=")), None)
 
 
 def _mistake(problems: list[str]) -> UsageError:
