@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 import pydantic
 
-from liftline import progress, storage
+from liftline import devices, progress, storage
 from liftline.errors import Failure, UsageError
 from liftline.placement import Placement
 from liftline.trainer.kinds import MISTAKE, RESULT, kind_of
@@ -32,6 +32,15 @@ def check(out: str, options: Placement) -> list[str]:
             raise UsageError(f"Vertex AI cannot reach {folder}. Use a folder in gs://, or --trainer local.")
         lines.append(f"Note: Vertex AI cannot reach {folder}.")
     return lines
+
+
+def check_access(options: Placement) -> None:
+    """Stop unless the GPUs that this machine should have are found, and any Vertex AI lets this user in."""
+    devices.check_gpus()
+    if options.trainer == "vertex":
+        from liftline.training import vertex
+
+        vertex.check_access(VertexJob(options))
 
 
 def train(source: str, out: str, options: Placement, result: type[T]) -> T:

@@ -2,13 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import google.auth.exceptions
 import requests
+from apache_beam.internal.gcp import auth
 from google.api_core import exceptions, retry
-from google.auth.credentials import AnonymousCredentials
+from google.auth.credentials import AnonymousCredentials, Credentials
 from google.cloud.aiplatform_v1 import CustomJob, JobServiceClient, JobState
 
 from liftline import progress
@@ -34,19 +35,34 @@ TRANSIENT = retry.if_exception_type(
     requests.exceptions.ChunkedEncodingError,
     google.auth.exceptions.TransportError,
 )
+SIGN_IN = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS."
+
+
+def check_access(where: VertexJob) -> None:
+    """Stop unless this user can reach the project's jobs in the region. It creates nothing."""
+    with _client(where) as client:
+        query = {"parent": where.parent, "filter": 'display_name="liftline"'}
+        client.list_custom_jobs(query, retry=_patiently(SUBMITTING_SECONDS), timeout=CALL_SECONDS)
 
 
 def run(where: VertexJob, request: Mapping[str, Any]) -> None:
     """Return once the job has succeeded. However else this ends, the job is cancelled, since it costs money."""
+    with _client(where) as client:
+        job = _Job(client, where, CustomJob(request)).completed()
+    if job.state != JobState.JOB_STATE_SUCCEEDED:
+        state = job.state.name.removeprefix("JOB_STATE_")
+        raise Failure(f"{_named(job)} ended in the state {state}. {job.error.message}".strip())
+
+
+@contextlib.contextmanager
+def _client(where: VertexJob) -> Iterator[JobServiceClient]:
+    """Yield a client, and turn its errors into short messages."""
     try:
-        credentials = AnonymousCredentials() if where.anonymous else None
         endpoint = {"api_endpoint": where.endpoint}
-        with JobServiceClient(credentials=credentials, transport="rest", client_options=endpoint) as client:
-            job = _Job(client, where, CustomJob(request)).completed()
+        with JobServiceClient(credentials=_credentials(where), transport="rest", client_options=endpoint) as client:
+            yield client
     except google.auth.exceptions.GoogleAuthError as error:
-        raise UsageError(
-            f"Cannot sign in to Vertex AI: {error} Run `gcloud auth application-default login`."
-        ) from error
+        raise UsageError(f"Cannot sign in to Vertex AI: {error} {SIGN_IN}") from error
     except exceptions.GoogleAPIError as error:
         cause = getattr(error, "cause", error)  # what a `RetryError` last met
         if isinstance(cause, exceptions.ClientError):
@@ -55,9 +71,15 @@ def run(where: VertexJob, request: Mapping[str, Any]) -> None:
                 "Check the --vertex options, your permissions and your quota."
             ) from error
         raise Failure(f"Vertex AI does not answer: {cause}") from error
-    if job.state != JobState.JOB_STATE_SUCCEEDED:
-        state = job.state.name.removeprefix("JOB_STATE_")
-        raise Failure(f"{_named(job)} ended in the state {state}. {job.error.message}".strip())
+
+
+def _credentials(where: VertexJob) -> Credentials:
+    """Beam's credentials, so that --impersonate_service_account holds for Vertex AI too."""
+    if where.anonymous:
+        return AnonymousCredentials()
+    if (found := auth.get_service_credentials(where.beam_options)) is None:
+        raise UsageError(f"Cannot sign in to Vertex AI: there are no credentials. {SIGN_IN}")
+    return found.get_google_auth_credentials()
 
 
 class _Job:
@@ -90,8 +112,14 @@ class _Job:
             return self._client.create_custom_job(
                 parent=self._where.parent, custom_job=self._wanted, timeout=CALL_SECONDS
             )
-        except exceptions.ClientError:
+        except exceptions.ClientError as error:
             self._maybe_made = False
+            # Here a 429 means missing quota for machines, which no wait mends, unless it names a rate of requests.
+            if isinstance(error, exceptions.TooManyRequests) and "per minute" not in error.message:
+                raise UsageError(
+                    f"Vertex AI refused the job: {error.message.rstrip('.')}. Ask Google for that quota in "
+                    f"{self._where.region}, or choose another --vertex-region or --vertex-gpu, or --vertex-gpus 0."
+                ) from error
             raise
 
     def _found(self) -> CustomJob | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
 
-from liftline import staging, storage
+from liftline import devices, staging, storage
 from liftline.errors import UsageError, listed, suggestion
 from liftline.placement import Placement
 
@@ -22,6 +22,8 @@ STOCK_IMAGE = f"python:{sys.version_info.major}.{sys.version_info.minor}"
 DRIVER = "/usr/local/nvidia/lib64"  # where Google's machines mount NVIDIA's driver
 BUCKETS = "/gcs/"  # and where Vertex AI mounts Cloud Storage
 FAMILIES = {"T4": "n1", "P4": "n1", "P100": "n1", "V100": "n1", "L4": "g2", "A100": "a2", "H100": "a3", "H200": "a3"}
+DEFAULT_GPU, GENERAL_MACHINE = "NVIDIA_L4", "n1-standard-8"
+L4_MACHINES = {1: "g2-standard-8", 2: "g2-standard-24", 4: "g2-standard-48", 8: "g2-standard-96"}  # by their GPUs
 
 
 class VertexJob:
@@ -46,18 +48,13 @@ class VertexJob:
         if not self._mocked and not self.endpoint.startswith("https://"):
             raise UsageError("--vertex-endpoint must begin with https://, since your credentials go there.")
         self.anonymous = self._mocked or beam.no_auth
-        self._gpu = _gpu_type(options.vertex_gpu)
-        family = next(filter(None, map(FAMILIES.get, self._gpu.split("_"))), "") if options.vertex_gpus else ""
-        if not options.vertex_machine.startswith(family):
-            raise UsageError(
-                f"Vertex AI has no {options.vertex_machine} with {self._gpu}, which comes only in {family} machines. "
-                "Give a --vertex-machine and a --vertex-gpu that go together."
-            )
+        self.beam_options = beam
+        self._machine, self._gpu = _hardware(options)
 
     def __str__(self) -> str:
         options = self._options
         gpus = f" with {options.vertex_gpus} x {self._gpu}" if options.vertex_gpus else ""
-        return f"Vertex AI, {self.project} in {self.region}: {options.vertex_workers} x {options.vertex_machine}{gpus}"
+        return f"Vertex AI, {self.project} in {self.region}: {options.vertex_workers} x {self._machine}{gpus}"
 
     def unreachable(self, folder: str) -> bool:
         """A mock of Vertex AI on this machine shares its disk."""
@@ -68,8 +65,9 @@ class VertexJob:
         options = self._options
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
         container = self._container(self._staged(out)) | {"args": [source, out, *flags]}
+        container["env"].append({"name": devices.GPUS_VARIABLE, "value": str(options.vertex_gpus)})
         gpus = {"accelerator_type": self._gpu, "accelerator_count": options.vertex_gpus} if options.vertex_gpus else {}
-        pool = {"machine_spec": {"machine_type": options.vertex_machine} | gpus, "container_spec": container}
+        pool = {"machine_spec": {"machine_type": self._machine} | gpus, "container_spec": container}
         return {
             "display_name": f"liftline-{uuid.uuid4().hex}",
             "job_spec": {
@@ -99,6 +97,26 @@ class VertexJob:
             "command": ["sh", "-c", f'{install} && exec {shlex.join(TASK)} "$@"', "liftline"],
             "env": [{"name": "LD_LIBRARY_PATH", "value": DRIVER}],
         }
+
+
+def _hardware(options: Placement) -> tuple[str, str]:
+    """The types of the machine and of its GPUs. Where only one is given, the other is chosen to suit it."""
+    machine, count = options.vertex_machine or "", options.vertex_gpus
+    gpu = _gpu_type(options.vertex_gpu or ("NVIDIA_TESLA_T4" if machine.startswith("n1-") else DEFAULT_GPU))
+    if not count:
+        return machine or GENERAL_MACHINE, gpu
+    family = next(filter(None, map(FAMILIES.get, gpu.split("_"))), "")
+    if gpu == DEFAULT_GPU and count not in L4_MACHINES:
+        raise UsageError(f"Vertex AI has no machine with {count} x {gpu}. Give --vertex-gpus 1, 2, 4 or 8.")
+    machine = machine or {"n1": GENERAL_MACHINE, "g2": L4_MACHINES.get(count, "")}.get(family, "")
+    if not machine:
+        raise UsageError(f"{gpu} comes only in machines of its own. Name one with --vertex-machine.")
+    if not machine.startswith(family):
+        raise UsageError(
+            f"Vertex AI has no {machine} with {gpu}, which comes only in {family} machines. "
+            "Give a --vertex-machine and a --vertex-gpu that go together."
+        )
+    return machine, gpu
 
 
 def _gpu_type(given: str) -> str:

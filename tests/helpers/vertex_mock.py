@@ -2,16 +2,20 @@
 
 import http.server
 import json
+import os
 import urllib.parse
+from unittest import mock
 
 from clouds import JsonHandler
+from liftline.devices import GPUS_VARIABLE
 from liftline.trainer import task
 
 
 class Vertex(http.server.ThreadingHTTPServer):
     """A job runs its task in this process when it is polled for the second time.
 
-    `faults` holds, for "create", "get" and "cancel", the statuses with which to answer the next such calls.
+    `faults` holds, for "list", "create", "get" and "cancel", the statuses with which to answer the next such calls.
+    With `lacks_gpus`, the task is told of the job's GPUs, and so looks for them on this machine.
     """
 
     def __init__(self):
@@ -19,12 +23,16 @@ class Vertex(http.server.ThreadingHTTPServer):
         self.endpoint = f"http://localhost:{self.server_port}"
         self.jobs, self.calls, self.faults, self.authorised = [], [], {}, False
         self.makes_despite_fault, self.outcome = False, None
+        self.lacks_gpus, self.fault_message = False, None
 
     def advance(self, job):
         if job["state"] == "JOB_STATE_QUEUED":
             job["state"] = "JOB_STATE_RUNNING"
         elif job["state"] == "JOB_STATE_RUNNING":
-            job |= self.outcome or _run(job["jobSpec"]["workerPoolSpecs"][0]["containerSpec"]["args"])
+            container = job["jobSpec"]["workerPoolSpecs"][0]["containerSpec"]
+            gpus = {each["name"]: each["value"] for each in container["env"] if each["name"] == GPUS_VARIABLE}
+            with mock.patch.dict(os.environ, gpus if self.lacks_gpus else {}):
+                job |= self.outcome or _run(container["args"])
 
 
 def _run(arguments):
@@ -69,4 +77,5 @@ class _Handler(JsonHandler):
         return (self.server.faults.get(call) or [None]).pop(0)
 
     def _answer(self, body, fault):
-        self.answer({"error": {"code": fault, "message": f"Fault {fault}."}} if fault else body, fault or 200)
+        message = self.server.fault_message or f"Fault {fault}."
+        self.answer({"error": {"code": fault, "message": message}} if fault else body, fault or 200)

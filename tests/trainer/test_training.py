@@ -140,6 +140,46 @@ def test_a_refusal_is_not_retried(service, on_vertex):
     assert service.calls == ["create"]
 
 
+def test_missing_quota_is_told_at_once_and_a_rate_limit_is_waited_out(service, on_vertex):
+    service.faults = {"create": [429]}
+    service.fault_message = "The following quota metrics exceed quota limits: custom_model_training_nvidia_l4_gpus"
+    with pytest.raises(UsageError, match=r"nvidia_l4_gpus\. Ask Google for that quota in europe-west4"):
+        on_vertex()
+    assert service.calls == ["create"]
+    service.faults, service.fault_message = {"create": [429]}, "Quota exceeded for 'Job requests per minute'."
+    assert on_vertex().chosen == "popularity"
+
+
+def test_a_job_that_finds_no_gpu_does_not_train_on_the_cpu(service, on_vertex, tmp_path):
+    service.lacks_gpus = True
+    with pytest.raises(UsageError, match=r"--vertex-gpus .* asks for 16 GPUs, but TensorFlow finds"):
+        on_vertex(vertex_gpus=16, vertex_machine="a2-megagpu-16g", vertex_gpu="nvidia-tesla-a100")
+    assert not (tmp_path / "out/model").exists()
+    assert on_vertex(vertex_gpus=0).chosen == "popularity"
+
+
+@pytest.mark.parametrize(
+    ("given", "hardware"),
+    [
+        ({}, "g2-standard-8 with 1 x NVIDIA_L4"),
+        ({"vertex_gpus": 4}, "g2-standard-48 with 4 x NVIDIA_L4"),
+        ({"vertex_gpu": "nvidia-tesla-t4"}, "n1-standard-8 with 1 x NVIDIA_TESLA_T4"),
+        ({"vertex_machine": "n1-highmem-16"}, "n1-highmem-16 with 1 x NVIDIA_TESLA_T4"),
+    ],
+)
+def test_the_machine_and_its_gpus_suit_each_other(given, hardware):
+    assert str(VertexJob(Options(trainer="vertex", beam_args=CLOUD, **given))).endswith(hardware)
+
+
+def test_vertex_is_called_with_beams_credentials(monkeypatch):
+    def beams(options):
+        return types.SimpleNamespace(get_google_auth_credentials=lambda: options.impersonate_service_account)
+
+    monkeypatch.setattr(vertex.auth, "get_service_credentials", beams)
+    job = VertexJob(Options(trainer="vertex", beam_args=(*CLOUD, "--impersonate_service_account=trainer")))
+    assert vertex._credentials(job) == "trainer"
+
+
 @pytest.mark.parametrize("made", [False, True])
 def test_transient_errors_neither_stop_a_job_nor_double_it(service, on_vertex, made):
     service.faults, service.makes_despite_fault = {"create": [503], "list": [503], "get": [500, 429]}, made
@@ -175,7 +215,9 @@ def test_ctrl_c_cancels_the_job(service, on_vertex, monkeypatch, said):
         ("gs://b/a", {"beam_args": ("--project=shop",)}, "needs a project and a region"),
         ("gs://b/a", {"vertex_region": "Europe West"}, "Give their ids"),
         ("gs://b/a", {"vertex_gpu": "tesla-t4"}, "Did you mean 'NVIDIA_TESLA_T4'"),
-        ("gs://b/a", {"vertex_gpu": "nvidia-l4"}, "only in g2 machines"),
+        ("gs://b/a", {"vertex_gpu": "nvidia-l4", "vertex_machine": "n1-standard-8"}, "only in g2 machines"),
+        ("gs://b/a", {"vertex_gpu": "nvidia-tesla-a100"}, "Name one with --vertex-machine"),
+        ("gs://b/a", {"vertex_gpus": 3}, "1, 2, 4 or 8"),
         ("gs://b/a", {"vertex_endpoint": "http://vertex.invalid"}, "must begin with https"),
         ("gs://b/a", {"trainer": "local", "checkpoints": "kept"}, "must both be local"),
     ],
