@@ -59,7 +59,8 @@ def run(
             rows | EvaluateUplift(held_out.as_trial(trial), models),
         )
         write_scores(scored, identity, folders.scores)
-        return totals(scored) | "Finish" >> beam.Map(_finished, *map(beam.pvalue.AsSingleton, parts))
+        counted = totals(scored, checks.features, identity.id)
+        return counted | "Finish" >> beam.Map(_finished, *map(beam.pvalue.AsSingleton, parts))
 
     return engine.run(build)
 

@@ -15,6 +15,7 @@ from liftline.stored import from_json, to_json
 from liftline.transforms.tables.table import Table
 from liftline.transforms.uplift.identity import Identity
 from liftline.transforms.uplift.model_card import read_card
+from liftline.transforms.uplift.reference import write_reference
 from liftline.uplift import settings
 from liftline.uplift.inputs import expecting, open_study
 from liftline.uplift.scoring import note_scored, score_columns
@@ -107,6 +108,7 @@ def _train(job: Job, table: Table, checks: Checks, source: str, options: setting
         folders = uplift_finish.Folders(model, job.path("scores"), job.path(HELD_OUT))
         found = uplift_finish.run(job.engine, table, checks, identity, folders, models, grouping)
     note_scored(job, found.totals)
+    write_reference(model, found.totals.profile)
     if trial.observational:
         checks = dataclasses.replace(checks, findings=[*checks.findings, found.adjustment.overlap(checks)])
         checks.raise_if_stopped()

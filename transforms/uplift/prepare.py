@@ -22,6 +22,7 @@ from liftline.transforms.uplift.preprocessing import VOCABULARY, preprocess
 from liftline.transforms.uplift.score import Scored, ScoreUplift
 from liftline.transforms.uplift.start import obstacle
 from liftline.transforms.uplift.tensors import adapter_config, input_columns
+from liftline.transforms.uplift.transform_context import transform_context
 from liftline.transforms.uplift.units import TRAIN_SHARE, Units
 
 ANALYSED_ROWS = 1_000_000  # scaling and vocabularies come from a hash sample of about this many
@@ -62,7 +63,7 @@ class PrepareTrial(beam.PTransform):
         units = second | "Units" >> MapBatches(_with_earlier, trial)
         inputs = units | "Inputs" >> MapBatches(_fitted_rows, self._checks)
         temporary = storage.join(self._folder, "_tft")
-        with tft_beam.Context(temporary, passthrough_keys={field.name for field in passed}):
+        with transform_context(temporary, {field.name for field in passed}):
             graph = (sample, config) | tft_beam.AnalyzeDataset(functools.partial(preprocess, features=features))
             transformed, _ = ((inputs, config), graph) | tft_beam.TransformDataset(
                 exclude_outputs=[prepared.UNSEEN], output_record_batches=True
