@@ -13,6 +13,7 @@ from liftline.report import incremental_checks, incremental_page
 from liftline.report.incremental_verdict import Findings, verdict
 from liftline.result import Result
 from liftline.schemas import click_files
+from liftline.stats.showing_metrics import within_possible
 from liftline.transforms.columns.values import to_text
 from liftline.transforms.recs.fits import Fits
 from liftline.transforms.recs.recommend import Wanted
@@ -41,7 +42,7 @@ def run_in(job: Job, options: settings.Incremental) -> Findings:
             job.engine, shards, job.path(HELD_OUT), job.path(MODEL), options.k, listing
         )
     fits = Fits(job.path(MODEL))
-    incremental_checks.stop_if_targeted(evaluation.metrics, fits.card.candidates)
+    incremental_checks.stop_if_not_comparable(evaluation.metrics, fits.card.candidates)
 
     shown, items = packed.showings, _items(fits, packed.showings)
     published = {"item": fits.items.ids, "shown": shown, "propensity": shown / packed.counts["eligible_users"]}
@@ -56,7 +57,8 @@ def run_in(job: Job, options: settings.Incremental) -> Findings:
     named = items.set_column(0, "item", to_text(fits.items.ids)).drop_null().to_pandas()
     k = min(options.k, fits.card.items)
     design = options.window, fits.card.candidates, packed.by_day
-    return Findings(evaluation.metrics, evaluation.curves, named, job.record.rows, k, *design)
+    metrics = within_possible(incremental_checks.allowing_for_earlier_outcomes(evaluation.metrics), k)
+    return Findings(metrics, evaluation.curves, named, job.record.rows, k, *design)
 
 
 def write(job: Job, findings: Findings) -> None:

@@ -1,14 +1,19 @@
 """Tests, on held-out pairs, that shown pairs and their weighted matches are alike but for the showing."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from liftline.errors import UsageError
 from liftline.report.figures import Figures
 from liftline.schemas.checks import Finding
+from liftline.schemas.showing_files import UPLIFT
+from liftline.stats.caused import allowing_for
 from liftline.stats.intervals import Estimate, Metric
-from liftline.stats.showing_metrics import ARM
+from liftline.stats.showing_metrics import ARM, FEWEST_USERS, LEAST_OVERLAP, comparable
 
 CERTAIN = 1e-4  # the chance that one check fails a sound log
 # A model learns only a part of each user's taste, and showing that follows that part follows the rest too.
@@ -16,6 +21,11 @@ UNSEEN_TASTE = 4.0
 UNSEEN_TIMING = 0.25  # times are matched by periods, which leaves a part of what seasons do
 UNSEEN_MATCHING = 0.03  # matching by classes leaves up to half of this, which a large log would find significant
 UNSEEN_EARLIER = 2.0  # interest that rises toward a showing is only partly there in the window before
+EFFECTS = ("effect", "caused_per_list", "caused_per_held_out_list", "caused_per_list_difference")
+HOLD_BACK = (
+    "Hold back a random share of the candidates, log them all with 1 or 0 in `shown` and their chance of "
+    "being shown, and name that column with --propensity."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +39,20 @@ class Check:
     def figure(self, metrics: Sequence[Metric]) -> Estimate:
         return Figures(metrics).get(self.metric, ARM)
 
-    def fails(self, metrics: Sequence[Metric]) -> bool:
+    def is_computable(self, metrics: Sequence[Metric]) -> bool:
+        return all(map(math.isfinite, self.figure(metrics).bounds(CERTAIN)))
+
+    def finds_imbalance(self, metrics: Sequence[Metric]) -> bool:
         estimate = self.figure(metrics)
         low, high = estimate.bounds(CERTAIN)
         return bool((low > 0 or (self.either_way and high < 0)) and abs(estimate.value) > self.limit)
 
+    def passes(self, metrics: Sequence[Metric]) -> bool:
+        return self.is_computable(metrics) and not self.finds_imbalance(metrics)
+
     def found(self, metrics: Sequence[Metric]) -> str:
+        if not self.is_computable(metrics):
+            return f'The check "{self.name}" could not be computed from the held-out pairs.'
         value = self.figure(metrics).value
         return self.finding.format(figure=value, times=math.exp(value))
 
@@ -74,8 +92,24 @@ def _stopping(logged: bool) -> list[Check]:
     return [WEIGHTS, TASTE, PATTERN] if logged else [TASTE, PATTERN]
 
 
-def stop_if_targeted(metrics: Sequence[Metric], logged: bool) -> None:
-    found = " ".join(check.found(metrics) for check in _stopping(logged) if check.fails(metrics))
+def stop_if_not_comparable(metrics: Sequence[Metric], logged: bool) -> None:
+    """Stop unless shown pairs have unshown matches, and pass the checks that the two are alike."""
+    remedy = "Give a longer log, or hold back a larger share of the candidates." if logged else HOLD_BACK
+    overlap, users = (Figures(metrics).get(name, ARM).value for name in ("overlap", "effective_users"))
+    of_lists = (Figures(metrics).get(name, ARM, UPLIFT).value for name in ("overlap", "effective_users"))
+    if not (overlap >= LEAST_OVERLAP or comparable(*of_lists)):
+        raise UsageError(
+            f"Too little overlap to tell what showing causes: {np.nan_to_num(overlap):.0%} of the showings have "
+            f"comparable unshown pairs, and {LEAST_OVERLAP:.0%} must. The others were all but certain, as when a "
+            f"campaign shows everybody in it the same items. {remedy}"
+        )
+    if not users >= FEWEST_USERS:
+        remedy = remedy if logged else "Give a log of more users."
+        raise UsageError(
+            f"Too few users to tell what showing causes: the held-out pairs of one arm are worth {math.floor(users)}, "
+            f"and each arm needs {FEWEST_USERS}. {remedy}"
+        )
+    found = " ".join(check.found(metrics) for check in _stopping(logged) if check.finds_imbalance(metrics))
     if found and logged:
         raise UsageError(
             f"The logged propensities do not fit the log. {found} Give the chances by which candidates were drawn, "
@@ -84,27 +118,47 @@ def stop_if_targeted(metrics: Sequence[Metric], logged: bool) -> None:
     if found:
         raise UsageError(
             f"Showing was personalised, so what users would have bought anyway would pass for its effect. {found} "
-            "Hold back a random share of the candidates, log them all with 1 or 0 in `shown` and their chance of "
-            "being shown, and name that column with --propensity. Or give a log of a slot that is not personalised."
+            f"{HOLD_BACK} Or give a log of a slot that is not personalised."
         )
+    if unknown := " ".join(check.found(metrics) for check in _stopping(logged) if not check.passes(metrics)):
+        raise UsageError(f"{unknown} So shown and unshown pairs are not known to be alike. {remedy}")
 
 
 def measured_bias(metrics: Sequence[Metric], logged: bool) -> tuple[float, float]:
-    """The least and the most that shown pairs may differ from their matches, as ratios, going by the checks."""
+    """The least and the most that shown pairs may differ from their matches, as ratios, going by the checks.
+
+    A figure that is needed and missing leaves the bias unbounded.
+    """
     found = [0.0]
     if not logged:
         timing = Figures(metrics).get("timing_adjustment", ARM).value
-        found.append(sum(filter(math.isfinite, [UNSEEN_TASTE * TASTE.figure(metrics).value, UNSEEN_TIMING * timing])))
-    if EARLIER.fails(metrics):
+        found.append(UNSEEN_TASTE * TASTE.figure(metrics).value + UNSEEN_TIMING * timing)
+    if EARLIER.finds_imbalance(metrics):
         found.append(UNSEEN_EARLIER * EARLIER.figure(metrics).value)
+    if not all(map(math.isfinite, found)):
+        return 0.0, math.inf
     always = 0 if logged else UNSEEN_MATCHING
     return math.exp(min(found) - always), math.exp(max(found) + always)
 
 
-def findings(metrics: Sequence[Metric], logged: bool) -> list[Finding]:
-    checks = [*_stopping(logged), EARLIER]
+def allowing_for_earlier_outcomes(metrics: Sequence[Metric]) -> list[Metric]:
+    """The metrics, with the intervals of effects widened by the bias that a failed `EARLIER` check implies."""
+    if not EARLIER.finds_imbalance(metrics):
+        return list(metrics)
+    figures, excess = Figures(metrics), math.expm1(UNSEEN_EARLIER * EARLIER.figure(metrics).value)
+    anyway = {each.model: each.estimate.value for each in figures.all("anyway_per_list")}
+    anyway |= {
+        f"{ours} - {theirs}": anyway[ours] - anyway[theirs] for ours, theirs in itertools.permutations(anyway, 2)
+    }
+    anyway[""] = figures.get("mean_outcome", ARM).value - figures.get("effect", ARM).value
     return [
-        Finding(check.name, "warn" if check.fails(metrics) else "pass", check.found(metrics))
-        for check in checks
-        if math.isfinite(check.figure(metrics).value)
+        dataclasses.replace(each, estimate=allowing_for(each.estimate, -excess * anyway[each.model], 0))
+        if each.metric in EFFECTS
+        else each
+        for each in metrics
     ]
+
+
+def findings(metrics: Sequence[Metric], logged: bool, timed: bool) -> list[Finding]:
+    checks = [*_stopping(logged), *([EARLIER] if timed else [])]
+    return [Finding(check.name, "pass" if check.passes(metrics) else "warn", check.found(metrics)) for check in checks]

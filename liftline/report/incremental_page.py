@@ -25,7 +25,7 @@ def render(answer: Sequence[str], found: Findings, record: Record) -> str:
         plots=(_lists(found), _curves(found)),
         gainers=items[items.uplift > 0].nlargest(NAMED_ITEMS, "uplift").to_dict("records"),
         sellers=items[items.anyway > MOSTLY].nlargest(NAMED_ITEMS, "baseline").to_dict("records"),
-        checks=incremental_checks.findings(found.metrics, found.logged),
+        checks=incremental_checks.findings(found.metrics, found.logged, found.window is not None),
         record=record,
     )
 

@@ -11,9 +11,10 @@ from liftline.report.figures import Figures, counted, direction, number, with_in
 from liftline.report.incremental_checks import EARLIER, measured_bias
 from liftline.schemas.showing_files import POPULARITY, RELEVANCE, UPLIFT
 from liftline.stats.intervals import Estimate, Metric
-from liftline.stats.showing_metrics import ARM
+from liftline.stats.showing_metrics import ARM, LEAST_OVERLAP
 
-LEAST_OVERLAP = 0.8
+GOOD_OVERLAP = 0.8  # below it, the verdict says how many pairs a figure leaves out
+RIVALS = {RELEVANCE: "a list by relevance", POPULARITY: "a list of bestsellers"}
 FEWEST_SHOWINGS = 10  # effective ones, in the held-out places of lists
 NOTES = {
     "items_shown_to_everybody": "Items shown to everybody, which have no estimable effect and are never listed",
@@ -75,34 +76,54 @@ def _lists(found: Findings) -> str:
         ", from each user's logged candidates, bought or not," if found.logged else ""
     )
     figure = with_interval(caused, unit=" outcomes", label="95% interval ")
-    if not found.get("effective_showings", UPLIFT).value >= FEWEST_SHOWINGS:
-        return f"No evidence on what {lists} causes: the log holds too few showings of the pairs that it would list."
-    if not sign:
+    if not found.get("overlap", UPLIFT).value >= LEAST_OVERLAP:
+        text = f"No evidence on what {lists} causes."
+    elif math.isnan(caused.low) or not found.get("effective_showings", UPLIFT).value >= FEWEST_SHOWINGS:
+        text = f"No evidence on what {lists} causes: the log holds too few of its pairs, shown or unshown."
+    elif not sign:
         doubt = ", which the bias that the checks allow for could explain" if direction(caused) else ""
-        return f"No evidence that showing {lists} causes outcomes. The estimate is {figure}{doubt}."
-    text = f"Showing {lists} causes {figure} a user{'' if sign > 0 else ', so it does harm'}."
-    for name, other in ((RELEVANCE, "a list by relevance"), (POPULARITY, "a list of bestsellers")):
-        difference = direction(found.get("caused_per_list_difference", f"{UPLIFT} - {name}"))
-        verb = {1: "beats", 0: "cannot be told from", -1: "loses to"}[difference]
-        text += f" It {verb} {other} ({number(found.get('caused_per_list', name).value)})."
-    if (overlap := found.get("overlap", UPLIFT).value) < LEAST_OVERLAP:
-        text += f" {1 - overlap:.0%} of the listed pairs had too little chance of being shown, or unshown, to judge."
-    return text
+        text = f"No evidence that showing {lists} causes outcomes. The estimate is {figure}{doubt}."
+    else:
+        harm = "" if sign > 0 else ", so it does harm, and showing no list is better"
+        text = f"Showing {lists} causes {figure} a user{harm}."
+    return " ".join(filter(None, [text, *(_beside(found, name) for name in RIVALS), _left_out(found, UPLIFT)]))
+
+
+def _beside(found: Findings, rival: str) -> str:
+    """How the list by uplift compares with a rival. One that is clearly better is named whatever else was found."""
+    difference = found.get("caused_per_list_difference", f"{UPLIFT} - {rival}")
+    theirs, lead = found.get("caused_per_list", rival), direction(difference)
+    if lead < 0 or (found.sign(UPLIFT) and not math.isnan(difference.low)):
+        verb = {1: "beats", 0: "cannot be told from", -1: "loses to"}[lead]
+        return f"It {verb} {RIVALS[rival]} ({number(theirs.value)})."
+    if found.sign(rival) > 0:
+        return f"There is evidence for {RIVALS[rival]}, which causes {with_interval(theirs)}."
+    return ""
+
+
+def _left_out(found: Findings, model: str = "") -> str:
+    if not (overlap := found.get("overlap", model).value) < GOOD_OVERLAP:
+        return ""
+    if model:
+        return f"{1 - overlap:.0%} of the listed pairs had too little chance of being shown, or unshown, to judge."
+    return f"{1 - overlap:.0%} of the showings had too little chance of going unshown to judge."
 
 
 def _showings(found: Findings) -> str:
     effect, rate = found.get("effect"), found.get("mean_outcome").value
     if math.isnan(effect.value):
-        return "The effect of the logged showings is not estimable."
+        return f"No evidence on the logged showings: their effect is not estimable. {_left_out(found)}".strip()
+    figure = with_interval(effect, 100)
     if not found.sign():
         doubt = ", which the bias that the checks allow for could explain" if direction(effect) else ""
-        return (
-            f"No evidence that the logged showings had an effect: {with_interval(effect, 100)} outcomes per 100{doubt}."
+        text = f"No evidence that the logged showings had an effect: {figure} outcomes per 100{doubt}."
+    else:
+        anyway = min(max(rate - effect.value, 0), 1)
+        text = (
+            f"Of 100 logged showings, {number(100 * rate)} had an outcome, where {number(100 * anyway)} "
+            f"would have had one anyway. The effect is {figure}."
         )
-    return (
-        f"Of 100 logged showings, {number(100 * rate)} had an outcome, where {number(100 * (rate - effect.value))} "
-        f"would have had one anyway. The effect is {with_interval(effect, 100)}."
-    )
+    return f"{text} {_left_out(found)}".strip()
 
 
 def _assumptions(found: Findings) -> str:
@@ -123,14 +144,15 @@ def _assumptions(found: Findings) -> str:
                 "likely to be bought anyway as the unshown pairs that they are compared with."
             )
             break
-    if EARLIER.fails(found.metrics):
+    if EARLIER.finds_imbalance(found.metrics):
         habit = "follow interest" if EARLIER.figure(found.metrics).value > 0 else "avoid what was bought"
-        text += f" Take care: showing seems to {habit}, which biases the figures. {EARLIER.found(found.metrics)}"
+        text += f" Take care: showing seems to {habit}, which biases the figures. Their intervals allow for it."
+        text += f" {EARLIER.found(found.metrics)}"
     if found.window is None:
         text += " Without --time, a purchase may have come first, and led to the showing."
     if found.by_day:
         text += " With dates alone, a purchase on the day of a showing counts as after it, but may have come first."
-    order_unclear = found.window is None or EARLIER.fails(found.metrics)
+    order_unclear = found.window is None or EARLIER.finds_imbalance(found.metrics)
     if order_unclear and found.counts.get("outcome_rows", 0) > found.counts.get("shown_rows", 0):
         text += " OUTCOMES has more rows than SHOWN: check that the two are not swapped."
     return text

@@ -45,6 +45,12 @@ class Contrast:
         """How many equally weighted pairs each arm is worth."""
         return ratio(self.sums["weight"].sum(axis=0) ** 2, self.sums["squared"].sum(axis=0))
 
+    @property
+    def effective_users(self) -> float:
+        """Kish's effective number of buckets in the thinner arm: about its users, while they are few."""
+        weight = self.sums["weight"]
+        return float(np.nan_to_num(ratio(weight.sum(axis=0) ** 2, (weight**2).sum(axis=0))).min())
+
 
 @dataclasses.dataclass(frozen=True)
 class Arms:
@@ -96,6 +102,15 @@ def allowing_for(estimate: Estimate, change: float, counted: float) -> Estimate:
     least, most = min(0, change, counted), max(0, change, counted)
     error = estimate.error * (1 + (most - least) / 2 / estimate.margin())
     return Estimate(estimate.value + counted, error, estimate.degrees, estimate.shift + (least + most) / 2 - counted)
+
+
+def clipped(estimate: Estimate, least: float, most: float) -> Estimate:
+    """The estimate with its value and its interval cut to the range that the quantity can have."""
+    value, low, high = np.clip([estimate.value, estimate.low, estimate.high], least, most)
+    if (value, low, high) == (estimate.value, estimate.low, estimate.high):
+        return estimate
+    error = estimate.error * ratio((high - low) / 2, estimate.margin())
+    return Estimate(value, error, estimate.degrees, float((low + high) / 2 - value))
 
 
 def inverse_weights(arm: np.ndarray, propensity: np.ndarray) -> np.ndarray:

@@ -4,11 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from liftline.stats.showings import LEFT_OUT, SHOWN, Pairs
+from liftline.stats.showings import LEFT_OUT, SHOWN, UNSHOWN, Pairs
 from liftline.stats.windows import emphasis
 
 CLASS_WIDTH = 0.2  # in log odds of being shown
-KINDS, PRIOR_SHOWINGS = 32, 20  # of share and of timing; a correction leans to 1 as if by so many showings
+ODDS_BINS, TIMING_BINS = 64, 32  # the strata within which propensities are calibrated
+EVEN_ODDS_BIN = 44
+MOST_HAZARD = 7.0  # a chance of 0.999. Only the log, and never the formula, may call a showing certain
 SAMPLED_PAIRS, PAIRS_AT_ONCE = 500_000, 16_384
 
 
@@ -18,6 +20,8 @@ class Exposure:
     that was shown among the pairs of its two classes, so no formula is assumed for how the two combine.
 
     That share is then adjusted for `timing`: a user who was away while an item was promoted had no chance of it.
+    The adjustment is a formula that takes showings for independent events, which those of a campaign are not. So
+    its odds are calibrated to the log, within strata of like odds and timing.
     """
 
     user_class: np.ndarray
@@ -26,7 +30,7 @@ class Exposure:
     showings: np.ndarray  # of each item
     visits: np.ndarray  # [user, period]: the share of her showings
     seasons: np.ndarray  # [item, period]: see `emphasis`
-    corrections: np.ndarray  # of the formula that joins share and timing
+    corrections: np.ndarray  # by stratum: the factor on the odds, 0 if no pair was shown and infinite if all were
 
     @classmethod
     def of(cls, pairs: Pairs, shape: tuple[int, int]) -> "Exposure":
@@ -51,12 +55,16 @@ class Exposure:
         shares = tally(shown) / np.maximum(cells - tally(left_out), 1)
         visits = (by_period(pairs.user, shape[0]) / np.maximum(counts[0][0], 1)[:, None]).astype(np.float32)
         seasons = emphasis(by_period(pairs.item, shape[1]))
-        rough = cls(users, items, shares, counts[1][0], visits, seasons, np.ones(KINDS**2))
-        return rough._corrected(pairs, counts[0][0]) if visits.shape[1] > 1 else rough
+        rough = cls(users, items, shares, counts[1][0], visits, seasons, np.ones(ODDS_BINS * TIMING_BINS))
+        return rough._calibrated(pairs, counts[0][0]) if visits.shape[1] > 1 else rough
 
     def __call__(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
-        chance, kind = self._rough(user, item)
-        return np.asarray(np.where(chance < 1, np.minimum(chance * self.corrections[kind], (1 + chance) / 2), 1))
+        share = self.share(user, item)
+        if self.visits.shape[1] == 1:
+            return share
+        odds, stratum = self._rough(user, item)
+        calibrated = 1 - 1 / (1 + odds * np.where(odds > 0, self.corrections[stratum], 0))
+        return np.asarray(np.where(share < 1, calibrated, 1))
 
     def share(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
         return np.asarray(self.shares[self.user_class[user], self.item_class[item]])
@@ -67,26 +75,30 @@ class Exposure:
         return np.concatenate([np.einsum("pt,pt->p", self.visits[user[at]], self.seasons[item[at]]) for at in parts])
 
     def _rough(self, user: np.ndarray, item: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The chance by a formula, and the pair's place among the `corrections`."""
+        """The odds of being shown by the formula, and the pair's stratum. Odds are 0 where the share decides alone."""
         share, timing = self.share(user, item), self.timing(user, item)
-        by_share, by_timing = (
-            np.clip(steps + np.log(each + 1e-9) / width, 0, KINDS - 1).astype(np.int64)
-            for each, steps, width in ((share, KINDS, 2 * CLASS_WIDTH), (timing, KINDS // 2, CLASS_WIDTH))
-        )
-        return 1 - (1 - share) ** timing, by_share * KINDS + by_timing
+        odds = np.expm1(np.minimum(-np.log1p(-np.where(share < 1, share, 0)) * timing, MOST_HAZARD))
+        by_odds = np.clip(EVEN_ODDS_BIN + np.log(odds + 1e-12) / (2 * CLASS_WIDTH), 0, ODDS_BINS - 1)
+        by_timing = np.clip(TIMING_BINS // 2 + np.log(timing + 1e-9) / CLASS_WIDTH, 0, TIMING_BINS - 1)
+        return odds, by_odds.astype(np.int64) * TIMING_BINS + by_timing.astype(np.int64)
 
-    def _corrected(self, pairs: Pairs, activity: np.ndarray) -> "Exposure":
-        """Such that pairs of like share and timing expect as many showings as they had, going by a sample."""
+    def _calibrated(self, pairs: Pairs, activity: np.ndarray) -> "Exposure":
+        """With odds under which each stratum's unshown pairs weigh as much as its shown ones, going by a sample.
+
+        A stratum that lacks either arm gets a propensity of 0 or 1, and so leaves every comparison. Otherwise its
+        showings would be compared with the unshown pairs of other strata, however few and unlike.
+        """
         rng, shown = np.random.default_rng(0), np.flatnonzero(pairs.arm == SHOWN)
         user, item = (side[rng.choice(shown, SAMPLED_PAIRS)] for side in (pairs.user, pairs.item))
         stands_for = len(shown) ** 2 / SAMPLED_PAIRS / activity[user] / self.showings[item]
-        place, (chance, kind) = pairs.places(user, item), self._rough(user, item)
-        counted = (place < 0) | (pairs.arm[place] != LEFT_OUT)
-        expected = np.bincount(kind, stands_for * chance * counted, KINDS**2)
+        place, (odds, stratum) = pairs.places(user, item), self._rough(user, item)
+        unshown = (place < 0) | (pairs.arm[place] == UNSHOWN)
+        matched = np.bincount(stratum, stands_for * odds * unshown, len(self.corrections))
         shown = shown[:: -(-len(shown) // SAMPLED_PAIRS)]
-        found = np.bincount(self._rough(pairs.user[shown], pairs.item[shown])[1], minlength=KINDS**2)
-        found = found * activity.sum() / len(shown)
-        return dataclasses.replace(self, corrections=(found + PRIOR_SHOWINGS) / (expected + PRIOR_SHOWINGS))
+        odds, stratum = self._rough(pairs.user[shown], pairs.item[shown])
+        found = np.bincount(stratum, odds > 0, len(self.corrections)) * activity.sum() / len(shown)
+        corrections = np.divide(found, matched, out=np.where(found > 0, np.inf, 0), where=matched > 0)
+        return dataclasses.replace(self, corrections=corrections)
 
 
 def _classes(shown: np.ndarray, unshown: np.ndarray) -> np.ndarray:

@@ -111,7 +111,7 @@ def test_no_effect_is_found_where_active_users_visit_in_season(tmp_path):
 
     found = recs.incremental(log(40_000, 0), log(30_000, 0.01), **COLUMNS, time="at", window=3, out=tmp_path)
     assert [line[:11] for line in found.verdict.splitlines()[:2]] == ["No evidence"] * 2
-    assert figure(found, "timing_adjustment").low > 0.1 and found.record.rows["unfinished_windows"] > 0
+    assert figure(found, "timing_adjustment").low > 0.05 and found.record.rows["unfinished_windows"] > 0
 
 
 def test_personalised_showing_stops_and_asks_for_logged_propensities(tmp_path):

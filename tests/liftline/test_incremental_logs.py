@@ -75,7 +75,8 @@ def test_a_shop_that_never_shows_what_was_bought_is_not_said_to_do_harm(tmp_path
     bought = pd.concat([distinct_pairs(rng, 2000)] * 5).assign(day=rng.uniform(990, 1040, 10_000))
     shown = distinct_pairs(rng, 6000).join(bought.groupby(["user", "item"]).day.min().rename("first"), ["user", "item"])
     found = recs.incremental(shown[~(shown["first"] < shown.day)], bought, **COLUMNS, **TIMED, factors=2, out=tmp_path)
-    assert figure(found, "effect").high < 0
+    effect = figure(found, "effect")
+    assert effect.value < -0.04 and effect.high > -0.01  # the interval reaches from the biased figure to the truth
     assert [line[:11] for line in found.verdict.splitlines()[:2]] == ["No evidence"] * 2
     assert "avoid what was bought" in found.verdict and "not swapped" in found.verdict
 

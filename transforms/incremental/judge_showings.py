@@ -123,12 +123,16 @@ class Judge:
         lists, _ = model.lists(users, self.k, seen, among=among)
         return users[np.nonzero(lists >= 0)[0]], lists[lists >= 0]
 
-    def _of_showings(self, pairs: Pairs, stands_for: np.ndarray) -> tuple[dict[str, CurveSums], Contrast]:
+    def _of_showings(self, pairs: Pairs, stands_for: np.ndarray) -> tuple[dict[str, CurveSums], Contrast, np.ndarray]:
         """Each pair counts by its chance of being shown, so the figures are about the showings that were made."""
         chance = self._propensity(pairs)
-        kept = (chance > 0) & (chance < 1)
+        # A logged propensity near 1 is exact, so it counts in full for as long as no pair carries too much.
+        floor = 1 / (HEAVIEST * HELD_OUT_SHARE * self._exposure.showings.sum()) if self._logged else ALMOST_ALWAYS
+        overlap = np.minimum((1 - chance) / min(floor, ALMOST_ALWAYS), 1) * (chance > 0)
+        shown = (pairs.arm == SHOWN) & self.fits.model(UPLIFT).known[pairs.item]
+        covered, kept = np.array([overlap[shown].sum(), shown.sum()]), overlap > 0
         pairs, chance, bucket = pairs[kept], chance[kept], self._buckets[pairs.user[kept]]
-        mass = stands_for[kept] * chance * np.minimum((1 - chance) / ALMOST_ALWAYS, 1) / HELD_OUT_SHARE
+        mass = (stands_for * overlap)[kept] * chance / HELD_OUT_SHARE
         inverse, curves = inverse_weights(pairs.arm, chance), {}
         for name in RANKINGS:
             score = self.fits.model(name).scores(pairs.user, pairs.item)
@@ -146,7 +150,7 @@ class Judge:
             "untimed": share / chance,
             "untimed_outcome": pairs.outcome * share / chance,
         }
-        return curves, Contrast.of(bucket, pairs.arm, mass * inverse, **columns)
+        return curves, Contrast.of(bucket, pairs.arm, mass * inverse, **columns), covered
 
     def _counts(self, pairs: Pairs) -> np.ndarray:
         return np.asarray(self._held_out(pairs.user, pairs.item) & (pairs.arm != LEFT_OUT))
