@@ -41,7 +41,7 @@ class Targeted:
     judged: Judged | None
 
 
-def run(engine: Engine, inputs: Inputs, campaign: Campaign, folders: dict[str, str], watched: bool) -> Targeted:
+def run(engine: Engine, inputs: Inputs, campaign: Campaign, folders: dict[str, str]) -> Targeted:
     """`folders` are those of the `allocate.TARGETS` and `allocate.ASSIGNMENTS`."""
     card, identity = read_card(inputs.model), inputs.identity
     columns = [*identity.copied, *campaign.columns, *(feature.name for feature in card.features)]
@@ -59,7 +59,7 @@ def run(engine: Engine, inputs: Inputs, campaign: Campaign, folders: dict[str, s
         for name, rows in lists.items():
             listed = chosen | f"Rows of {name}" >> beam.Map(rows, campaign, identity, card.labels[0])
             _ = listed | f"Write {name}" >> WriteParquet(folders[name])
-        parts = [totals(scored, card.features if watched else None), chosen | Summarise(allocate.totals, campaign)]
+        parts = [totals(scored, card.features, identity.id), chosen | Summarise(allocate.totals, campaign)]
         if inputs.held_out:
             population = offered | "Population" >> beam.Map(_population, campaign)
             parts.append(judge_policy(population, inputs.held_out, card.labels, campaign))
@@ -72,7 +72,7 @@ def _population(offered: Offered, campaign: Campaign) -> Population:
     assert offered.best_profits
     return Population(
         size=offered.rows["eligible"] * (1 - campaign.holdback),
-        means={name: moments.mean for name, moments in offered.amounts.items()},
+        amounts=offered.amounts,
         best_profits=offered.best_profits.rows()["profit"].to_numpy(),
     )
 

@@ -76,7 +76,7 @@ KINDS = {
         uplift_settings.Target,
         "data",
         targeting.OUTPUTS,
-        lambda job, options: targeting.target_in(job, options, watched=True),
+        targeting.target_in,
         {"targets": "treated", "assignments": "randomised"},
         {"scored": "rows", "eligible": "eligible units", "treated": counts.TARGETED},
         _features,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from markupsafe import Markup
@@ -33,7 +33,7 @@ class Plan:
     arms: list[str]
     metrics: list[Metric]
     curves: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    averaged: list[str] = dataclasses.field(default_factory=list)  # columns that the held-out rows lack
+    lacking: list[str] = dataclasses.field(default_factory=list)  # value and cost columns that the held-out rows lack
 
     def total(self, metric: str) -> float:
         return float(sum(each.estimate.value for each in self.metrics if each.metric == metric))
@@ -45,22 +45,27 @@ class Plan:
 
 def verdict(plan: Plan, rows: Mapping[str, int]) -> list[str]:
     figures, spend = Figures(plan.metrics), plan.total("spend")
-    of_budget = "" if plan.budget is None else f" of the budget of {plan.budget:,.2f}"
-    paragraphs = [f"Treat {rows['treated']:,} of {rows['eligible']:,} units, for {spend:,.2f}{of_budget}."]
+    of_budget = "" if plan.budget is None else f" of the budget of {_money(plan.budget)}"
+    paragraphs = [f"Treat {rows['treated']:,} of {rows['eligible']:,} units, for {_money(spend)}{of_budget}."]
     expects = f"The model expects a profit of {number(plan.total('expected_gain') - spend)}."
     if not rows["treated"]:
         paragraphs = [f"Treat none of the {rows['eligible']:,} units: no arm is both within reach and expected to pay."]
+        paragraphs += filter(None, [" ".join(_paying_rivals(plan, figures, above=0))])
+    elif plan.lacking:
+        paragraphs.append(
+            f"{expects} That is untested: the trial's held-out rows lack a value or cost, and the mean of "
+            f"{listed(plan.lacking)} would test another list. Train with `uplift run --keep` to store it."
+        )
     elif not plan.curves:
         paragraphs.append(f"{expects} That is untested: give the run's folder, not only its model, to test it.")
     else:
         paragraphs.append(f"{expects} {_tested(plan, figures)}")
-        if plan.averaged:
-            paragraphs[-1] += f" The test uses the mean of {listed(plan.averaged)}: see `uplift run --keep`."
     if plan.observational:
         paragraphs.append("Nothing was randomised, so this rests on the assumptions and warnings in the run's report.")
     notes = {
         "held_back": "Held back at random",
         "suppressed": "Suppressed",
+        "suppressed_by_prefix": "Of those, in doubt, since an entry differs from the id by a prefix",
         "suppression_ids_not_found": "Entries of the suppression list that match nobody",
         "repeats": "Repeated rows, counted once",
     }
@@ -76,22 +81,60 @@ def render(answer: Sequence[str], plan: Plan, record: Record) -> str:
 
 def _tested(plan: Plan, figures: Figures) -> str:
     profit = figures.get("profit", model=POLICY)
-    if math.isnan(profit.value):
-        return "That is untested: a list this short stands for too few of the trial's held-out rows."
     there, here = figures.get("expected_profit", model=POLICY).value, plan.total("expected_gain") - plan.total("spend")
-    if abs(there - here) > UNLIKE * max(there, here):
-        return (
+    if math.isnan(profit.low):
+        text = "That is untested: the list stands for too few of the trial's held-out rows, outcomes or units."
+        return " ".join([text, *_paying_rivals(plan, figures, above=here)])
+    better = list(_better_rivals(plan, figures))
+    if not abs(there - here) <= UNLIKE * max(there, here):
+        text = (
             "That is untested, because these units, or their values and costs, are unlike the trial's held-out rows. "
             f"Among those, the same budget is expected to earn {number(there)}, and earns {with_interval(profit)}."
         )
+        return " ".join([text, *better])
     pays = {1: "so it pays", 0: "so it is not proven to pay", -1: "so it loses money"}[direction(profit)]
     text = f"Held-out rows put its profit at {with_interval(profit, label='95% interval ')}, {pays}."
-    at_equal_cost = [f"{POLICY} - {rival}" for rival in (RANDOM, LIKELIEST)]
-    differences = [each for each in figures.all("profit_difference") if each.model in at_equal_cost]
-    for sign, verb in ((1, "it beats"), (-1, "it loses to"), (0, "it cannot be told from")):
+    drawn = {(curve["arm"], f"{POLICY} - {curve['model']}") for curve in plan.curves}
+    differences = [each for each in _differences(figures) if (each.arm, each.model) in drawn]
+    for sign, verb in ((1, "it beats"), (0, "it cannot be told from")):
         rivals = [plan.rival(each) for each in differences if direction(each.estimate) == sign]
         text += f" For the same outlay {verb} {' and '.join(rivals)}." if rivals else ""
-    return text
+    return " ".join([text, *better])
+
+
+def _differences(figures: Figures) -> list[Metric]:
+    return [each for each in figures.all("profit_difference") if not math.isnan(each.estimate.low)]
+
+
+def _better_rivals(plan: Plan, figures: Figures) -> Iterator[str]:
+    """Yield a sentence for each alternative that clearly earns more than the list, the best first."""
+    for each in sorted(_differences(figures), key=lambda each: each.estimate.value):
+        if direction(each.estimate) < 0:
+            lead = dataclasses.replace(each.estimate, value=-each.estimate.value, shift=-each.estimate.shift)
+            yield f"It loses to {plan.rival(each)} by {with_interval(lead)}{_terms(plan, each)}."
+
+
+def _paying_rivals(plan: Plan, figures: Figures, above: float) -> Iterator[str]:
+    """Yield a sentence for each alternative whose profit is clearly `above` an amount, for a list that has no test."""
+    for each in figures.all("profit"):
+        if each.model != POLICY and each.estimate.low > above:
+            yield (
+                f"But on held-out rows, {plan.rival(each)} would earn more: "
+                f"{with_interval(each.estimate)}{_terms(plan, each)}."
+            )
+
+
+def _terms(plan: Plan, rival: Metric) -> str:
+    if rival.model.endswith((RANDOM, LIKELIEST)):
+        return ", for the same outlay"
+    if rival.model.endswith(EVERYBODY) and (plan.budget is not None or plan.count is not None):
+        return f", with no limit on the {'budget' if plan.count is None else 'count'}"
+    return ""
+
+
+def _money(amount: float) -> str:
+    """Two decimals, or as many more as show three digits of a small amount."""
+    return number(amount) if 0 < amount < 0.1 else f"{amount:,.2f}"
 
 
 def _profit(plan: Plan) -> Markup:

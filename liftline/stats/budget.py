@@ -5,6 +5,7 @@ steps above one such rate is the Lagrangian rule, and the rate can be found from
 """
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -13,12 +14,20 @@ from liftline.stats.hashing import Salt, mix
 NO_ARM = -1
 NOTHING_TAKEN = np.iinfo(np.uint64).max
 SPARE_UNITS = 20_000
-MICROS = 1_000_000  # money is counted in whole millionths, so that no rounding can pass the budget
+BUDGET_DIGITS = 15  # whole numbers of this length, and sums of them up to 2**53, are exact in float64
+MOST_PLACES = 40
+FLOAT_ERROR = 2.0**-51  # relative, of a decimal amount once it is scaled: 0.1 is not quite a tenth in binary
 
 
-def micros(amount: np.ndarray | float, up: bool) -> np.ndarray:
-    exact = np.round(np.multiply(amount, MICROS), 3)  # 0.1 is not quite 100,000 millionths in binary
-    return np.asarray(np.ceil(exact) if up else np.floor(exact)).astype(np.int64)
+def quantised(amount: np.ndarray | float, budget: float, up: bool) -> np.ndarray:
+    """Return an amount as a whole number of quanta, a quantum being the last of the budget's first 15 digits.
+
+    With costs rounded `up` and the budget down, no rounding can pass the budget, whatever the currency's scale. The
+    numbers stay floats: a sum near the budget is exact in any order, and one far above it cannot wrap around.
+    """
+    places = min(BUDGET_DIGITS - 1 - math.floor(math.log10(budget)), MOST_PLACES) if budget else MOST_PLACES
+    scaled = np.multiply(amount, 10.0**places, dtype=np.float64)
+    return np.asarray(np.ceil(scaled * (1 - FLOAT_ERROR)) if up else np.floor(scaled * (1 + FLOAT_ERROR)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +44,7 @@ class Offers:
 
     keys: np.ndarray
     profit: np.ndarray
-    size: np.ndarray  # int64
+    size: np.ndarray  # float64; `quantised` wherever a budget is spent
     charged: np.ndarray  # False for a unit that is ranked like any other, but will be held back
 
     def __getitem__(self, units: np.ndarray) -> "Offers":
@@ -44,7 +53,7 @@ class Offers:
     def __add__(self, other: "Offers") -> "Offers":
         return Offers(*(np.concatenate(pair) for pair in zip(vars(self).values(), vars(other).values(), strict=True)))
 
-    def best_steps(self, arms: np.ndarray, room: int | None = None) -> Steps:
+    def best_steps(self, arms: np.ndarray, room: float | None = None) -> Steps:
         """For each unit, the most profitable change for its cost from its present arm, among those that fit."""
         units = np.arange(len(arms))
         more, dearer = (each - at(each, units, arms)[:, np.newaxis] for each in (self.profit, self.size))
@@ -82,16 +91,16 @@ class Boundary:
 
     cut: int
     floor: int
-    room: int
+    room: float
 
     @classmethod
-    def of(cls, edges: np.ndarray, spend: np.ndarray, budget: int | None) -> "Boundary":
+    def of(cls, edges: np.ndarray, spend: np.ndarray, budget: float | None) -> "Boundary":
         """From the `spend_by_bin` of all units."""
         cuts, spent = [NOTHING_TAKEN, *edges[::-1].tolist(), 0], np.cumulative_sum(spend[::-1], include_initial=True)
         if budget is None or spent[-1] <= budget:
             return cls(0, 0, 0)
         last = int(np.searchsorted(spent, budget, "right")) - 1
-        return cls(cuts[last], cuts[last + 1], budget - int(spent[last]))
+        return cls(cuts[last], cuts[last + 1], budget - float(spent[last]))
 
     def contenders(self, offers: Offers) -> Offers:
         """The units that may share the room: those at the boundary, and the best and the cheapest of the rest."""
@@ -99,7 +108,7 @@ class Boundary:
         at_boundary = steps.unit[(steps.priority >= self.floor) & (steps.priority < self.cut)]
         best = offers.best_steps(arms, self.room)
         gains = offers.profit[best.unit] > at(offers.profit, best.unit, best.previous)[:, np.newaxis]
-        cheapest = np.where(gains, offers.size[best.unit], np.iinfo(np.int64).max).min(axis=1)
+        cheapest = np.where(gains, offers.size[best.unit], np.inf).min(axis=1)
         cheapest -= at(offers.size, best.unit, best.previous)
         spare = [order[:SPARE_UNITS] for order in (np.argsort(~best.priority), np.lexsort((~best.priority, cheapest)))]
         return offers[np.union1d(at_boundary, best.unit[np.concatenate(spare)])]
@@ -113,7 +122,7 @@ class Boundary:
             spent = np.cumsum(contenders.spend(steps)[order])
             taken = order[: np.argmax(np.append(spent > room, True))]
             arms[steps.unit[taken]] = steps.arm[taken]
-            room -= int(spent[len(taken) - 1]) if len(taken) else 0
+            room -= float(spent[len(taken) - 1]) if len(taken) else 0
             steps = contenders.best_steps(arms, room)
             if not len(steps.unit):
                 return arms
@@ -122,7 +131,7 @@ class Boundary:
 
 def spend_by_bin(offers: Offers, edges: np.ndarray) -> np.ndarray:
     """The cost of the steps between each two priorities of `edges`, which rise."""
-    steps, spend = offers.steps(), np.zeros(len(edges) + 1, np.int64)
+    steps, spend = offers.steps(), np.zeros(len(edges) + 1)
     np.add.at(spend, np.searchsorted(edges, steps.priority, "right"), offers.spend(steps))
     return spend
 

@@ -7,11 +7,14 @@ import numpy as np
 
 from liftline.stats.bins import bin_of, rank_edges
 from liftline.stats.budget import NO_ARM, Offers, Steps, ranked, rise
-from liftline.stats.intervals import BUCKETS, Estimate, Metric, buckets, replicates
+from liftline.stats.intervals import BUCKETS, Estimate, Metric, ratio, replicates
 
 CURVE_POINTS = 41
 LIKENESS_BINS = 20
-FEWEST_TREATED = 100  # held-out rows that the policy would treat, below which its profit is not estimable
+# A profit is estimable if the held-out rows that would be treated are at least so many,
+FEWEST_TREATED = 100
+FEWEST_EVENTS = 10  # if so many of them have another outcome than the commonest,
+FEWEST_UNITS = 2  # and if the trial had so many of their randomised units in control, and in the arms on offer.
 POLICY, NOBODY, EVERYBODY, RANDOM, LIKELIEST = "policy", "nobody", "everybody", "random", "likeliest_buyers"
 
 
@@ -24,6 +27,22 @@ class TestedOffers:
     baseline: np.ndarray  # the predicted value without treatment
     weight: np.ndarray
     population: float
+    bucket: np.ndarray  # for the jackknife. The rows of one randomised unit share one
+    outcome: np.ndarray
+    received: np.ndarray  # the arm in the trial: its number among the offers, `NO_ARM` for control, or any other
+
+    def __getitem__(self, rows: np.ndarray) -> "TestedOffers":
+        by_row = {name: column[rows] for name, column in vars(self).items() if name != "population"}
+        return dataclasses.replace(self, **by_row)
+
+    def can_judge(self, rows: np.ndarray, arms: np.ndarray) -> bool:
+        """Whether the trial has the data for an honest interval on giving `rows` some of the `arms`."""
+        if len(rows) < FEWEST_TREATED:
+            return False
+        events = len(rows) - np.unique(self.outcome[rows], return_counts=True)[1].max()
+        in_control, in_arms = rows[self.received[rows] == NO_ARM], rows[np.isin(self.received[rows], arms)]
+        units = min(len(np.unique(self.bucket[side])) for side in (in_control, in_arms))
+        return bool(events >= FEWEST_EVENTS and units >= FEWEST_UNITS)
 
     def resembling(self, best_profits: np.ndarray) -> "TestedOffers":
         """Reweighted to the population's spread of predicted profits, since a campaign's units are not a trial's."""
@@ -32,13 +51,11 @@ class TestedOffers:
         bins = bin_of(own, edges[1:])
         theirs = np.bincount(bin_of(best_profits, edges[1:]), minlength=len(edges))
         weight = self.weight * theirs[bins] / np.bincount(bins, self.weight)[bins]
-        kept = np.flatnonzero(weight) if weight.any() else np.arange(len(weight))
-        weight = weight if weight.any() else self.weight
-        return TestedOffers(self.offers[kept], self.earned[kept], self.baseline[kept], weight[kept], self.population)
+        return dataclasses.replace(self, weight=weight)[np.flatnonzero(weight)] if weight.any() else self
 
     def earnings(self, steps: Steps, budgets: np.ndarray) -> np.ndarray:
         """The population's profit from taking `steps` in order within each rising budget, as [replicate, budget]."""
-        order, bucket = np.argsort(~steps.priority, stable=True), buckets(self.offers.keys)
+        order, bucket = np.argsort(~steps.priority, stable=True), self.bucket
         size, predicted, earned = (
             (rise(each, steps) * self.weight[steps.unit])[order]
             for each in (self.offers.size, self.offers.profit, self.earned)
@@ -53,7 +70,7 @@ class TestedOffers:
         # Without a bucket, the same steps cost more or less than the budget, and the margin would make that up.
         ends, reach = np.searchsorted(spent, budgets, "right"), len(order) // 40 + 1
         margins = [slice(max(end - reach, 0), end + reach) if end < len(order) else slice(0) for end in ends]
-        rate = np.array([predicted[margin].sum() / max(size[margin].sum(), 1) for margin in margins])
+        rate = np.array([predicted[margin].sum() / (size[margin].sum() or np.inf) for margin in margins])
         spend = within_budgets(size)
         return np.asarray(within_budgets(earned) + rate * (spend[0] - spend))
 
@@ -71,34 +88,46 @@ class TestedOffers:
 
 
 def compare(tested: TestedOffers, arms: list[str], budget: float) -> tuple[list[Metric], list[dict[str, Any]]]:
-    """Profits within `budget`, and against the budget. Rivals spend what the policy does, on one arm."""
+    """Estimate profits within `budget`, and their curves against the budget.
+
+    Rivals spend what the policy does, on one arm each. Their curves are for the arm that the model expects to pay best.
+    """
     steps, full_cost = tested.offers.steps(), tested.total(tested.offers.size)
     sizes = rise(tested.offers.size, steps) * tested.weight[steps.unit]
     most = float(sizes.sum()) * tested.scale
     spend = min(budget, most)
     budgets = np.union1d(np.linspace(0, max(most, full_cost.min()), CURVE_POINTS), [spend])
     here = int(np.searchsorted(budgets, spend))
-    reach = np.where(budgets[:, np.newaxis] >= full_cost, 1, budgets[:, np.newaxis] / np.maximum(full_cost, 1))
+    reach = np.where(budgets[:, np.newaxis] >= full_cost, 1, ratio(budgets[:, np.newaxis], full_cost))
     favourite = int(np.argmax(reach[here] * tested.total(tested.offers.profit)))  # by prediction, not by the test
-    everybody = [tested.earnings(tested.likeliest_first(arm), np.array([np.inf]))[:, 0] for arm in range(len(arms))]
-    curves = {
-        (POLICY, ""): tested.earnings(steps, budgets),
-        (LIKELIEST, arms[favourite]): tested.earnings(tested.likeliest_first(favourite), budgets),
-        (RANDOM, arms[favourite]): np.outer(everybody[favourite], reach[:, favourite]),
-    }
-    order = np.argsort(~steps.priority, stable=True)
-    taken = order[np.cumsum(sizes[order]) * tested.scale <= spend * (1 + 1e-9)]
-    expected = rise(tested.offers.profit, steps)[taken] @ tested.weight[steps.unit[taken]] * tested.scale
-    estimable = 1 if len(np.unique(steps.unit[taken])) >= FEWEST_TREATED else np.nan
-    profits = {name: curve[:, here] * estimable for name, curve in curves.items()}
-    profits |= {(EVERYBODY, arm): profit for arm, profit in zip(arms, everybody, strict=True)}
-    profits[NOBODY, ""] = np.zeros_like(everybody[0])
+
+    def taken(steps: Steps) -> np.ndarray:
+        order = np.argsort(~steps.priority, stable=True)
+        spent = np.cumsum((rise(tested.offers.size, steps) * tested.weight[steps.unit])[order]) * tested.scale
+        return order[spent <= spend * (1 + 1e-9)]
+
+    def if_estimable(profit: np.ndarray, steps: Steps, among: np.ndarray | slice) -> np.ndarray:
+        rows, given = np.unique(steps.unit[among]), np.unique(steps.arm[among])
+        return profit if tested.can_judge(rows, given) else profit * np.nan
+
+    chosen, curves = taken(steps), {(POLICY, ""): tested.earnings(steps, budgets)}
+    profits = {(POLICY, ""): if_estimable(curves[POLICY, ""][:, here], steps, chosen)}
+    for number, arm in enumerate(arms):
+        likeliest = tested.likeliest_first(number)
+        by_budget = tested.earnings(likeliest, np.append(budgets, np.inf))
+        everybody = if_estimable(by_budget[:, -1], likeliest, slice(None))
+        profits[LIKELIEST, arm] = if_estimable(by_budget[:, here], likeliest, taken(likeliest))
+        profits[RANDOM, arm], profits[EVERYBODY, arm] = everybody * reach[here, number], everybody
+        if number == favourite:
+            curves |= {(LIKELIEST, arm): by_budget[:, :-1], (RANDOM, arm): np.outer(everybody, reach[:, number])}
+    profits[NOBODY, ""] = np.zeros_like(everybody)
     metrics = [Metric("profit", Estimate.of(profit), arm, model) for (model, arm), profit in profits.items()]
     metrics += [
         Metric("profit_difference", Estimate.of(profits[POLICY, ""] - profit), arm, f"{POLICY} - {model}")
         for (model, arm), profit in profits.items()
         if model != POLICY
     ]
+    expected = rise(tested.offers.profit, steps)[chosen] @ tested.weight[steps.unit[chosen]] * tested.scale
     metrics.append(Metric("expected_profit", Estimate(expected), model=POLICY))
     points = [
         {"arm": arm, "model": model, "budget": budgets, "profit": found.value, "low": found.low, "high": found.high}

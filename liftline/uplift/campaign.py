@@ -7,7 +7,7 @@ from liftline import storage
 from liftline.errors import UsageError, listed, suggestion
 from liftline.schemas.prepared import ModelCard
 from liftline.transforms.formats.names import fold
-from liftline.transforms.targeting.offers import LARGEST_COST, Amount, Campaign
+from liftline.transforms.targeting.offers import LARGEST_AMOUNT, Amount, Campaign
 from liftline.uplift import settings
 
 
@@ -39,7 +39,7 @@ def campaign_of(options: settings.Target, card: ModelCard, model: str) -> Campai
         raise UsageError("--leave-out leaves no arm to offer.")
     # Another model holds other units back, so that nobody is left out for ever.
     seed = zlib.crc32(storage.read(storage.join(model, "variables", "variables.index")), options.seed)
-    value = _amount(options.value, "--value", -LARGEST_COST)
+    value = _amount(options.value, "--value", -LARGEST_AMOUNT)
     return Campaign(value, offered, options.budget, options.count, options.holdback, seed)
 
 
@@ -48,6 +48,6 @@ def _amount(text: str, option: str, least: float) -> Amount:
         number = float(text)
     except ValueError:
         return text.strip()
-    if not (math.isfinite(number) and least <= number <= LARGEST_COST):
-        raise UsageError(f"{option} cannot be {text}. Give a number from {least:g} to {LARGEST_COST:g}, or a column.")
+    if not (math.isfinite(number) and least <= number <= LARGEST_AMOUNT):
+        raise UsageError(f"{option} cannot be {text}. Give a number from {least:g} to {LARGEST_AMOUNT:g}, or a column.")
     return number

@@ -12,16 +12,14 @@ from liftline.report import target_page
 from liftline.report.target_page import Plan
 from liftline.result import Result
 from liftline.stats.drift import Profile
-from liftline.transforms.formats.names import fold
 from liftline.transforms.tables.id_list import IdList
 from liftline.transforms.tables.piece import Piece
 from liftline.transforms.tables.preview import Preview
 from liftline.transforms.tables.table import Table
 from liftline.transforms.targeting.allocate import ASSIGNMENTS, TARGETS
-from liftline.transforms.uplift import held_out
 from liftline.uplift import settings
 from liftline.uplift.campaign import campaign_of
-from liftline.uplift.scoring import identity_of, note_scored, open_rows
+from liftline.uplift.scoring import apply_gates, identity_of, note_scored, open_rows
 
 OUTPUTS = (*SUMMARY, TARGETS, ASSIGNMENTS, "targets.csv", "profit.csv")
 OWN_COLUMNS = ("arm", "cost", "expected_gain", "propensity", "offered")
@@ -30,11 +28,11 @@ OWN_COLUMNS = ("arm", "cost", "expected_gain", "propensity", "offered")
 def target(options: settings.Target) -> Result:
     job = Job("uplift target", options.out, options)
     with job.writing(OUTPUTS):
-        target_in(job, options)
+        apply_gates(job, options, target_in(job, options))
     return Result(options.out)
 
 
-def target_in(job: Job, options: settings.Target, watched: bool = False) -> Profile | None:
+def target_in(job: Job, options: settings.Target) -> Profile | None:
     model, card, table = open_rows(job, options)
     campaign = campaign_of(options, card, model)
     identity = identity_of(table, card, options.id, options.keep, OWN_COLUMNS)
@@ -53,7 +51,7 @@ def target_in(job: Job, options: settings.Target, watched: bool = False) -> Prof
 
         inputs = uplift_target.Inputs(model, table, identity, suppress, tested)
         found = uplift_target.run(
-            job.engine, inputs, campaign, {name: job.path(name) for name in (TARGETS, ASSIGNMENTS)}, watched
+            job.engine, inputs, campaign, {name: job.path(name) for name in (TARGETS, ASSIGNMENTS)}
         )
     note_scored(job, found.scored)
     if options.csv:
@@ -62,10 +60,9 @@ def target_in(job: Job, options: settings.Target, watched: bool = False) -> Prof
     job.record.rows |= found.rows | {name: round(plan.total(name)) for name in ("treated", "held_back")}
     rows = job.record.rows
     rows["randomised"] = rows["treated"] + rows["held_back"] if campaign.holdback else 0
-    if tested and (judged := found.judged):
-        job.record.rows["test"], stored = judged.rows, {fold(name) for name in tested.header()}
-        averaged = [name for name in campaign.columns if fold(held_out.COLUMN.format(name)) not in stored]
-        plan = dataclasses.replace(plan, metrics=plan.metrics + judged.metrics, curves=judged.curves, averaged=averaged)
+    if judged := found.judged:
+        job.record.rows["test"], metrics = judged.rows, plan.metrics + judged.metrics
+        plan = dataclasses.replace(plan, metrics=metrics, curves=judged.curves, lacking=judged.lacking)
     _summarise(job, plan)
     return found.scored.profile
 

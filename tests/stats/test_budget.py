@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,21 +8,25 @@ from scipy.optimize import linprog
 
 from liftline.stats import budget as budgeting
 from liftline.stats import policy
-from liftline.stats.budget import NO_ARM, Boundary, Offers, at, micros, spend_by_bin
+from liftline.stats.budget import NO_ARM, Boundary, Offers, at, quantised, spend_by_bin
+from liftline.stats.intervals import buckets
+from liftline.transforms.targeting.offers import Campaign
 
 
 def offers_of(gain, cost, keys=None):
     gain, cost = np.broadcast_arrays(np.array(gain, float), np.array(cost, float))
     keys = np.arange(len(gain)) if keys is None else keys
-    return Offers(keys.astype(np.uint64), gain - cost, micros(cost, up=True), np.ones(len(gain), bool))
+    return Offers(keys.astype(np.uint64), gain - cost, cost, np.ones(len(gain), bool))
 
 
 def allocate(offers, budget, bins=4, shards=3):
     """As the Beam job does it, shard by shard."""
+    limit = None if budget is None else float(quantised(budget, budget, up=False))
+    if budget is not None:
+        offers = dataclasses.replace(offers, size=quantised(offers.size, budget, up=True))
     priorities = np.sort(offers.steps().priority)
     edges = np.unique(priorities[:: len(priorities) // bins + 1])
     parts = [offers[rows] for rows in np.array_split(np.arange(len(offers.keys)), shards)]
-    limit = None if budget is None else int(micros(budget, up=False))
     boundary = Boundary.of(edges, sum(spend_by_bin(part, edges) for part in parts), limit)
     contenders = boundary.contenders(parts[0])
     for part in parts[1:]:
@@ -76,9 +82,34 @@ def test_the_interval_covers_a_policys_true_profit():
         effect = random.random((2000, 1))  # at a cost of 0.25, a budget for a quarter earns 0.25 * (0.875 - 0.25)
         earned = effect - 0.25 + random.normal(size=(2000, 1))
         offers = offers_of(effect, 0.25, np.arange(2000) + 2000 * seed)
-        tested = policy.TestedOffers(offers, earned, random.random(2000), np.ones(2000), population=16_000)
-        metrics, _ = policy.compare(tested, ["mail"], int(micros(1000, up=False)))
+        design = buckets(offers.keys), earned[:, 0], np.arange(2000) % 2 - 1
+        tested = policy.TestedOffers(offers, earned, random.random(2000), np.ones(2000), 16_000, *design)
+        metrics, _ = policy.compare(tested, ["mail"], 1000)
         found = {each.model: each.estimate for each in metrics if each.metric.startswith("profit")}
         truths = {"policy": 2500, "random": 1000, "likeliest_buyers": 1000, "everybody": 4000, "policy - random": 1500}
         covered.append([found[name].low < truth < found[name].high for name, truth in truths.items()])
     assert (np.abs(np.mean(covered, axis=0) - 0.95) < 0.03).all()
+
+
+def test_costs_that_add_up_to_far_more_than_any_integer_do_not_pass_the_budget():
+    arms = allocate(offers_of(np.full((30_000, 1), 6e15), 2e15), 1e18)
+    assert (arms == 0).sum() == 500
+
+
+@given(st.integers(-18, 12), st.integers(1, 99_999), st.integers(1, 50))
+def test_a_budget_buys_the_same_in_any_currency(exponent, price, units):
+    cost, budget = float(f"{price}e{exponent}"), float(f"{price * units}e{exponent}")
+    offers = offers_of(np.full((60, 1), 3 * cost), cost)
+    assert (allocate(offers, budget) == 0).sum() == units
+    assert (allocate(offers, budget * (1 - 1e-13)) == 0).sum() == units - 1
+
+
+def test_no_budget_at_all_buys_only_what_is_free():
+    assert allocate(offers_of([[1], [1]], [[1e-18], [0]]), 0).tolist() == [NO_ARM, 0]
+
+
+def test_a_unit_that_costs_more_than_the_budget_does_not_block_the_others(monkeypatch):
+    monkeypatch.setattr(budgeting, "SPARE_UNITS", 2)
+    cost, gain = np.r_[1e6, np.ones(199)][:, None], np.r_[1e9, np.linspace(2, 3, 199)][:, None]
+    offers = Campaign(1.0, {"mail": "cost"}, budget=150).offers(np.arange(200, dtype=np.uint64), gain, cost)
+    assert np.flatnonzero(allocate(offers, 150, bins=20) == 0).tolist() == list(range(50, 200))

@@ -41,7 +41,7 @@ class Allocate(beam.PTransform):
         boundary = known(
             reads[0]
             | Summarise(_spend, campaign, edges)
-            | "Boundary" >> beam.Map(lambda spend, edges: Boundary.of(edges, spend, campaign.limit), edges)
+            | "Boundary" >> beam.Map(lambda spend, edges: Boundary.of(edges, spend, campaign.quantised_limit), edges)
         )
         settled = reads[1] | Summarise(_Contenders.of, campaign, boundary) | "Fill" >> beam.Map(_Contenders.settled)
         return reads[2] | "Assign" >> beam.Map(_assign, campaign, boundary, known(settled))

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from liftline.stats import policy
-from liftline.stats.budget import MICROS
-from liftline.stats.intervals import Metric
+from liftline.stats.budget import NO_ARM
+from liftline.stats.intervals import Estimate, Metric, buckets
+from liftline.stats.moments import Moments
+from liftline.stats.sorting import run_starts
 from liftline.stored import Curve
 from liftline.transforms.columns import values
 from liftline.transforms.sample import Sample
@@ -27,6 +30,7 @@ class Judged:
     metrics: list[Metric]
     curves: list[Curve]  # the points of profit.csv
     rows: int
+    lacking: list[str]  # value and cost columns that the held-out rows lack, so that no profit is estimable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Population:
     """The units that the list was drawn from."""
 
     size: float
-    means: Mapping[str, float]  # of the campaign's columns, which stand in where the held-out rows lack them
+    amounts: Mapping[str, Moments]  # of the campaign's columns
     best_profits: np.ndarray  # of a sample of the units
 
 
@@ -48,33 +52,60 @@ def judge_policy(
     ]
 
     def sampled(batch: pa.RecordBatch) -> Sample:
-        return Sample.of(
-            {name: values.plain(batch[name]) for name in columns}, batch[held_out.UNIT].to_numpy(), JUDGED_ROWS
-        )
+        # By row, since a sample of whole units would keep few of a trial's stores, or none.
+        keys = values.position_keys(batch)
+        return Sample.of({name: values.plain(batch[name]) for name in columns}, keys, JUDGED_ROWS)
 
     sample = population.pipeline | "Read test rows" >> ReadTable(rows, columns) | Summarise(sampled)
     return sample | "Judge" >> beam.Map(_judge, labels, campaign, beam.pvalue.AsSingleton(population))
 
 
 def _judge(sample: Sample, labels: tuple[str, ...], campaign: Campaign, population: Population) -> Judged:
-    (rows,), means = sample.rows().to_batches(), population.means
+    (rows,) = sample.rows().to_batches()
     stored = {name.casefold(): name for name in rows.schema.names}
-
-    def column(name: str) -> np.ndarray:
+    amounts, lacking = {}, []
+    for name, moments in population.amounts.items():
         found = stored.get(held_out.COLUMN.format(name).casefold())
-        return np.nan_to_num(values.numbers(rows, found), nan=means[name]) if found else np.full(len(rows), means[name])
+        amounts[name] = values.numbers(rows, found) if found else np.full(len(rows), np.nan)
+        if not np.isfinite(amounts[name]).any():
+            amounts[name] = np.full(len(rows), moments.mean)
+            lacking += [name] if moments.high > moments.low else []
+    value, cost = campaign.amounts(len(rows), amounts.__getitem__)
+    # A unit with a blank value or cost could not be on the list, so a held-out row with one stands for nobody.
+    usable = np.isfinite(value) & (np.isfinite(cost) & (cost >= 0)).all(axis=1)
+    if not usable.any():
+        return Judged([], [], 0, campaign.columns)
+    tested = _tested(rows.filter(usable), value[usable], cost[usable], labels, campaign, population.size)
+    limit = np.inf if campaign.limit is None else campaign.limit
+    metrics, points = policy.compare(tested.resembling(population.best_profits), list(campaign.costs), limit)
+    if lacking:  # with one value for all, the test would rank other units first, and price their outcomes wrongly
+        metrics, points = [dataclasses.replace(each, estimate=Estimate(np.nan)) for each in metrics], []
+    return Judged(metrics, points, int(usable.sum()), lacking)
 
-    value, cost = campaign.amounts(len(rows), column)
+
+def _tested(
+    rows: pa.RecordBatch, value: np.ndarray, cost: np.ndarray, labels: tuple[str, ...], campaign: Campaign, size: float
+) -> policy.TestedOffers:
+    names, units = rows.schema.names, rows[held_out.UNIT].to_numpy()
     uplift = np.stack([rows[f"uplift_{arm}"].to_numpy() for arm in campaign.costs], axis=1)
-    control, *treated = (
-        rows[held_out.ROBUST.format(labels.index(arm))].to_numpy() for arm in (labels[0], *campaign.costs)
-    )
-    tested = policy.TestedOffers(
-        offers=campaign.offers(rows[held_out.UNIT].to_numpy(), value[:, np.newaxis] * uplift, cost),
+    compared = [labels[0], *campaign.costs]
+    control, *treated = (rows[held_out.ROBUST.format(labels.index(arm))].to_numpy() for arm in compared)
+    received = pc.index_in(values.to_text(rows[held_out.ARM]), pa.array(compared)).fill_null(len(compared))
+    return policy.TestedOffers(
+        offers=campaign.offers(_row_keys(units), value[:, np.newaxis] * uplift, cost),
         earned=(value * (np.array(treated) - control)).T - cost,
         baseline=value * rows["baseline"].to_numpy(),
-        weight=rows[held_out.WEIGHT].to_numpy() if held_out.WEIGHT in stored else np.ones(len(rows)),
-        population=population.size,
-    ).resembling(population.best_profits)
-    metrics, points = policy.compare(tested, list(campaign.costs), np.inf if campaign.limit is None else campaign.limit)
-    return Judged(metrics, [each | {"budget": each["budget"] / MICROS} for each in points], len(rows))
+        weight=rows[held_out.WEIGHT].to_numpy() if held_out.WEIGHT in names else np.ones(len(rows)),
+        population=size,
+        bucket=buckets(units),
+        outcome=rows[held_out.OUTCOME].to_numpy(),
+        received=received.to_numpy() + NO_ARM,
+    )
+
+
+def _row_keys(units: np.ndarray) -> np.ndarray:
+    """A distinct key for each row. Ties are broken by key, and must not take in a whole store before the next."""
+    order, keys = np.argsort(units, stable=True), units.astype(np.uint64)
+    starts = run_starts(keys[order])
+    keys[order] += (np.arange(len(units)) - np.repeat(starts, np.diff(starts, append=len(units)))).astype(np.uint64)
+    return keys

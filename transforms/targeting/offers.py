@@ -7,16 +7,19 @@ import numpy as np
 import pyarrow as pa
 
 from liftline.errors import UsageError
-from liftline.stats.budget import MICROS, Offers, micros
+from liftline.stats.budget import Offers, quantised
 from liftline.stats.hashing import Salt, pair_keys, uniform
-from liftline.stats.sorting import run_starts
+from liftline.stats.sorting import key_order, run_starts
 from liftline.transforms.columns import values
 from liftline.transforms.spill import KEY
+from liftline.transforms.targeting import suppression
 from liftline.transforms.uplift.identity import Identity
 from liftline.transforms.uplift.units import unit_keys
 
 GAIN, COST, SUPPRESSED, OWN = "gain_{}", "cost_{}", "suppressed", "own_{}"
-LARGEST_COST = 1e9
+UNIT = "unit"  # the unit's key. `KEY` only decides which rows meet
+NORMALISED = "normalised"  # the id, where there is a suppression list
+LARGEST_AMOUNT = 1e18
 
 Amount = float | str  # a number, or the column that holds one for each row
 
@@ -35,11 +38,14 @@ class Campaign:
         return list(dict.fromkeys(each for each in (self.value, *self.costs.values()) if isinstance(each, str)))
 
     @property
-    def limit(self) -> int | None:
-        """In the units of `Offers.size`."""
-        if self.count is not None:
-            return self.count * MICROS
-        return None if self.budget is None else int(micros(self.budget, up=False))
+    def limit(self) -> float | None:
+        """The budget, or the count, in the units of `offers`."""
+        return self.budget if self.count is None else self.count
+
+    @property
+    def quantised_limit(self) -> float | None:
+        """The same in the units of `offers_in`."""
+        return None if self.limit is None else float(quantised(self.limit, self.limit, up=False))
 
     def amounts(self, rows: int, column: Callable[[str], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Each row's value, and its cost by [row, arm]."""
@@ -50,9 +56,12 @@ class Campaign:
         return value, np.stack(costs, axis=1)
 
     def offers(self, keys: np.ndarray, gain: np.ndarray, cost: np.ndarray) -> Offers:
-        size = micros(cost, up=True) if self.count is None else np.full(cost.shape, MICROS)
+        """Return offers whose size is their cost, or 1 under a count."""
+        size, profit = cost if self.count is None else np.ones(cost.shape), gain - cost
+        if self.limit is not None:  # an offer that can never fit must not stop the ranking above those that can
+            profit = np.where(size > self.limit, np.minimum(profit, 0), profit)
         treated = uniform(pair_keys(np.array([self.seed]), keys), Salt.HOLDBACK) >= self.holdback
-        return Offers(keys, gain - cost, size, treated)
+        return Offers(keys, profit, size, treated)
 
     def packed(self, batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
         """The gain and cost by [row, arm], from `offer_rows`."""
@@ -61,20 +70,29 @@ class Campaign:
         return gain, cost
 
     def offers_in(self, batch: pa.RecordBatch) -> Offers:
-        return self.offers(batch[KEY].to_numpy(), *self.packed(batch))
+        """Return the offers in `offer_rows`, with sizes that add up exactly."""
+        offers = self.offers(batch[UNIT].to_numpy(), *self.packed(batch))
+        if self.limit is None:
+            return offers
+        return dataclasses.replace(offers, size=quantised(offers.size, self.limit, up=True))
 
 
-def offer_rows(batch: pa.RecordBatch, scores: pa.RecordBatch, campaign: Campaign, identity: Identity) -> pa.RecordBatch:
+def offer_rows(
+    batch: pa.RecordBatch, scores: pa.RecordBatch, campaign: Campaign, identity: Identity, suppressing: bool
+) -> pa.RecordBatch:
     def checked(name: str) -> np.ndarray:
-        numbers, least = values.numbers(batch, name), 0 if name in campaign.costs.values() else -LARGEST_COST
+        numbers, least = values.numbers(batch, name), 0 if name in campaign.costs.values() else -LARGEST_AMOUNT
         fix = "Give every row a value, and a cost of 0 or more."
         values.refuse(
-            batch, ~((numbers >= least) & (numbers <= LARGEST_COST)), f"{name!r} is blank or out of range", fix
+            batch, ~((numbers >= least) & (numbers <= LARGEST_AMOUNT)), f"{name!r} is blank or out of range", fix
         )
         return numbers
 
     value, cost = campaign.amounts(len(batch), checked)
-    columns = {KEY: unit_keys(batch, identity.id), SUPPRESSED: np.zeros(len(batch), bool)}
+    units = unit_keys(batch, identity.id)
+    columns = {UNIT: units} | (
+        _marks(suppression.normalised(batch[identity.id]), False) if suppressing else {KEY: units}
+    )
     for number, arm in enumerate(campaign.costs):
         columns |= {
             GAIN.format(number): value * scores[f"uplift_{arm}"].to_numpy(),
@@ -86,28 +104,53 @@ def offer_rows(batch: pa.RecordBatch, scores: pa.RecordBatch, campaign: Campaign
 
 
 def suppressing_rows(batch: pa.RecordBatch, column: str, campaign: Campaign, identity: Identity) -> pa.RecordBatch:
-    """Rows in the shape of `offer_rows` that only mark their keys."""
-    keys = values.keys(batch, column).drop_null()
-    amounts = {name.format(arm): np.zeros(len(keys)) for arm in range(len(campaign.costs)) for name in (GAIN, COST)}
-    own = {OWN.format(name): pa.nulls(len(keys), kind) for name, kind in identity.copied.items()}
-    return pa.record_batch({KEY: keys, SUPPRESSED: np.ones(len(keys), bool), **amounts, **own})
+    """Return the entries of a suppression list in the shape of `offer_rows`."""
+    ids = suppression.entries_of(batch, column)
+    amounts = {name.format(arm): np.zeros(len(ids)) for arm in range(len(campaign.costs)) for name in (GAIN, COST)}
+    own = {OWN.format(name): pa.nulls(len(ids), kind) for name, kind in identity.copied.items()}
+    return pa.record_batch({UNIT: np.zeros(len(ids), np.uint64), **_marks(ids, True), **amounts, **own})
 
 
-def eligible(rows: pa.RecordBatch, campaign: Campaign, identity: Identity) -> tuple[pa.RecordBatch, dict[str, int]]:
-    """From rows sorted by key: each unit once, unless it is suppressed. And what was left out."""
-    keys, marks = rows[KEY].to_numpy(), rows[SUPPRESSED].to_numpy(zero_copy_only=False)
-    barred, offered = np.unique(keys[marks]), rows.filter(~marks)
-    starts = run_starts(keys[~marks])
-    amounts, first = np.hstack(campaign.packed(offered)), np.repeat(starts, np.diff(starts, append=len(offered)))
-    if (differs := ~np.isclose(amounts, amounts[first], rtol=1e-3, atol=1e-5).all(axis=1)).any():
-        example = offered[OWN.format(identity.id)][int(differs.argmax())].as_py()
+@dataclasses.dataclass(frozen=True)
+class Eligible:
+    """Each unit of a batch once, unless it is suppressed."""
+
+    rows: pa.RecordBatch
+    counts: dict[str, int]  # of these, and of what was left out
+    kinds: np.ndarray | None = None  # `suppression.count_kinds` of the ids, and of the entries that match none
+
+    @classmethod
+    def of(cls, rows: pa.RecordBatch, campaign: Campaign, identity: Identity) -> "Eligible":
+        """From all the `offer_rows` and `suppressing_rows` of some keys."""
+        is_entry, offered = None, rows
+        if SUPPRESSED in rows.schema.names:
+            is_entry = np.asarray(rows[SUPPRESSED])
+            offered = rows.filter(~is_entry)
+            offered = offered.take(key_order(offered[UNIT].to_numpy()))
+        units = _one_for_each_unit(offered, campaign, identity)
+        counts = {"read": len(offered), "repeats": len(offered) - len(units)}
+        if is_entry is None:
+            counts |= {"suppressed": 0, "suppression_ids_not_found": 0, "eligible": len(units)}
+            return cls(units.drop_columns(KEY), counts)
+        barred, by_prefix, unmatched = suppression.match(units[NORMALISED], rows[NORMALISED].filter(is_entry))
+        kept = units.drop_columns([KEY, SUPPRESSED, NORMALISED]).filter(~barred)
+        counts |= {"suppressed": int(barred.sum()), "suppression_ids_not_found": len(unmatched), "eligible": len(kept)}
+        counts["suppressed_by_prefix"] = int(by_prefix.sum())
+        return cls(kept, counts, np.array([suppression.count_kinds(ids) for ids in (units[NORMALISED], unmatched)]))
+
+
+def _marks(ids: pa.Array, is_entry: bool) -> dict[str, pa.Array | np.ndarray]:
+    return {KEY: suppression.group_keys(ids), SUPPRESSED: np.full(len(ids), is_entry), NORMALISED: ids}
+
+
+def _one_for_each_unit(rows: pa.RecordBatch, campaign: Campaign, identity: Identity) -> pa.RecordBatch:
+    """From rows sorted by unit. Repeats must cost the same, and gain the same but for the rounding of scores."""
+    starts = run_starts(rows[UNIT].to_numpy())
+    if len(starts) == len(rows):
+        return rows
+    (gain, cost), first = campaign.packed(rows), np.repeat(starts, np.diff(starts, append=len(rows)))
+    alike = np.isclose(gain, gain[first], rtol=1e-3, atol=1e-4 * np.abs(gain).mean()) & (cost == cost[first])
+    if (differs := ~alike.all(axis=1)).any():
+        example = rows[OWN.format(identity.id)][int(differs.argmax())].as_py()
         raise UsageError(f"The id {example!r} has several rows that differ. Give one row for each unit to target.")
-    suppressed = np.isin(keys[~marks][starts], barred)
-    counts = {
-        "read": len(offered),
-        "repeats": len(offered) - len(starts),
-        "suppressed": int(suppressed.sum()),
-        "suppression_ids_not_found": len(barred) - int(suppressed.sum()),
-        "eligible": int((~suppressed).sum()),
-    }
-    return offered.take(starts[~suppressed]), counts
+    return rows.take(starts)
