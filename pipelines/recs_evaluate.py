@@ -9,10 +9,14 @@ from apache_beam.utils.shared import Shared
 
 from liftline import storage
 from liftline.pipelines.engine import Build, Engine
-from liftline.transforms.recs.evaluate_lists import EvaluateLists, Ranked, Yardstick
+from liftline.schemas.click_log import ClickColumns, ClickFilter
+from liftline.transforms.recs.evaluate_lists import EvaluateLists, Yardstick
 from liftline.transforms.recs.fits import Fits
+from liftline.transforms.recs.non_clicks import clicked_rows
+from liftline.transforms.recs.other_columns import OtherColumns
 from liftline.transforms.recs.user_blocks import Block, given_blocks, given_rows, held_out_blocks
 from liftline.transforms.spill import Regroup
+from liftline.transforms.sums import Summarise, Summary
 from liftline.transforms.tables.read import ReadTable, Spread
 from liftline.transforms.tables.table import Table
 
@@ -26,10 +30,16 @@ class Pairs:
     item: str
     liked: str | None = None
     rank: str | None = None
+    clicked: ClickFilter | None = None
 
     @property
     def columns(self) -> list[str]:
-        return [name for name in (self.user, self.item, self.liked, self.rank) if name]
+        clicked = self.clicked.column if self.clicked else None
+        return [name for name in (self.user, self.item, self.liked, self.rank, clicked) if name]
+
+    def packed(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        rows = clicked_rows(batch, self.clicked)[0] if self.clicked else batch
+        return given_rows(rows, self.user, self.item, self.liked, self.rank)
 
 
 def on_held_out(folder: str, yardstick: Yardstick, most_users: int) -> Build:
@@ -44,10 +54,32 @@ def on_held_out(folder: str, yardstick: Yardstick, most_users: int) -> Build:
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class Survey(Summary):
+    """What tells whether the right rows of a test set were taken for clicks."""
+
+    others: OtherColumns
+    label_rows: dict[str, int]  # for each label of `ClickColumns.clicked`
+
+    @classmethod
+    def of(cls, batch: pa.RecordBatch, columns: ClickColumns) -> "Survey":
+        if columns.clicked:
+            return cls(OtherColumns({}, {}), clicked_rows(batch, columns.clicked)[1])
+        return cls(OtherColumns.of(batch, columns.user, columns.others), {})
+
+
+def surveying(table: Table, columns: ClickColumns) -> Build:
+    """Gives one `Survey`, or None."""
+    return lambda job: job | ReadTable(table, columns.required, optional=columns.others) | Summarise(Survey.of, columns)
+
+
 def on_given(
     engine: Engine, ids: str, folders: list[str], yardstick: Yardstick, test: Pairs, lists: Pairs | None
-) -> Ranked | None:
-    """Judge the models in `folders`, and `lists`, on `test`. The folder `ids` has the run's vocabularies."""
+) -> Build:
+    """Judge the models in `folders`, and `lists`, on `test`. The folder `ids` has the run's vocabularies.
+
+    Gives one `Ranked`, or None.
+    """
     sources = {"test": test} | ({"lists": lists} if lists else {})
     among_shown, shared = test.liked is not None and lists is None, Shared()
 
@@ -57,11 +89,9 @@ def on_given(
     def build(job: beam.Pipeline) -> beam.PCollection:
         size, work = sum(each.table.bytes for each in sources.values()), storage.join(engine.work, "test")
         rows = [
-            job
-            | f"Read {name}" >> ReadTable(each.table, each.columns)
-            | f"Pack {name}" >> beam.Map(given_rows, each.user, each.item, each.liked, each.rank)
+            job | f"Read {name}" >> ReadTable(each.table, each.columns) | f"Pack {name}" >> beam.Map(each.packed)
             for name, each in sources.items()
         ]
         return tuple(rows) | Regroup(work, size) | beam.FlatMap(blocks) | EvaluateLists(folders, yardstick)
 
-    return engine.run(build)
+    return build

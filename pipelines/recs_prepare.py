@@ -27,7 +27,9 @@ def run(
     engine: Engine, count: Build, columns: ClickColumns, split_at: float | None, folder: str, options: Debiasing
 ) -> Packed:
     """`count` gives the log's `CountedClicks`."""
-    card = ClickCard(FORMAT_VERSION, columns.user, columns.item, 0, 0, options.eta, options.clip)
+    card = ClickCard(
+        FORMAT_VERSION, columns.user, columns.item, 0, 0, options.eta, options.clip, clicked=columns.clicked
+    )
 
     def build(job: beam.Pipeline) -> beam.PCollection:
         clicks, known = count(job), beam.pvalue.AsSingleton
@@ -40,7 +42,8 @@ def run(
 
 def _write_ids(clicks: CountedClicks, card: ClickCard, folder: str) -> list[str]:
     """Gives the files of pairs, which can be numbered from now on."""
-    sized = dataclasses.replace(card, users=len(clicks.users), items=len(clicks.items))
+    accepted = clicks.statistics.accepted_columns
+    sized = dataclasses.replace(card, users=len(clicks.users), items=len(clicks.items), accepted_columns=accepted)
     storage.write(storage.join(folder, click_files.CARD), to_json(sized))
     clicks.users.write(storage.join(folder, click_files.USERS))
     clicks.items.write(storage.join(folder, click_files.ITEMS))

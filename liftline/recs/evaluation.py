@@ -11,17 +11,19 @@ from liftline.job import HELD_OUT, PREPARED, SUMMARY, Job
 from liftline.pipelines import recs_evaluate
 from liftline.pipelines.engine import Build
 from liftline.pipelines.recs_evaluate import Pairs
-from liftline.recs import settings
+from liftline.recs import click_tables, settings
 from liftline.recs.summary import Summary
-from liftline.report.recs_verdict import Judged
+from liftline.report.recs_verdict import Judged, accepted
 from liftline.result import Result
 from liftline.schemas import click_files
-from liftline.schemas.click_files import Search
+from liftline.schemas.click_files import ClickCard, Search
+from liftline.schemas.click_log import ClickFilter
 from liftline.schemas.record import read_record
 from liftline.settings import Debiasing
 from liftline.stats import clicks as click_stats
 from liftline.stats.ranking import WEIGHT_CLIP, WEIGHT_ETA, tail_items
 from liftline.stored import from_json
+from liftline.transforms.formats.names import loose
 from liftline.transforms.recs.evaluate_lists import Ranked, Yardstick
 from liftline.transforms.recs.fits import Fits
 from liftline.transforms.recs.user_blocks import OTHER_LISTS
@@ -50,6 +52,8 @@ def evaluate(options: settings.Evaluate) -> Result:
         raise UsageError("--out is the run's own folder, and the results would replace it. Choose another.")
     if options.test is None and (options.liked or options.lists is not None):
         raise UsageError("--liked and --lists need --test, since another tool may have trained on the held-out clicks.")
+    if options.test is not None and options.clicked and options.liked:
+        raise UsageError("--clicked and --liked both say which rows of --test are relevant. Give one of them.")
     folders = [path for name in (HELD_OUT, MODEL) if storage.exists(path := storage.join(run, name))]
     if not folders and options.lists is None:
         raise UsageError(f"{options.run} has no model. Run `liftline recs train` first, or give --lists.")
@@ -82,20 +86,43 @@ def _judge_given(job: Job, run: str, folders: list[str], options: settings.Evalu
     prepared = storage.join(run, PREPARED)
     ids = Fits(folders[-1] if folders else prepared)
 
-    def pairs(data: object, name: str, **columns: str | None) -> Pairs:
+    def pairs(data: object, name: str, liked: str | None = None, rank: str | None = None) -> Pairs:
         table = job.table(data, name)
-        return Pairs(table, table.column(ids.card.user, "user"), table.column(ids.card.item, "item"), **columns)
+        return Pairs(table, table.column(ids.card.user, "user"), table.column(ids.card.item, "item"), liked, rank)
 
     test = pairs(options.test, "test", liked=options.liked)
+    test = dataclasses.replace(test, clicked=_click_filter(test, ids.card, options))
     lists = None if options.lists is None else pairs(options.lists, "lists", rank="rank")
+    columns = click_tables.click_columns(test.table, test.user, test.item, test.clicked)
+    in_doubt = options.clicked or (columns.others and not (test.liked or test.clicked))
+    surveying = [recs_evaluate.surveying(test.table, columns)] if in_doubt else []
     clickers = Fits(prepared).clickers
     yardstick = _yardstick(clickers, prepared, options.k, options)
     if options.liked:  # shown at random, so equally likely to be seen
         yardstick = dataclasses.replace(yardstick, propensities=np.ones(len(clickers)))
     with job.stage("evaluate"):
-        sums = recs_evaluate.on_given(job.engine, ids.folder, folders, yardstick, test, lists)
+        judging = recs_evaluate.on_given(job.engine, ids.folder, folders, yardstick, test, lists)
+        sums, *surveys = job.engine.run_together(judging, *surveying)
+    non_clicks = []
+    for survey in filter(None, surveys):
+        click_tables.refuse_absent_labels(test.clicked, survey.label_rows)
+        non_clicks = survey.others.non_clicks()
+    if click_tables.CHECK not in options.accept:
+        also = " If --test has items that were shown at random, name the column with --liked instead."
+        click_tables.refuse_non_clicks(non_clicks, ids.card.accepted_columns, also)
     among = " ranked among themselves" if options.liked and not lists else ""
-    return _judged(job, sums, f"randomly shown items{among}" if options.liked else "the test set", yardstick)
+    judged = _judged(job, sums, f"randomly shown items{among}" if options.liked else "the test set", yardstick)
+    overruled = [f"In the test, {accepted([each.column for each in non_clicks])}"] if non_clicks else []
+    return dataclasses.replace(judged, gaps=judged.gaps + overruled)
+
+
+def _click_filter(test: Pairs, card: ClickCard, options: settings.Evaluate) -> ClickFilter | None:
+    """That of --clicked. Failing that the run's own, if the test has its column."""
+    if options.clicked:
+        return ClickFilter.parse(options.clicked)
+    if card.clicked and not test.liked and loose(card.clicked.column) in map(loose, test.table.header(*test.columns)):
+        return card.clicked
+    return None
 
 
 def _gaps(counts: dict[str, int]) -> list[str]:

@@ -1,13 +1,23 @@
 """The options of the recommendation commands."""
 
-from liftline.options import Data, option, settings
+from liftline.options import Data, Names, option, settings
 from liftline.placement import Placement
 from liftline.schemas.showing_files import Fitting
 from liftline.settings import DATA_HELP, Choosing, Debiasing, Output
 
 
 @settings
-class Log(Output, Debiasing):
+class Clicking:
+    clicked: str | None = option(
+        "If only some rows are clicks: the column that is true or above 0 in those, or a column and their labels.",
+        "COL[=A,B]",
+        None,
+    )
+    accept: Names = option("`clicks` says that every row is a click, whatever another column suggests.", "CHECK", ())
+
+
+@settings
+class Log(Output, Debiasing, Clicking):
     data: Data = option(DATA_HELP, "CLICKS", positional=True)
     user: str = option("The column that names the user.", "COL")
     item: str = option("The column that names the item.", "COL")
@@ -69,7 +79,7 @@ class Incremental(Output, Length, Fitting, Placement):
 
 
 @settings
-class Evaluate(Output, Judging, Debiasing):
+class Evaluate(Output, Judging, Debiasing, Clicking):
     run: str = option("The folder of a run. To judge only --lists, `recs prepare` is enough.", "RUN", positional=True)
     test: Data = option("Relevant user-item pairs that are not in the log, instead of held-out clicks.", "DATA", None)
     liked: str | None = option("If --test has randomly shown items: the column of 1 for liked, 0 for not.", "COL", None)

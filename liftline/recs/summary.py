@@ -32,7 +32,7 @@ class Summary:
     @classmethod
     def of_log(cls, folder: str) -> "Summary":
         clickers = storage.read_parquet(storage.join(folder, PROPENSITIES))["clickers"].to_numpy()
-        return cls(from_json(LogStatistics, storage.read(storage.join(folder, LOG)), folder), clickers)
+        return cls(from_json(LogStatistics, storage.read(storage.join(folder, LOG)), folder).screened(), clickers)
 
     def write(self, job: Job) -> None:
         answer = verdict(self.log, self.clickers, self.search, self.judged)

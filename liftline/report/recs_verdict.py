@@ -1,10 +1,11 @@
 """The answer for a click log, in plain words: how good the lists are, and whether debiasing helped."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from liftline.errors import listed
 from liftline.report.figures import Figures, counted, direction, number, with_interval
 from liftline.schemas.click_files import PUBLISHED, Search
 from liftline.schemas.click_log import LogStatistics
@@ -44,12 +45,23 @@ def verdict(log: LogStatistics, clickers: np.ndarray, search: Search | None, jud
         if judged.figures.all("true_ndcg"):
             paragraphs.append(_truth(judged))
     head = clickers[~tail_items(clickers)].sum() / log.pairs
-    rejected = f" {log.rejected:,} rows with a blank user or item were left out." if log.rejected else ""
-    paragraphs.append(
-        f"The log has {log.pairs:,} distinct clicks by {log.users:,} users on {log.items:,} items. "
-        f"The most popular {HEAD_SHARE:.0%} of the items take {head:.0%} of them.{rejected}"
-    )
+    sentences = [
+        f"The log has {log.pairs:,} distinct clicks by {log.users:,} users on {log.items:,} items.",
+        f"The most popular {HEAD_SHARE:.0%} of the items take {head:.0%} of them.",
+    ]
+    if log.not_clicked:
+        sentences.append(f"{log.not_clicked:,} rows that are not clicks were left out.")
+    if log.rejected:
+        sentences.append(f"{log.rejected:,} rows with a blank user or item were left out.")
+    if log.accepted_columns:
+        sentences.append(f"In the log, {accepted(log.accepted_columns)}")
+    paragraphs.append(" ".join(sentences))
     return paragraphs
+
+
+def accepted(columns: Sequence[str]) -> str:
+    """The end of a sentence that says that the check for non-clicks was overruled."""
+    return f"every row counts as a click, as --accept said, though {listed(columns)} suggests otherwise."
 
 
 def served(counts: Mapping[str, int], k: int) -> str:

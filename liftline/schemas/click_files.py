@@ -5,6 +5,7 @@ import io
 
 import numpy as np
 
+from liftline.schemas.click_log import ClickFilter
 from liftline.stats.clicks import Clicks
 
 CARD = "liftline.json"
@@ -34,6 +35,8 @@ class ClickCard:
     settings: str = ""  # of the chosen one
     incremental: bool = False  # see `liftline.schemas.showing_files`
     candidates: bool = False  # the log has all pairs that might have been shown, with their propensities
+    clicked: ClickFilter | None = None  # which of the log's rows were clicks, if not all
+    accepted_columns: tuple[str, ...] = ()  # they seemed to mark non-clicks, but --accept said otherwise
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Summaries of columns that no model reads. Whatever they hold, they never stop a run."""
+"""Summaries of columns that no model reads. No value in them is malformed."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from liftline import disclosure
 from liftline.schemas.click_log import ColumnSummary
 from liftline.transforms.columns import values
 from liftline.transforms.columns.commonest import commonest_values
+from liftline.transforms.recs.non_clicks import NonClicks, find_non_clicks
 from liftline.transforms.sample import Sample
 from liftline.transforms.sums import Summary
 
@@ -36,6 +37,11 @@ class OtherColumns(Summary):
 
     def summaries(self, names: Sequence[str], rows: int) -> list[ColumnSummary]:
         return [self._summary(name, rows) for name in names]
+
+    def non_clicks(self) -> list[NonClicks]:
+        """The columns by which some rows seem not to be clicks, those that leave the most clicks first."""
+        found = (find_non_clicks(name, each.rows()["text"].combine_chunks()) for name, each in self.samples.items())
+        return sorted(filter(None, found), key=lambda each: (each.share, each.column))
 
     def _summary(self, name: str, rows: int) -> ColumnSummary:
         count, figures = self.present.get(name, 0), {}

@@ -12,7 +12,7 @@ from liftline.schemas import click_files
 from liftline.schemas.features import Feature
 from liftline.schemas.trial import Split
 from liftline.stats.hashing import Salt, pair_keys, uniform
-from liftline.transforms.recs.count_clicks import ITEM, TIME, USER, spelled_time
+from liftline.transforms.recs.count_clicks import ITEM, TIME, USER, rough_time, spelled_time
 from liftline.transforms.recs.fits import Fits
 from liftline.transforms.sums import Summarise
 from liftline.transforms.tables.read import Spread
@@ -34,8 +34,8 @@ class Cuts:
         if time is None:
             return cls()
         if test is not None and not first_times.min() < test <= first_times.max():
-            given, first, last = (spelled_time(each, time) for each in (test, first_times.min(), first_times.max()))
-            raise UsageError(f"--split-at {given} leaves one side empty: new clicks run from {first} to {last}.")
+            given, middle = spelled_time(test, time), rough_time(float(np.median(first_times)), time)
+            raise UsageError(f"--split-at {given} leaves one side empty. Half of the new clicks come before {middle}.")
         cuts = cls.in_time(first_times, test)
         if cuts.test == -np.inf:
             raise UsageError(f"Every click has the same {time.name!r}, so it cannot split the log. Leave out --time.")
