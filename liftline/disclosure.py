@@ -11,9 +11,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from liftline.stats.moments import Moments
+
 FEWEST_UNITS = 20
 DIGITS = 4  # too few for a figure to spell a phone or account number
 QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
+DOMINANT_SHARE = 0.9  # of the variance, beyond which the deviation spells out one value
 WITHHELD = "(withheld)"
 
 
@@ -40,13 +43,18 @@ def showable(codes: np.ndarray, units: np.ndarray) -> np.ndarray:
     return np.bincount(distinct >> 32) >= FEWEST_UNITS
 
 
-def may_average(numbers: np.ndarray, units: np.ndarray) -> bool:
-    """Whether the mean and the deviation of a column that varies may be shown. NaN is a blank.
+def may_average(numbers: np.ndarray, units: np.ndarray, whole: Moments | None = None) -> bool:
+    """Whether a column's mean and deviation may be shown. NaN is a blank. If `numbers` are a sample, `whole` has the
+    moments of all rows.
 
-    Where all but a few units hold one value, as in a column of zeros, the mean would give the others away.
+    They would give a few units away where all others hold one value, or where one value dwarfs the rest.
     """
     numbers, units = _known(numbers, units)
-    return len(numbers) > 0 and enough(units[numbers != np.quantile(numbers, 0.5, method="nearest")])
+    whole = whole or Moments.of(numbers)
+    if not len(numbers) or whole.low == whole.high:
+        return enough(units)
+    dwarfed = max(whole.high - whole.mean, whole.mean - whole.low) ** 2 > DOMINANT_SHARE * whole.squares
+    return not dwarfed and enough(units[numbers != np.quantile(numbers, 0.5, method="nearest")])
 
 
 def quantiles(numbers: np.ndarray, units: np.ndarray, shares: Sequence[float] = QUANTILES) -> dict[str, float]:

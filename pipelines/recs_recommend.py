@@ -14,27 +14,32 @@ from liftline.transforms.sums import Summarise, total
 from liftline.transforms.tables.id_list import IdList
 from liftline.transforms.tables.write import WriteParquet
 
+ROWS = "rows_of_{}"  # among the counts, if both "users" and "items" are given
+
 
 def listing(wanted: Wanted, folder: str, users: IdList | None = None, items: IdList | None = None) -> Build:
     """Write lists to `folder`, and count them."""
 
     def build(job: beam.Pipeline) -> beam.PCollection:
         known = storage.join(wanted.model, click_files.USERS)
-        served = _ids(job, "users", users) if users else job | beam.Create([known]) | beam.Map(_stored_ids)
-        catalogue = _ids(job, "items", items) if items else None
+        read = {label: ids.read(job, label) for label, ids in (("users", users), ("items", items)) if ids}
+        served = _ids(read["users"], "users", users) if users else job | beam.Create([known]) | beam.Map(_stored_ids)
+        catalogue = _ids(read["items"], "items", items) if items else None
         listed = served | Recommend(**vars(wanted), items=catalogue)
         _ = listed | "Rows" >> beam.Map(lambda each: each.rows) | WriteParquet(folder)
         counts = [listed | beam.Map(_counts)]
         if catalogue is not None:
             counts.append(catalogue | beam.Map(_unknown_items, storage.join(wanted.model, click_files.ITEMS)))
+        if users and items:
+            counts += [batches | f"Rows of {label}" >> beam.Map(_rows, label) for label, batches in read.items()]
         return total(*counts)
 
     return build
 
 
-def _ids(job: beam.Pipeline, label: str, ids: IdList) -> beam.PCollection:
+def _ids(batches: beam.PCollection, label: str, ids: IdList) -> beam.PCollection:
     return (
-        ids.read(job, label)
+        batches
         | f"Distinct {label}" >> Summarise(Distinct.ids, ids.column, ids.kind)
         | f"In order {label}" >> beam.Map(_in_order, ids)
     )
@@ -48,6 +53,10 @@ def _in_order(found: Distinct | None, ids: IdList) -> pa.Array:
 
 def _stored_ids(path: str) -> pa.Array:
     return Vocabulary.read(path).ids
+
+
+def _rows(batch: pa.RecordBatch, label: str) -> dict[str, int]:
+    return {ROWS.format(label): len(batch)}
 
 
 def _counts(listed: Listed) -> dict[str, int]:

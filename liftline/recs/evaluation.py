@@ -13,20 +13,20 @@ from liftline.pipelines.engine import Build
 from liftline.pipelines.recs_evaluate import Pairs
 from liftline.recs import click_tables, settings
 from liftline.recs.summary import Summary
+from liftline.report.figures import Figures, direction
 from liftline.report.recs_verdict import Judged, accepted
 from liftline.result import Result
 from liftline.schemas import click_files
-from liftline.schemas.click_files import ClickCard, Search
+from liftline.schemas.click_files import OTHER_LISTS, ClickCard, Search
 from liftline.schemas.click_log import ClickFilter
 from liftline.schemas.record import read_record
 from liftline.settings import Debiasing
 from liftline.stats import clicks as click_stats
-from liftline.stats.ranking import WEIGHT_CLIP, WEIGHT_ETA, tail_items
+from liftline.stats.ranking import WEIGHT_CLIP, WEIGHT_ETA, RankingSums, tail_items
 from liftline.stored import from_json
 from liftline.transforms.formats.names import loose
 from liftline.transforms.recs.evaluate_lists import Ranked, Yardstick
 from liftline.transforms.recs.fits import Fits
-from liftline.transforms.recs.user_blocks import OTHER_LISTS
 
 SEARCH = "search.json"
 STOP_GAP = 0.9
@@ -39,6 +39,7 @@ GAPS = {
     "pairs_with_unknown_items": ("test_pairs", "relevant pairs have an item that is not in the log"),
     "pairs_in_the_log": ("test_pairs", "relevant pairs are in the log already, so they are not held out"),
 }
+UNFAIR_GAP = 0.01  # of the users, whose other lists are missing or short
 BASELINES = ("popularity", "wmf", OTHER_LISTS)
 
 
@@ -133,6 +134,8 @@ def _gaps(counts: dict[str, int]) -> list[str]:
             found.append(f"{counts[name]:,} of the test's {counts[whole]:,} {text}.")
             if counts[name] >= STOP_GAP * counts[whole]:
                 raise UsageError(f"{found[-1]} Give new pairs, with their ids spelled as in the log.")
+    if short := counts.get("users_with_a_short_list"):
+        found.append(f"{short:,} of the other lists are shorter than --k. Give their length as --k.")
     return found
 
 
@@ -153,6 +156,7 @@ def _judged(job: Job, ranked: Ranked | None, on: str, yardstick: Yardstick) -> J
         if ours != baseline:
             metrics += sums[ours].differences(sums[baseline], f"{ours} - {baseline}")
     job.record.rows |= ranked.counts | {"users_judged": sums[first].users}
+    lacking = sum(ranked.counts.get(name, 0) for name in ("users_without_a_list", "users_with_a_short_list"))
     return Judged(
         list(sums),
         metrics,
@@ -161,4 +165,14 @@ def _judged(job: Job, ranked: Ranked | None, on: str, yardstick: Yardstick) -> J
         sums[first].users,
         bool(np.ptp(yardstick.propensities)),
         _gaps(ranked.counts),
+        _better(sums),
+        lacking > UNFAIR_GAP * sums[first].users,
     )
+
+
+def _better(sums: dict[str, RankingSums]) -> list[str]:
+    """The models that surely beat the first, besides the baselines, with which it is always compared."""
+    first, *rivals = sums
+    rivals = [name for name in rivals if name not in (*BASELINES, click_files.PUBLISHED)]
+    gaps = {name: Figures(sums[first].differences(sums[name])).get("ndcg_weighted_difference") for name in rivals}
+    return [name for name, gap in gaps.items() if direction(gap, len(gaps)) < 0]

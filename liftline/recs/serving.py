@@ -8,7 +8,7 @@ from liftline.errors import UsageError
 from liftline.job import Job
 from liftline.options import Data
 from liftline.pipelines import recs_recommend
-from liftline.recs import settings
+from liftline.recs import candidates, settings
 from liftline.recs.item_values import by_item
 from liftline.report.recs_verdict import served
 from liftline.result import Result
@@ -36,11 +36,18 @@ def recommend_in(job: Job, options: settings.Recommend) -> None:
     check(options, fits.card)
     users = None if options.users is None else _id_list(job, options.users, "user", fits.card.user, fits.users)
     items = None if options.items is None else _id_list(job, options.items, "item", fits.card.item, fits.items)
+    if items:
+        candidates.refuse_user_column(items, users, fits)
     margins = None if options.margins is None else _margins(job, options.margins, fits)
     wanted = Wanted(model, options.k, options.include_seen, margins, options.any_item)
     listing = recs_recommend.listing(wanted, job.path("lists"), users, items)
     with job.stage("recommend"):
-        job.record.rows |= job.engine.run(listing, dict)
+        counts = job.engine.run(listing, dict)
+    if users and items:
+        rows = {label: counts.pop(recs_recommend.ROWS.format(label)) for label in ("users", "items")}
+        if len(users.table.header(users.column)) == 1:  # a wider table may be a log, whose users repeat anyway
+            candidates.refuse_aligned(rows, counts["users_served"])
+    job.record.rows |= counts
     job.record.verdict = served(job.record.rows, options.k)
     if fits.card.incremental:
         job.record.verdict += _ranked_by(job.record.rows, margins is not None)

@@ -9,7 +9,7 @@ from liftline.pipelines import recs_recommend
 from liftline.recs import counting, settings
 from liftline.recs.counting import LOG, PROPENSITIES
 from liftline.recs.evaluation import SEARCH, judge_held_out
-from liftline.recs.summary import Summary, sample_lists
+from liftline.recs.summary import Summary, most_recommended
 from liftline.result import Result
 from liftline.schemas.click_files import Search
 from liftline.stored import to_json
@@ -64,5 +64,5 @@ def _train(job: Job, prepared: str, options: settings.Run | settings.Train) -> S
     job.write(SEARCH, to_json(search))
     listing = recs_recommend.listing(Wanted(job.path(MODEL), options.k), job.path("lists"))
     judged = judge_held_out(job, job.path(HELD_OUT), prepared, options, listing)
-    samples = sample_lists(job.path(MODEL), options.k)
-    return dataclasses.replace(Summary.of_log(job.path()), search=search, judged=judged, samples=samples)
+    favourites = most_recommended(job.path(MODEL), options.k)
+    return dataclasses.replace(Summary.of_log(job.path()), search=search, judged=judged, favourites=favourites)

@@ -4,11 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from liftline import storage
+from liftline import disclosure, storage
 from liftline.job import Job
 from liftline.recs.counting import LOG, PROPENSITIES
 from liftline.report import recs_page
-from liftline.report.recs_page import SampleList
+from liftline.report.recs_page import Favourite
 from liftline.report.recs_verdict import Judged, verdict
 from liftline.schemas import click_files
 from liftline.schemas.click_files import Search
@@ -18,7 +18,7 @@ from liftline.stored import from_json
 from liftline.transforms.columns.values import to_text
 from liftline.transforms.recs.fits import Fits
 
-SAMPLED_USERS, SHOWN_ITEMS = 5, 10
+SAMPLED_USERS, SHOWN_ITEMS = 200, 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Summary:
     clickers: np.ndarray  # of each item, the largest first
     search: Search | None = None
     judged: Judged | None = None
-    samples: list[SampleList] = dataclasses.field(default_factory=list)
+    favourites: list[Favourite] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of_log(cls, folder: str) -> "Summary":
@@ -40,18 +40,15 @@ class Summary:
         job.write("report.html", recs_page.render(answer, **vars(self), record=job.record))
 
 
-def sample_lists(model: str, k: int) -> list[SampleList]:
-    """Of the first few users, which is a random few, since users are numbered by hash."""
+def most_recommended(model: str, k: int) -> list[Favourite]:
+    """In the lists of the first users, who are a random sample, since users are numbered by hash."""
     fits = Fits(model)
-    users, tail = np.arange(min(SAMPLED_USERS, fits.card.users)), tail_items(fits.seen.clickers)
-    seen = fits.seen.take(users)
-    lists, _ = fits.model(click_files.PUBLISHED).lists(users, min(k, SHOWN_ITEMS), seen)
-
-    def named(items: np.ndarray) -> list[tuple[str, bool]]:
-        items = items[items >= 0][:SHOWN_ITEMS]
-        return list(zip(to_text(fits.items.ids.take(items)).to_pylist(), tail[items].tolist(), strict=True))
-
+    users, clickers = np.arange(min(SAMPLED_USERS, fits.card.users)), fits.seen.clickers
+    lists, _ = fits.model(click_files.PUBLISHED).lists(users, min(k, fits.card.items), fits.seen.take(users))
+    counts, tail = np.bincount(lists[lists >= 0], minlength=len(clickers)), tail_items(clickers)
+    named = np.flatnonzero((counts > 0) & (clickers >= disclosure.FEWEST_UNITS))
+    top = named[np.argsort(-counts[named], stable=True)[:SHOWN_ITEMS]]
     return [
-        SampleList(name, int(seen.degrees[user]), named(seen.take(users[[user]]).items), named(lists[user]))
-        for user, name in enumerate(to_text(fits.users.ids.take(users)).to_pylist())
+        Favourite(name, counts[item] / len(users), int(clickers[item]), bool(tail[item]))
+        for item, name in zip(top, to_text(fits.items.ids.take(top)).to_pylist(), strict=True)
     ]

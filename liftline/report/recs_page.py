@@ -1,4 +1,4 @@
-"""The recommendation report: the answer, the models side by side, the long tail and sample lists."""
+"""The recommendation report: the answer, the models side by side, the long tail and the most recommended items."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,11 +18,13 @@ PLOTTED_POINTS = 300
 
 
 @dataclasses.dataclass(frozen=True)
-class SampleList:
-    user: str
-    clicks: int
-    clicked: list[tuple[str, bool]]  # items, and whether each is in the tail
-    listed: list[tuple[str, bool]]
+class Favourite:
+    """An item that many users are recommended."""
+
+    item: str
+    share: float  # of the lists
+    clickers: int
+    in_tail: bool
 
 
 def render(
@@ -31,7 +33,7 @@ def render(
     clickers: np.ndarray,
     search: Search | None,
     judged: Judged | None,
-    samples: Sequence[SampleList],
+    favourites: Sequence[Favourite],
     record: Record,
 ) -> str:
     return page.render(
@@ -41,7 +43,7 @@ def render(
         log=log,
         search=search,
         judged=judged,
-        samples=samples,
+        favourites=favourites,
         record=record,
         long_tail=_long_tail(clickers),
         concentration=_concentration(clickers),

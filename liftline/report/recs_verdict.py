@@ -7,10 +7,13 @@ import numpy as np
 
 from liftline.errors import listed
 from liftline.report.figures import Figures, counted, direction, number, with_interval
-from liftline.schemas.click_files import PUBLISHED, Search
+from liftline.schemas.click_files import OTHER_LISTS, PUBLISHED, Search
 from liftline.schemas.click_log import LogStatistics
 from liftline.stats.intervals import Metric
 from liftline.stats.ranking import HEAD_SHARE, tail_items
+
+BEATS, LOSES = "beats", "loses to"
+OTHER_METRICS = {"recall": "recall", "map": "mean average precision", "precision": "precision"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,13 @@ class Judged:
     users: int
     weighted: bool  # whether the weights differ from item to item
     gaps: list[str]  # where a given test does not match the run
+    better: list[str] = dataclasses.field(default_factory=list)  # other models that surely beat the chosen one
+    lists_fall_short: bool = False  # another tool's lists lack users, or are shorter than `k`
+
+    @property
+    def served(self) -> str:
+        """The model that makes the lists or, on held-out clicks, which it has seen, its stand-in."""
+        return PUBLISHED if PUBLISHED in self.models else self.models[0]
 
     @property
     def figures(self) -> Figures:
@@ -36,12 +46,12 @@ def verdict(log: LogStatistics, clickers: np.ndarray, search: Search | None, jud
     """Paragraphs, the most important first."""
     paragraphs = []
     if judged:
-        paragraphs.append(_quality(judged))
-        if search and judged.models[0] == search.chosen:
-            paragraphs.append(_debiasing(judged, search))
-        if "lists" in judged.models[1:]:
-            paragraphs.append(f"The published model {_compared(judged, PUBLISHED, 'lists', 'the other lists')}.")
+        paragraphs.append(_headline(judged))
         paragraphs += [" ".join(["Take care.", *judged.gaps])] if judged.gaps else []
+        if judged.served != judged.models[0]:
+            paragraphs.append(_held_out(judged))
+        if search and judged.models[0] == search.chosen:
+            paragraphs.append(" ".join([_debiasing(judged, search), *_better(judged)]))
         if judged.figures.all("true_ndcg"):
             paragraphs.append(_truth(judged))
     head = clickers[~tail_items(clickers)].sum() / log.pairs
@@ -73,19 +83,59 @@ def served(counts: Mapping[str, int], k: int) -> str:
     return " ".join([f"Users served: {counts['users_served']:,}.", *counted(notes, counts)])
 
 
-def _quality(judged: Judged) -> str:
+def _headline(judged: Judged) -> str:
+    model, lead = judged.served, f"For {judged.users:,} users, on {judged.on},"
+    if model != PUBLISHED:
+        return f'{lead} "{model}" {_quality(judged, model)}'
+    sentences = [f"{lead} the published model {_quality(judged, model, against_bestsellers=False)}"]
+    if OTHER_LISTS in judged.models:
+        sentences.append(f"It {_compared(judged, PUBLISHED, OTHER_LISTS, 'the other lists')}.")
+        if judged.lists_fall_short:
+            sentences.append("That comparison is unfair to the other lists, which lack users or are shorter.")
+    return " ".join(sentences)
+
+
+def _held_out(judged: Judged) -> str:
+    """The baselines saw only training clicks, so they are compared with the fit that saw no more."""
     model = judged.models[0]
+    return f'Fitted on the training clicks alone, as the baselines were, "{model}" {_quality(judged, model)}'
+
+
+def _quality(judged: Judged, model: str, against_bestsellers: bool = True) -> str:
     ndcg = with_interval(judged.figures.get("ndcg_weighted", model=model), label="95% interval ")
-    text = f'For {judged.users:,} users, on {judged.on}, "{model}" has a {judged.measure} of {ndcg}'
-    if "popularity" in judged.models[1:]:
-        return f"{text}, and {_compared(judged, model, 'popularity', 'a list of bestsellers')}."
-    return f"{text}."
+    text = f"has a {judged.measure} of {ndcg}." if judged.weighted else f"has an {judged.measure} of {ndcg}."
+    if against_bestsellers and "popularity" in judged.models[1:]:
+        return f"{text} It {_compared(judged, model, 'popularity', 'a list of bestsellers')}."
+    return text
 
 
 def _compared(judged: Judged, model: str, baseline: str, name: str) -> str:
-    difference = judged.figures.get("ndcg_weighted_difference", model=f"{model} - {baseline}")
-    verb = {1: "beats", 0: "cannot be told from", -1: "loses to"}[direction(difference)]
-    return f"{verb} {name}, whose figure is {number(judged.figures.get('ndcg_weighted', model=baseline).value)}"
+    """How `model` fares against `baseline`. Where metrics disagree, each result names its metric."""
+
+    def outcome(metric: str) -> str:
+        difference = judged.figures.get(f"{metric}_difference", model=f"{model} - {baseline}")
+        if np.isnan(difference.error):
+            return "has too few test users to be compared with"
+        return {1: BEATS, 0: "cannot be told from", -1: LOSES}[direction(difference)]
+
+    def figures(metric: str) -> str:
+        return " against ".join(number(judged.figures.get(metric, model=each).value) for each in (model, baseline))
+
+    weighted, plain = outcome("ndcg_weighted"), outcome("ndcg")
+    if weighted == plain:
+        text = f"{weighted} {name} ({figures('ndcg_weighted')})"
+    else:
+        results = [
+            f"{weighted} {name} on weighted NDCG ({figures('ndcg_weighted')})",
+            f"{plain} {name} on plain NDCG ({figures('ndcg')})",
+        ]
+        text = ", but ".join(results[::-1] if plain == LOSES else results)  # a loss comes first
+    lost = [
+        f"{label} ({figures(metric)})"
+        for metric, label in OTHER_METRICS.items()
+        if direction(judged.figures.get(f"{metric}_difference", model=f"{model} - {baseline}"), len(OTHER_METRICS)) < 0
+    ]
+    return f"{text}, but loses on {' and '.join(lost)}" if lost and LOSES not in (weighted, plain) else text
 
 
 def _debiasing(judged: Judged, search: Search) -> str:
@@ -96,12 +146,22 @@ def _debiasing(judged: Judged, search: Search) -> str:
     if "wmf" not in judged.models:
         return "Whether debiasing helped was not measured: `--model auto` compares it with a plain model."
     sign = direction(get("ndcg_weighted_difference", model=f"{model} - wmf"))
-    lead = {1: "Debiasing helped", 0: "No evidence that debiasing helped", -1: "Debiasing did not help on this test"}
+    # The weights assume what debiasing assumes, so a win by them alone proves nothing.
+    assumed = judged.weighted and direction(get("ndcg_difference", model=f"{model} - wmf")) <= 0
+    helped = "Debiasing helped only if the assumed propensities are right" if assumed else "Debiasing helped"
+    lead = {1: helped, 0: "No evidence that debiasing helped", -1: "Debiasing did harm on this test"}[sign]
     ours, theirs = (get("recall", model=each, slice="tail").value for each in (model, "wmf"))
     tail = "" if np.isnan(ours) else f" It finds {ours:.1%} of the relevant long-tail items, against {theirs:.1%}."
-    if judged.weighted and direction(get("ndcg_difference", model=f"{model} - wmf")) < 0:
-        tail += " Unweighted, it predicts the logged clicks less well."
-    return f"{lead[sign]}: the model {_compared(judged, model, 'wmf', 'plain matrix factorisation')}.{tail}"
+    return f"{lead}: the model {_compared(judged, model, 'wmf', 'plain matrix factorisation')}.{tail}"
+
+
+def _better(judged: Judged) -> list[str]:
+    ours = number(judged.figures.get("ndcg_weighted", model=judged.models[0]).value)
+    return [
+        f'"{judged.models[0]}" loses to "{model}" ({ours} against '
+        f"{number(judged.figures.get('ndcg_weighted', model=model).value)}), which the search did not choose."
+        for model in judged.better
+    ]
 
 
 def _truth(judged: Judged) -> str:

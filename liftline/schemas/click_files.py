@@ -20,6 +20,7 @@ SEEN = "seen.npz"  # the clicks to leave out of lists
 CANDIDATES = "candidates.npz"  # the pairs that a log of candidates covers
 HELD_OUT = "test.npz"  # only beside the models that were fitted without it
 PUBLISHED = "published"
+OTHER_LISTS = "lists"  # the name of another tool's lists, as a model
 
 
 @dataclasses.dataclass(frozen=True)

@@ -44,4 +44,5 @@ def test_a_mean_that_would_give_a_few_units_away_is_withheld():
     units = np.arange(1000)
     assert not disclosure.may_average(np.where(units < 19, 5e6, 0), units)
     assert disclosure.may_average(np.where(units < 20, 5e6, 0), units)
+    assert not disclosure.may_average(np.append(units[1:], 1e7), units)
     assert not disclosure.may_average(np.full(1000, np.nan), units)

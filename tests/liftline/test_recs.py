@@ -4,14 +4,16 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from sklearn.metrics import ndcg_score
 
 from liftline import UsageError, recs, simulate
-from liftline.recs import demo
+from liftline.recs import candidates, demo
 from liftline.settings import Execution
 from liftline.transforms import spill
 from liftline.transforms.recs.fits import Fits
+from liftline.transforms.recs.ids import Vocabulary
 from support import figure
 
 COLUMNS = {"user": "who", "item": "sku"}
@@ -124,6 +126,27 @@ def test_cases_17_18_and_22_a_limited_catalogue_and_unknown_users(run, log, tmp_
     assert len(everything.lists) == 8
 
 
+def test_each_users_own_candidates_are_refused_not_pooled(run, log, tmp_path):
+    own = log[["who", "sku"]][:60].assign(who=np.repeat(log.who.unique()[:20], 3))
+    own.to_csv(tmp_path / "own.csv", index=False)
+    for users, items in [
+        (tmp_path / "own.csv", tmp_path / "own.csv"),
+        (own[["who"]].drop_duplicates(), own.rename(columns={"who": "CustomerID"})),
+        (None, own),
+        (own[["who"]], own[["sku"]]),
+    ]:
+        with pytest.raises(UsageError, match="each other's candidates"):
+            recs.recommend(run.folder, users=users, items=items, out=tmp_path / "out")
+    stock = own.rename(columns={"who": "store"})
+    assert set(recs.recommend(run.folder, users=own, items=stock, out=tmp_path / "out").lists.user) == set(own.who)
+
+
+def test_a_column_of_users_is_known_by_its_values_unless_they_are_whole_numbers():
+    known = Vocabulary(pa.array(["ann", "bo", "1", "2"]))
+    assert candidates.holds_users(pa.array(["ann", "bo", "new"]), known)
+    assert not any(candidates.holds_users(pa.array(each), known) for each in ([1, 2], ["red", "ann", "blue"], [[1]]))
+
+
 def test_case_20_a_factor_that_is_not_finite_fails_the_run(run, tmp_path):
     model = shutil.copytree(Path(run.folder) / "model", tmp_path / "model")
     factors = dict(np.load(model / "published.npz"))
@@ -211,6 +234,7 @@ def test_a_test_that_does_not_match_the_run_is_counted_or_refused(run, log, tmp_
             recs.evaluate(run.folder, **options, out=tmp_path)
     half = recs.evaluate(run.folder, test=fresh, lists=run.lists[run.lists.user % 2 == 0], out=tmp_path)
     assert f"{(fresh.who % 2).sum()} of the test's {len(fresh)} users have no item" in half.verdict
+    assert "unfair to the other lists" in half.verdict and "shorter than --k" in half.verdict
 
 
 def test_train_publishes_the_propensities_of_its_own_settings(log, tmp_path):

@@ -99,6 +99,8 @@ def choose(
     tried = {candidate.name for candidate in fitting}
     untried = (candidate.name for candidate, _ in CANDIDATES if candidate.name not in tried)
     notes |= {name: f"{name} was skipped to save time on a log this large." for name in untried}
+    if not len(validation):
+        notes["validation"] = "No validation click has a known user and item, so the default was kept untested."
     favourites = _enter_blends(contest)
     if _size(train) > MEDIUM and WMF.name in tried and not factors:  # enter more: one setting is a weak baseline
         contest.trimmed(contest.best(WMF.name))

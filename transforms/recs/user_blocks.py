@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pyarrow as pa
 
+from liftline.schemas.click_files import OTHER_LISTS
 from liftline.stats.clicks import Clicks
 from liftline.stats.hashing import Salt, uniform
 from liftline.transforms.columns import values
@@ -13,7 +14,6 @@ from liftline.transforms.recs.fits import Fits
 from liftline.transforms.spill import KEY
 
 BLOCK_USERS = 10_000
-OTHER_LISTS = "lists"  # their name as a model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +76,7 @@ def given_blocks(rows: pa.RecordBatch, run: Fits, k: int, among_shown: bool, lis
         theirs[OTHER_LISTS] = _lists(user[~tested], item[~tested], rank[~tested], len(keys), k)[judged]
         usable = (theirs[OTHER_LISTS] >= 0) & (theirs[OTHER_LISTS] < known)
         counts["users_without_a_list"] = int((~usable.any(axis=1)).sum())
+        counts["users_with_a_short_list"] = int((usable.any(axis=1) & (theirs[OTHER_LISTS][:, -1] < 0)).sum())
     if len(judged):
         yield Block(keys[judged], users, relevant, clicks(tested).take(judged) if among_shown else None, theirs, counts)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from liftline import disclosure
 from liftline.schemas.checks import Checks
 from liftline.schemas.features import Feature, Kind, model_inputs
 from liftline.stats.effects import OutcomeSums
@@ -22,7 +23,8 @@ from liftline.transforms.uplift.tensors import input_columns
 
 SAMPLED_ROWS, SHUFFLED_VALUES = 20_000, 50_000_000
 FEWEST_MEASURED = 200  # below this a group often has no outcome at all, and its interval would be falsely narrow
-TRAITS, LEAST_TRAIT, FEWEST_IN_GROUP = 3, 0.25, 20  # a trait stands this many deviations from everybody
+TRAITS, LEAST_TRAIT = 3, 0.25  # a trait stands this many deviations from everybody
+UNIT = "unit"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Explanation:
 @dataclasses.dataclass(frozen=True)
 class Groups(Summary):
     sums: dict[tuple[str, str], OutcomeSums]  # by (arm, metric), indexed by [group * BUCKETS + bucket]
-    sample: Sample  # of the model's inputs
+    sample: Sample  # of the model's inputs, with each row's `UNIT` key
 
     @classmethod
     def of(cls, fitted: Fitted, checks: Checks, grouping: Grouping) -> "Groups":
@@ -56,22 +58,25 @@ class Groups(Summary):
         drawn = Sample.of(
             {"row": test}, pair_keys(units.keys, values.position_keys(units.batch))[test], limit
         ).trimmed()
-        columns = input_columns(units.batch.take(drawn.held["row"].to_numpy()), checks.features)
-        return cls(
-            sums,
-            drawn.with_columns(
-                {each.key: column for each, column in zip(model_inputs(checks.features), columns, strict=True)}
-            ),
-        )
+        rows = drawn.held["row"].to_numpy()
+        columns = input_columns(units.batch.take(rows), checks.features)
+        inputs = {each.key: column for each, column in zip(model_inputs(checks.features), columns, strict=True)}
+        return cls(sums, drawn.with_columns(inputs | {UNIT: pa.array(units.keys[rows])}))
 
     def explain(self, model: str, name: str, grouping: Grouping) -> Explanation:
         scorer = Scorer(model)
         features, arms = scorer.card.features, scorer.card.uplift_columns
-        inputs = self.sample.rows().select([each.key for each in model_inputs(features)]).to_batches()[0]
+        sample = self.sample.rows()
+        inputs = sample.select([each.key for each in model_inputs(features)]).to_batches()[0]
         predicted = scorer.predict(scorer.tensors(inputs))
         metrics = [*self._group_metrics(name), *_importances(scorer, inputs, predicted, name)]
         traits = {
-            (arm, group): _traits(features, inputs, grouping.of(predicted[column], predicted["baseline"]) == number)
+            (arm, group): _traits(
+                features,
+                inputs,
+                sample[UNIT].to_numpy(),
+                grouping.of(predicted[column], predicted["baseline"]) == number,
+            )
             for arm, column in arms.items()
             for number, group in enumerate(GROUPS)
         }
@@ -83,7 +88,11 @@ class Groups(Summary):
                 part = OutcomeSums(*arrays)
                 estimate = Estimate.of(part.means(part.rows > 0))
                 measured = metric == "observed_uplift" and part.rows.sum() >= FEWEST_MEASURED
-                yield Metric(metric, estimate if measured else Estimate(estimate.value), arm, model, group)
+                # Units that share a bucket count once, which errs on the safe side.
+                private = metric == "observed_uplift" and not disclosure.may_show(np.count_nonzero(part.rows))
+                yield Metric(
+                    metric, estimate if measured else Estimate(np.nan if private else estimate.value), arm, model, group
+                )
                 if metric == "baseline":
                     yield Metric("group_share", Estimate(part.mass.sum() / sums.mass.sum()), arm, model, group)
 
@@ -102,25 +111,34 @@ def _importances(
             yield Metric("importance", Estimate(spread), arm, model, feature.name)
 
 
-def _traits(features: tuple[Feature, ...], inputs: pa.RecordBatch, members: np.ndarray) -> list[str]:
-    """How a group differs most from everybody."""
+def _traits(features: tuple[Feature, ...], inputs: pa.RecordBatch, units: np.ndarray, members: np.ndarray) -> list[str]:
+    """How a group differs most from everybody, within the disclosure rule."""
     found = []
-    for number, feature in enumerate(features if members.sum() >= FEWEST_IN_GROUP else ()):
-        column = inputs[f"x{number}"].flatten()
-        if feature.kind is Kind.CATEGORY:
-            labels = pc.dictionary_encode(column)
-            codes = labels.indices.to_numpy()
-            everybody, group = (
-                np.bincount(each, minlength=codes.max() + 1) / len(each) for each in (codes, codes[members])
-            )
-            gaps = (group - everybody) / np.sqrt(everybody * (1 - everybody) + 0.01)
-            top = int(gaps.argmax())
-            label = labels.dictionary[top].as_py().decode() or "blank"
-            found.append((gaps[top], f"{feature.name} is {label} for {group[top]:.0%} (all: {everybody[top]:.0%})"))
-        elif feature.kind is Kind.NUMBER:
-            numbers = column.to_numpy().astype(np.float64)
-            everybody, group = numbers[~np.isnan(numbers)], numbers[members & ~np.isnan(numbers)]
-            if len(group) >= FEWEST_IN_GROUP and everybody.std():
-                gap = abs(group.mean() - everybody.mean()) / everybody.std()
-                found.append((gap, f"{feature.name} averages {group.mean():.3g} (all: {everybody.mean():.3g})"))
+    for number, feature in enumerate(features if disclosure.enough(units[members]) else ()):
+        trait = {Kind.CATEGORY: _category_trait, Kind.NUMBER: _number_trait}.get(feature.kind)
+        found += trait(feature.name, inputs[f"x{number}"].flatten(), units, members) if trait else []
     return [text for gap, text in sorted(found, reverse=True)[:TRAITS] if gap >= LEAST_TRAIT]
+
+
+def _category_trait(name: str, column: pa.Array, units: np.ndarray, members: np.ndarray) -> Iterator[tuple[float, str]]:
+    """The label that is most overrepresented among the `members`, with its gap in deviations."""
+    labels = pc.dictionary_encode(column)
+    codes = labels.indices.to_numpy()
+    everybody, group = (np.bincount(each, minlength=codes.max() + 1) / len(each) for each in (codes, codes[members]))
+    gaps = (group - everybody) / np.sqrt(everybody * (1 - everybody) + 0.01)
+    if len(shown := np.flatnonzero(disclosure.showable(codes[members], units[members]))):
+        top = int(shown[gaps[shown].argmax()])
+        label = labels.dictionary[top].as_py().decode() or "blank"
+        yield gaps[top], f"{name} is {label} for {group[top]:.0%} (all: {everybody[top]:.0%})"
+
+
+def _number_trait(name: str, column: pa.Array, units: np.ndarray, members: np.ndarray) -> Iterator[tuple[float, str]]:
+    """The mean of the `members`, with its gap in deviations."""
+    numbers = column.to_numpy().astype(np.float64)
+    known = ~np.isnan(numbers)
+    everybody, group, holders = numbers[known], numbers[members & known], units[members & known]
+    if not (disclosure.enough(holders) and everybody.std() and disclosure.may_average(numbers, units)):
+        return
+    gap = abs(group.mean() - everybody.mean()) / everybody.std()
+    if gap >= LEAST_TRAIT and (np.isin(group, (0, 1)).all() or disclosure.may_average(group, holders)):
+        yield gap, f"{name} averages {group.mean():.3g} (all: {everybody.mean():.3g})"

@@ -35,7 +35,6 @@ def profile(feature: Feature, arm: str, rows: int, count: int, moments: Moments,
         commonest = commonest_values(column, units)
         numbers = np.full(len(column), np.nan) if feature.kind is Kind.CATEGORY else column.to_numpy()
     quantiles = disclosure.quantiles(numbers, units)
-    constant = moments.low == moments.high and bool(quantiles)
-    shown = constant or disclosure.may_average(numbers, units)
+    shown = disclosure.may_average(numbers, units, moments)
     mean, deviation = (moments.mean, moments.deviation) if shown else (None, None)
     return Profile(feature.name, arm, count, rows - count, mean, deviation, quantiles, commonest)
