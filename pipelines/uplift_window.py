@@ -6,11 +6,13 @@ from collections.abc import Iterator
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from liftline import storage
 from liftline.pipelines.engine import Engine
 from liftline.schemas.prepared import ModelCard
 from liftline.stats.hashing import pair_keys
+from liftline.stats.promotion import Judged, LevelShift
 from liftline.transforms.columns import values
 from liftline.transforms.sample import DRAW, Sample
 from liftline.transforms.sums import Summarise, Summary
@@ -20,7 +22,7 @@ from liftline.transforms.tables.write import WriteParquet
 from liftline.transforms.uplift import stand_ins, window
 from liftline.transforms.uplift.score import ScoreUplift
 from liftline.transforms.uplift.units import unit_keys
-from liftline.transforms.uplift.window import JUDGED, KEY, WEIGHT, Log, Tally
+from liftline.transforms.uplift.window import ARM, JUDGED, KEY, WEIGHT, Log, Tally
 
 # Inside the window's folder. The first two make the trial, and the others are copies on which models are compared.
 FITTED, TEST, JUDGED_ROWS, OTHERS = "trial/fitted", "trial/test", "judged", "others"
@@ -33,12 +35,14 @@ class Kept(Summary):
     weight: float
     judged: int
     sample: Sample
+    residuals: np.ndarray  # as `LevelShift.sums` gives them
 
     @classmethod
-    def of(cls, rows: pa.RecordBatch) -> "Kept":
+    def of(cls, rows: pa.RecordBatch, card: ModelCard) -> "Kept":
         keys = pair_keys(rows[KEY].to_numpy(), np.arange(len(rows)))
         weight, judged = float(rows[WEIGHT].to_numpy().sum()), rows[JUDGED].true_count
-        return cls(len(rows), weight, judged, _sample(rows, keys, SAMPLED_ROWS))
+        residuals = LevelShift.sums(_as_judged(rows, card))
+        return cls(len(rows), weight, judged, _sample(rows, keys, SAMPLED_ROWS), residuals)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Written:
     rows: int = 0
     judged: int = 0
     uncovered: float = 0.0  # the share of the night's units
+    shift: LevelShift = dataclasses.field(default_factory=lambda: LevelShift((), ()))
 
 
 def run(engine: Engine, table: Table, log: Log, model: str, night: Table, night_id: str | None, folder: str) -> Written:
@@ -62,7 +67,7 @@ def run(engine: Engine, table: Table, log: Log, model: str, night: Table, night_
             _ = part | f"Write {name}" >> WriteParquet(storage.join(folder, name))
         units = job | "Read night" >> ReadTable(night, names) | beam.Map(_units, card, night_id)
         tonight = units | "Night" >> _Predict(model, card) | Summarise(_night_sample)
-        return tally | beam.Map(_conclude, known(rows | Summarise(Kept.of)), known(tonight), card, folder)
+        return tally | beam.Map(_conclude, known(rows | Summarise(Kept.of, card)), known(tonight), card, folder)
 
     return engine.run(build)
 
@@ -74,6 +79,17 @@ class _Predict(beam.PTransform):
 
     def expand(self, rows: beam.PCollection) -> beam.PCollection:
         return rows | ScoreUplift(self._model) | beam.Map(stand_ins.with_predictions, self._card)
+
+
+def _as_judged(rows: pa.RecordBatch | pa.Table, card: ModelCard) -> Judged:
+    return stand_ins.judged(rows, pc.index_in(rows[ARM], pa.array(card.labels)).to_numpy(), card)
+
+
+def _shift(kept: Kept, card: ModelCard, covers_all: bool) -> LevelShift:
+    rows = _as_judged(kept.sample.rows(), card)
+    lowest = np.where(rows.possible, rows.current[:, 1:] - rows.current[:, :1], np.inf).min(axis=0)
+    # A unit of the window must not fall below its own uplift by a rounding error.
+    return LevelShift.of(kept.residuals, np.full_like(lowest, -np.inf) if covers_all else lowest - 1e-5 * abs(lowest))
 
 
 def _only(rows: pa.RecordBatch, part: str) -> Iterator[pa.RecordBatch]:
@@ -105,12 +121,14 @@ def _conclude(tally: Tally, kept: Kept | None, tonight: Sample | None, card: Mod
         return Written(tally)
     night = tonight.rows()
     lacking = stand_ins.uncovered(kept.sample.rows(), night, card)
-    share = float(lacking.mean())
+    share, shift = float(lacking.mean()), _shift(kept, card, not lacking.any())
     others = night.filter(lacking)[: round(kept.rows * min(share / max(1 - share, 1e-9), 1))].drop_columns(DRAW)
     for units in others.combine_chunks().to_batches() if len(others) else ():
-        units = units.append_column(WEIGHT, pa.repeat(kept.weight / kept.rows, len(units)))
+        units = stand_ins.shifted(units, card, shift).append_column(
+            WEIGHT, pa.repeat(kept.weight / kept.rows, len(units))
+        )
         rows = stand_ins.in_every_arm(units, card)
         for name, source in ((FITTED, rows), (TEST, rows), (OTHERS, units)):
             for part in _only(source, name):
                 storage.write_parquet(storage.join(folder, name, "stand-ins.parquet"), pa.table(part))
-    return Written(tally, kept.rows, kept.judged, share)
+    return Written(tally, kept.rows, kept.judged, share, shift)

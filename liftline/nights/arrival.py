@@ -3,19 +3,27 @@
 import collections
 import contextlib
 import datetime
+import itertools
 import re
+import statistics
+import time
+from collections.abc import Sequence
 
 from liftline import storage
 from liftline.errors import NoInput
+from liftline.nights.counts import WEEK
 from liftline.nights.jobs import KINDS
+from liftline.nights.ledger import DATE, Delivery, Ledger
 from liftline.nights.schedule import Schedule, dated
 from liftline.options import Data, fields
 
 SHARD = re.compile(r"(.*\D)?(\d{3,})-of-(\d{3,})([^/]*)")  # as Beam and TensorFlow name them
+DONE, WRITING = "_SUCCESS", "_temporary"  # as Spark and Hadoop mark their folders
+QUIET_SECONDS = 3600  # after which no further file is expected
 
 
-def require(schedule: Schedule, date: datetime.date) -> None:
-    """A marker has the last word. Without one, the names of shards may say how many there are."""
+def require(ledger: Ledger, schedule: Schedule, date: datetime.date) -> None:
+    """Raise `NoInput` while the night's input is incomplete. A `ready` marker has the last word."""
     if schedule.file.ready:
         if not storage.exists(marker := dated(schedule.file.ready, date)):
             raise NoInput(f"There is no {marker}.")
@@ -23,6 +31,54 @@ def require(schedule: Schedule, date: datetime.date) -> None:
         names = (field.name for field in fields(KINDS[schedule.file.job].settings) if field.type is Data)
         for path in filter(None, (schedule.file.data, *map(schedule.passed.get, names))):
             _all_shards(dated(path, date))
+        if files := _files(schedule, date):
+            _not_arriving(files, ledger, schedule, date)
+
+
+def delivery(schedule: Schedule, date: datetime.date) -> Delivery | None:
+    """Return the size of the night's `data`, if it has any."""
+    files = _files(schedule, date)
+    return Delivery(len(files), sum(file.size for file in files)) if files else None
+
+
+def _files(schedule: Schedule, date: datetime.date) -> list[storage.File]:
+    try:
+        return storage.find(dated(schedule.file.data, date)) if schedule.file.data else []
+    except NoInput:  # the days of clicks that were counted need no files
+        return []
+
+
+def _has(files: Sequence[storage.File], marker: str) -> bool:
+    return bool(files) and storage.exists(storage.join(files[0].path.rpartition("/")[0], marker))
+
+
+def _not_arriving(files: Sequence[storage.File], ledger: Ledger, schedule: Schedule, date: datetime.date) -> None:
+    """Wait while the newest file is recent, and something shows that more are to come."""
+    times, tonight = sorted(file.modified for file in files), delivery(schedule, date)
+    quiet = time.time() - times[-1]
+    if quiet > QUIET_SECONDS or _has(files, DONE) or not tonight:
+        return
+    names = [name for day, name in (ledger.retired() | ledger.published()).items() if day <= str(date)]
+    nights = list(ledger.readable(sorted(names, key=lambda name: re.findall(DATE, name))[-WEEK:]))
+    if any(night.date == date and night.delivery == tonight for night in nights):
+        return
+    known = [night.delivery for night in nights if night.delivery]
+    longest_gap = max((after - before for before, after in itertools.pairwise(times)), default=0)
+    if _has(files, WRITING) or _has(_files(schedule, date - datetime.timedelta(1)), DONE):
+        sign = f"The export has not written its {DONE} yet"
+    elif known:
+        usual = statistics.median_high(each.files for each in known)
+        if tonight.files >= usual or tonight.bytes >= 0.95 * statistics.median_high(each.bytes for each in known):
+            return
+        sign = f"Only {tonight.files:,} files are there, where earlier nights had {usual:,}"
+    elif longest_gap >= 1 and quiet < 3 * longest_gap:
+        sign = f"The files have come up to {longest_gap:,.0f} seconds apart"
+    else:
+        return
+    raise NoInput(
+        f"{sign}, and the last came {max(quiet, 0):,.0f} seconds ago, so more may follow. The night waits for at most "
+        "an hour after its last file. If none will come, set `ready`, or run with --accept rows."
+    )
 
 
 def _all_shards(data: str) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 
 from liftline import storage
 from liftline.errors import UsageError
-from liftline.gates import reasons
+from liftline.gates import accepting, reasons
 from liftline.job import Job
-from liftline.nights import fingerprints, gates, jobs, tallies
+from liftline.nights import arrival, fingerprints, gates, jobs, tallies
 from liftline.nights.fresh.shelf import DRAFT
 from liftline.nights.ledger import NIGHT, Ledger, Night, new_attempt
 from liftline.nights.models import Serving
@@ -53,7 +53,7 @@ class Attempt:
 
     def _settings(self) -> dict[str, Any]:
         ignored = {"out", "run", "accept", *(field.name for field in fields(Execution))} - vars(Reading()).keys()
-        return {name: value for name, value in vars(self.options).items() if name not in ignored}
+        return fingerprints.hashed_options(self.options, ignored)
 
     def _paths(self) -> dict[str, Any]:
         return {each.name: getattr(self.options, each.name) for each in fields(self.kind.settings) if each.type is Data}
@@ -98,7 +98,8 @@ class Attempt:
             others = sorted({fold(name) for name in table.header()} - {fold(name) for name in read})
             amounts = self.kind.amounts(table, self.options)
             content = tallies.content(table, profile) if read else ""  # whom to serve need not change
-        options = fingerprints.of(self._settings() | {name: bool(path) for name, path in self._paths().items()})
+        given = self._settings()
+        options = fingerprints.of(given | {name: bool(path) for name, path in self._paths().items() if name in given})
         counts = {what: rows[name] for name, what in self.kind.counted.items() if name in rows}
         is_listing = self.kind.data == "users"  # a list's length and its catalogue decide which scores are in it
         return Night(
@@ -109,6 +110,7 @@ class Attempt:
             inputs=fingerprints.of(self._files()),
             options=options,
             content=content,
+            delivery=arrival.delivery(self.schedule, self.date),
             amounts=amounts,
             scale=fingerprints.of(self.model.scale, options) if is_listing else self.model.scale,
             counts=counts | self.kind.lists(job, self.options),
@@ -120,16 +122,17 @@ class Attempt:
         )
 
     def _judge(self, job: Job, night: Night, published: dict[str, str]) -> Status:
-        earlier = self._neighbours(published)
+        earlier, damaged = self._neighbours(published)
         accept = {*self.schedule.file.accept, *self._accepted_before(night, published)}
         findings = gates.judge(night, earlier, self.kind.trained(self.model.folder), accept)
+        findings = [*accepting(gates.lost_history(damaged, earlier), accept), *findings]
         stops = [each for each in findings if each.level == "stop"]
         stored = night.profile.redacted
         assert stored
         status = Status(
             state="stopped" if stops else "published",
             date=self.date,
-            warnings=[*self.model.warnings, *(each.message for each in findings if each.level == "warn")],
+            warnings=[each.message for each in findings if each.level == "warn"],
             rows=next(iter(night.counts.values())),
             mean_score=stored.mean,
             drift=gates.largest_drift(night, earlier),
@@ -145,10 +148,16 @@ class Attempt:
         same = (each for each in self.ledger.readable(names) if each.inputs == night.inputs)
         return {gate for each in same for gate in each.accepted if gate != "constant" or each.scale == night.scale}
 
-    def _neighbours(self, published: dict[str, str]) -> Sequence[Night]:
-        """The nights before this one, nearest first. A backfill that has none is compared with those after it."""
+    def _neighbours(self, published: dict[str, str]) -> tuple[Sequence[Night], list[str]]:
+        """Return the nights before this one, nearest first, and the files of those that cannot be read.
+
+        A backfill that has none is compared with those after it.
+        """
         known = sorted((self.ledger.retired() | published).items())
         before = [name for date, name in reversed(known) if date < str(self.date)]
         after = [name for date, name in known if date > str(self.date)]
-        nights = self.ledger.readable((before or after)[: gates.COMPARED_NIGHTS])
-        return [each for each in nights if each.job == self.schedule.file.job]
+        nights = {name: self.ledger.read(name) for name in (before or after)[: gates.COMPARED_NIGHTS]}
+        # Retention may have taken some since they were listed.
+        kept = {*self.ledger.published().values(), *self.ledger.retired().values()}
+        damaged = [self.ledger.path(name, NIGHT) for name, night in nights.items() if not night and name in kept]
+        return [each for each in nights.values() if each and each.job == self.schedule.file.job], damaged

@@ -11,10 +11,12 @@ from liftline.stats.segments import OTHER_UNIT
 
 WEEK = 7
 FEWEST_PAIRS = 5  # of nights a week apart, to tell how much a weekday's count varies
+FEWEST_DAYS = 3  # of clicks, to tell how much their count varies
 NARROWEST, WIDEST = 1.2, 2.0  # the factor by which a count may leave the range of earlier ones
 MOST_REPEATED = 0.02  # a share of the rows, beyond that of earlier nights
 SUPPRESSED, CATALOGUE, MARGINS = "suppressed units", "items in the catalogue", "items with a margin"
 LISTED, TARGETED = "listed items", "targeted units"
+CLICKS, DISTINCT_CLICKS = "clicks", "distinct clicks"
 MAY_GROW = {SUPPRESSED, CATALOGUE, MARGINS}  # a list does harm when it is cut short
 
 
@@ -33,10 +35,17 @@ def _count(name: str, count: int, night: Night, earlier: Sequence[Night]) -> Ite
     usual, factor, which = _usual(known)
     if name in (LISTED, TARGETED):  # they vary more than the input, and a new model or option starts their history over
         usual, factor, which = [*known.values()], WIDEST if len(known) >= WEEK else OTHER_UNIT, "earlier nights"
+    elif name in (
+        CLICKS,
+        DISTINCT_CLICKS,
+    ):  # a small site's days may differ tenfold, so the margin follows their spread
+        spread = statistics.stdev(math.log(max(each, 1)) for each in known.values()) if len(known) > 1 else 0
+        if (wider := max(math.exp(3 * spread), OTHER_UNIT if len(known) < FEWEST_DAYS else 0)) > WIDEST:
+            usual, factor, which = [*known.values()], wider, "earlier days"
     low, high = min(usual), max(usual)
     nearest = min(max(count, low), high)
     accepted = [each.counts[name] for each in earlier if "rows" in each.accepted and name in each.counts]
-    if low / factor < count < high * factor or any(each / NARROWEST < count < each * NARROWEST for each in accepted):
+    if low / factor < count < high * factor or any(each / factor < count < each * factor for each in accepted):
         return
     if abs(count - nearest) > SURE * math.sqrt(count + nearest):
         had = f"{low:,}" if low == high else f"{low:,} to {high:,}"

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import errno
 import os
+import traceback
 from typing import Any
 
 from liftline import storage
@@ -85,10 +86,11 @@ def _told(ledger: Ledger, schedule: Schedule, date: datetime.date, options: Nigh
         status = Status(state="submitted", date=date, message="The job was submitted. The publish step comes next.")
     except Exception as error:
         state, message = _diagnosis(error)
-        status = Status(state=state, date=date, message=message)
+        status = Status(state=state, date=date, message=schedule.storable(message) if state == "stopped" else message)
         if not isinstance(error, Failure | Unfinished) and not any(each in message for each in NO_ROOM):
-            post(ledger, status)
+            post(ledger, dataclasses.replace(status, traceback=traceback.format_exc()))
             raise
+        return dataclasses.replace(post(ledger, status), message=message)
     return post(ledger, status)
 
 
@@ -108,11 +110,11 @@ def _night(ledger: Ledger, schedule: Schedule, date: datetime.date, options: Nig
     finished = ledger.whole(name) if name and not (options.force or options.overwrite) else None
     unchanged = Status(state="unchanged", date=date, message=f"{name} is published already.")
     try:
-        arrival.require(schedule, date)
+        arrival.require(ledger, schedule, date)
         attempt = _attempt(ledger, schedule, date, options)
         if options.step == "retrain":
             message = f"{attempt.model.folder} will serve. {attempt.model.news}".strip()
-            return Status(state="retrained", date=date, message=message, warnings=[*attempt.model.warnings])
+            return _with_renewal(Status(state="retrained", date=date, message=message), attempt.model)
         fingerprint = attempt.fingerprint()
     except NoInput as error:
         if options.rollback:
@@ -121,5 +123,14 @@ def _night(ledger: Ledger, schedule: Schedule, date: datetime.date, options: Nig
             return dataclasses.replace(unchanged, warnings=["Its input is no longer there."])
         raise
     if finished and finished.fingerprint == fingerprint:
-        return unchanged
-    return attempt.run(fingerprint, STEPS.get(options.step, Step.WHOLE))
+        return _with_renewal(unchanged, attempt.model)
+    return _with_renewal(attempt.run(fingerprint, STEPS.get(options.step, Step.WHOLE)), attempt.model)
+
+
+def _with_renewal(status: Status, model: models.Serving) -> Status:
+    """Add what came of renewing the model. A crash there does not withhold the night, but monitoring must see it."""
+    status = dataclasses.replace(status, warnings=[*model.warnings, *status.warnings], renewal=model.renewal)
+    if not model.traceback:
+        return status
+    message = f"{status.message} Retraining crashed."
+    return dataclasses.replace(status, state="crashed", message=message, traceback=model.traceback)

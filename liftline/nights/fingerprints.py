@@ -1,6 +1,8 @@
 """Short names for what a night was made from, by which a rerun tells whether anything has changed."""
 
+import dataclasses
 import hashlib
+from collections.abc import Collection
 from typing import Any
 
 import pydantic_core
@@ -8,9 +10,25 @@ import pydantic_core
 from liftline import storage
 from liftline.nights.status import NotReady
 
+# The options of format 1, whose fingerprints hold them even at their defaults.
+ALWAYS_HASHED = frozenset(
+    """encoding separator decimal date_order sheet max_rejects data id keep value cost budget count leave_out suppress
+    holdback seed csv k users items include_seen margins any_item days randomised treatment control outcome weight
+    strata propensity blank_outcome model epochs""".split()  # noqa: SIM905
+)
+
 
 def of(*parts: Any) -> str:
     return hashlib.sha256(pydantic_core.to_json(parts)).hexdigest()[:20]
+
+
+def hashed_options(settings: Any, ignored: Collection[str] = ()) -> dict[str, Any]:
+    """Return the options that go into a fingerprint. A later one counts only when set, so an upgrade changes none."""
+    return {
+        field.name: getattr(settings, field.name)
+        for field in dataclasses.fields(settings)
+        if field.name not in ignored and (field.name in ALWAYS_HASHED or getattr(settings, field.name) != field.default)
+    }
 
 
 def of_model(folder: str) -> str:

@@ -43,6 +43,17 @@ def judge(night: Night, earlier: Sequence[Night], trained: Profile | None, accep
     return gates.accepting(findings, accept)
 
 
+def lost_history(damaged: Sequence[str], earlier: Sequence[Night]) -> Iterator[Finding]:
+    """Yield a stop if no earlier record can be read, since the counts then go unchecked, or a warning if some can."""
+    if damaged and earlier:
+        yield Finding("rows", "warn", f"The gates left out {listed(damaged)}, which cannot be read.")
+    elif damaged:
+        told = f"The gates have nothing to compare with, since {listed(damaged)} cannot be read."
+        yield Finding(
+            "rows", "stop", f"{told} Restore it, run its date again with --force, or check the count yourself."
+        )
+
+
 def largest_drift(night: Night, earlier: Sequence[Night]) -> float | None:
     """Of any feature, from the nearest earlier night."""
     features = night.profile.features.items() if earlier else ()

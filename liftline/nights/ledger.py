@@ -7,6 +7,7 @@ import glob
 import re
 import uuid
 from collections.abc import Iterator
+from typing import TypeVar
 
 from liftline import storage
 from liftline.errors import UsageError
@@ -20,6 +21,16 @@ LATEST, NIGHT = "LATEST", "night.json"
 RETIRED = "_log/retired"  # night.json of the deleted nights with which the gates still compare
 STAMP = "%Y%m%dT%H%M%S%fZ"
 DATE, ATTEMPT = r"\d{4}-\d\d-\d\d", r"\d{8}T\d{12}Z-[0-9a-f]{6}"
+
+C = TypeVar("C")
+
+
+@dataclasses.dataclass(frozen=True)
+class Delivery:
+    """The size of a night's `data`."""
+
+    files: int
+    bytes: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +61,27 @@ class Night:
     options: str = ""  # and that of its other settings
     content: str = ""  # the same for a copy of its data, if that should differ from night to night
     ids: Ids | None = None
+    delivery: Delivery | None = None
     amounts: dict[str, float] = dataclasses.field(default_factory=dict)  # typical, in the columns of value and cost
 
     @property
     def accepted(self) -> set[str]:
         """The gates that were overruled."""
         return {each.check for each in self.findings if each.message.startswith(ACCEPTED)}
+
+
+def read_json(kind: type[C], path: str) -> C | None:
+    """Return a folder's JSON record, or None if it is gone or damaged. A store that is out of reach raises."""
+    try:
+        text = storage.read(path)
+    except OSError:
+        if storage.exists(path):
+            raise
+        return None
+    try:
+        return from_json(kind, text, path)
+    except UsageError:
+        return None
 
 
 def new_attempt(after: str = "") -> str:
@@ -96,20 +122,16 @@ class Ledger:
         dates = sorted(file.path.split("/")[-2] for file in files)
         return {date: f"{RETIRED}/{date}" for date in dates if re.fullmatch(DATE, date)}
 
-    def read(self, name: str) -> Night:
-        return from_json(Night, storage.read(self.path(name, NIGHT)), self.path(name, NIGHT))
+    def read(self, name: str) -> Night | None:
+        return read_json(Night, self.path(name, NIGHT))
 
     def readable(self, names: list[str]) -> Iterator[Night]:
-        """Retention, or a person, may have taken some since they were listed."""
-        for name in names:
-            try:
-                yield self.read(name)
-            except (OSError, UsageError):
-                continue
+        """Yield the nights whose night.json is there and whole."""
+        return filter(None, map(self.read, names))
 
     def whole(self, name: str) -> Night | None:
         """The night, if every file that it wrote is there."""
-        night = next(self.readable([name]), None)
+        night = self.read(name)
         return night if night and night.files.items() <= storage.sizes(self.path(name)).items() else None
 
     def latest(self) -> str | None:

@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import itertools
 from collections.abc import Collection
+from typing import Literal
 
 from liftline.errors import UsageError
 from liftline.folder import MODEL
@@ -26,6 +27,8 @@ class Serving:
     warnings: tuple[str, ...] = ()
     took_data: bool = False  # the night's data went into the model, and is no input of the job
     news: str = ""  # of tonight's promotion
+    renewal: Literal["stopped", "failed", "crashed"] | None = None  # why tonight's did not come about
+    traceback: str = ""  # of a crash in it
 
 
 def check(ledger: Ledger, schedule: Schedule, date: datetime.date) -> None:
@@ -44,18 +47,25 @@ def serving(ledger: Ledger, schedule: Schedule, date: datetime.date, options: Ni
     lineage, renews = _lineage(ledger, schedule), options.step in ("all", "retrain")
     clicks = folding.brings_clicks(lineage, schedule, date)
     untouched = options.rollback or schedule.execution["dry_run"]
+    left_out: list[str] = []
     if clicks and not untouched:
         folding.refuse_incremental(lineage)
-        (folding.renew if renews else folding.require)(lineage, schedule, date)
+        left_out = (folding.renew if renews else folding.require)(lineage, schedule, date)
     elif schedule.retrain and renews and not untouched:
         retraining.renew(lineage, schedule, date, again=options.force or options.overwrite)
     model, warnings = lineage.current(date)
     if not clicks and lineage.has_gap(date):
         warnings.append("Retention has deleted old models, so this night may be served by an earlier one than it had.")
-    news, last = "", next((each.renewal for each in lineage.attempts(date)), None)
-    if last and last.date == date and not lineage.rolled_back(date, last.inputs):
-        news, warnings = last.reason if last.state == "promoted" else "", warnings + last.warnings
-    return Serving(model.folder, model.fingerprint, model.fingerprint, tuple(warnings), clicks, news)
+    found = Serving(model.folder, model.fingerprint, model.fingerprint, (*left_out, *warnings), clicks)
+    if left_out:
+        return dataclasses.replace(found, renewal="stopped")
+    last = next((each.renewal for each in lineage.attempts(date)), None)
+    if not last or last.date != date or lineage.rolled_back(date, last.inputs):
+        return found
+    found = dataclasses.replace(found, warnings=(*warnings, *last.warnings))
+    if last.state == "failed" and not options.rollback:
+        return dataclasses.replace(found, renewal="crashed" if last.traceback else "failed", traceback=last.traceback)
+    return dataclasses.replace(found, news=last.reason if last.state == "promoted" else "")
 
 
 def roll_back(ledger: Ledger, schedule: Schedule) -> None:

@@ -1,20 +1,23 @@
 """A job file, read and checked."""
 
+import contextlib
 import dataclasses
 import datetime
 import re
 from typing import Any, TypeVar
 
-from liftline import gates, options, storage
+from liftline import disclosure, gates, options, storage
 from liftline.errors import UsageError, listed, suggestion
 from liftline.job import model_folder
 from liftline.nights.settings import JobFile, Nightly, Retrain
 from liftline.reading import Reading
+from liftline.schemas.prepared import MODEL_CARD
 from liftline.settings import Execution
 
 S = TypeVar("S")
 
 DATE = re.compile(r"\{date(?:([+-]\d+))?(?::([^{}]+))?\}")  # {date}, {date-1}, {date:%Y/%m/%d}
+QUOTED = re.compile(r"""(?<!\w)(['"])((?:\\.|(?!\1).)*)\1""")  # as `repr` writes text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +45,15 @@ class Schedule:
         if DATE.search(file.out):
             raise UsageError("`out` cannot hold {date}: Liftline makes a folder for each date inside it.")
         stored = vars(options.build(Execution, {name: table.pop(name) for name in shared if name in table}))
-        told = {name: getattr(given, name) for name, field in shared.items() if getattr(given, name) != field.default}
+        told = {name: value for name, value in given.given.items() if name in shared and name != "beam_args"}
         execution = stored | told | {"beam_args": stored["beam_args"] + given.beam_args}
         if execution["to_bigquery"] or any(str(each).startswith("bq://") for each in (file.data, *table.values())):
             raise UsageError("A night reads and writes files. Export a table first, and load what LATEST names after.")
-        return cls(file, execution, table, None if retrain is None else _retrain(retrain, file, execution))
+        if retrain is None:
+            return cls(file, execution, table, None)
+        own_table = _retrain(retrain, file, stored)
+        beam_args = own_table.beam_args + given.beam_args
+        return cls(file, execution, table, dataclasses.replace(own_table, **told, beam_args=beam_args))
 
     @property
     def reading(self) -> dict[str, Any]:
@@ -55,6 +62,18 @@ class Schedule:
     def model_folder(self) -> str:
         """Of the configured model."""
         return model_folder(self.file.model, self.file.job.split()[0])
+
+    def storable(self, message: str) -> str:
+        """Withhold whatever an error quotes, unless the job file or the model names it: it may be a cell or an id."""
+        known = repr(self)
+        with contextlib.suppress(OSError, UsageError):
+            known += storage.read(storage.join(self.model_folder(), MODEL_CARD)).decode(errors="replace")
+
+        def shown(quoted: re.Match[str]) -> str:
+            named = any(mark + quoted[2] + mark in known for mark in "'\"") or not quoted[2]
+            return quoted[0] if named else disclosure.WITHHELD
+
+        return QUOTED.sub(shown, message)
 
     def options(self, kind: type[S], date: datetime.date, **more: Any) -> S:
         """The settings of the job's command for one night."""

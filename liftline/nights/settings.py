@@ -1,6 +1,6 @@
 """The options of `liftline nightly`, and those in its job file."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
 from liftline.options import Names, option, settings
 from liftline.placement import Placement
@@ -21,6 +21,16 @@ class Nightly(Execution):
     step: Literal["all", "retrain", "submit", "publish"] = option(
         "For a scheduler with a task for each.", default="all"
     )
+
+    def __new__(cls, **given: Any) -> Self:
+        """Remember which options were passed, since one that is given at its default still overrides the job file."""
+        self = super().__new__(cls)
+        vars(self)["_given"] = given
+        return self
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return dict(vars(self)["_given"])
 
 
 @settings

@@ -47,9 +47,12 @@ class Status:
     rows: int | None = None
     mean_score: float | None = None
     drift: float | None = None
+    renewal: Literal["stopped", "failed", "crashed"] | None = None  # why the night has no renewed model
+    traceback: str = ""
 
     def __str__(self) -> str:
-        return "\n".join([f"{self.date}: {self.message}", *(f"  Note: {each}" for each in self.warnings)])
+        lines = [f"{self.date}: {self.message}", *(f"  Note: {each}" for each in self.warnings), self.traceback]
+        return "\n".join(lines).rstrip()
 
 
 @dataclasses.dataclass(frozen=True)

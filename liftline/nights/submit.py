@@ -17,14 +17,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--job", required=True)
     parser.add_argument("--date", required=True)
-    parser.add_argument("--runner", default="direct")
+    parser.add_argument("--runner")
     parser.add_argument("--force", action="append_const", const="--force", default=[])
     given, for_beam = parser.parse_known_args()
     logging.basicConfig()
     client = logging.getLogger(DATAFLOW_CLIENT)
     client.setLevel(logging.INFO)
     client.addFilter(lambda line: str(line.msg).startswith("Created job with id"))  # others hold every option, keys too
-    own = [f"--date={given.date}", f"--runner={given.runner}", "--step=submit", "--verbose", *given.force]
+    own = [f"--date={given.date}", "--step=submit", "--verbose", *given.force]
+    own += [f"--runner={given.runner}"] if given.runner else []
     cli.main(["nightly", given.job, *own, "--", *for_beam])
 
 

@@ -3,9 +3,13 @@
 A row's doubly robust effect is noisy but unbiased, so the difference of two models' squared distances from it is an
 unbiased figure for the difference of their squared errors. That counts the level and scale of the uplift, on which
 money is spent, as well as its order.
+
+A change of level would let any new model win that comparison, however badly it ranks. So the level is estimated apart,
+as a shift of the current model, and a new model must also be no worse once each one's mean is set aside.
 """
 
 import dataclasses
+import itertools
 
 import numpy as np
 
@@ -15,6 +19,8 @@ FEWEST_UNITS = 100  # in each arm
 DOUBT = 0.2  # two-sided: a bound is passed by chance one time in ten
 TOLERANCE = 0.1  # of the mean squared uplift: how much worse a model that looks better might still be
 MOST_STRAY = 0.5  # of the typical uplift: how far a model may move where no row bears it out
+STRICT_DOUBT = 0.02  # where a new model is likely to be noisier than the current one
+SHIFT_DOUBT = 0.002  # that a level which has not changed is shifted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,20 +38,68 @@ class Judged:
 
 
 @dataclasses.dataclass(frozen=True)
+class LevelShift:
+    """What to add to a model's baseline, and then to each arm's uplift. It keeps the order of every arm's uplifts.
+
+    An uplift is raised only if it is at least `above`, the lowest that the window covers: a rise among targeted units
+    is no evidence for those that were never tried. A fall applies to all, or those would overtake the targeted.
+    """
+
+    by: tuple[float, ...]
+    above: tuple[float, ...]
+
+    @staticmethod
+    def sums(rows: Judged) -> np.ndarray:
+        """Return the current model's inverse-propensity-weighted residuals and their weights, by [bucket, arm, side].
+
+        The four sides are the arm's residuals and weights, then those of the control rows that might have had it.
+        """
+        weight, bucket = rows.weight / rows.chance, buckets(rows.keys)
+        residual = weight * (rows.outcome - rows.current[np.arange(len(weight)), rows.arm])
+        sums = np.zeros((BUCKETS, rows.current.shape[1], 4))
+        for arm in range(sums.shape[1]):
+            control = (rows.arm == 0) & rows.possible[:, arm - 1] & (arm > 0)
+            for side, (chosen, values) in enumerate(itertools.product((rows.arm == arm, control), (residual, weight))):
+                sums[:, arm, side] = np.bincount(bucket[chosen], values[chosen], BUCKETS)
+        return sums
+
+    @classmethod
+    def of(cls, sums: np.ndarray, lowest: np.ndarray) -> "LevelShift":
+        """Keep the shifts that are significant. `lowest` is each treated arm's lowest uplift that the window covers."""
+        totals, by = replicates(sums, sums[:, :, 1].any(axis=1)), []
+        for arm, (own, weight, control, control_weight) in enumerate(totals.transpose(1, 2, 0)):
+            gap = Estimate.of(ratio(own, weight) - (ratio(control, control_weight) if arm else 0))
+            by.append(gap.value if abs(gap.value) > gap.margin(SHIFT_DOUBT) else 0.0)
+        above = np.where(np.array(by[1:]) > 0, lowest, -np.inf)
+        return cls(tuple(by), (-np.inf, *above.tolist()))
+
+    def __bool__(self) -> bool:
+        return any(self.by)
+
+    def __call__(self, outcomes: np.ndarray) -> np.ndarray:
+        """Shift predictions by [row, arm]."""
+        uplifts = outcomes - outcomes[:, :1]
+        return outcomes + self.by[0] + np.where(uplifts >= self.above, (0, *self.by[1:]), 0)
+
+
+@dataclasses.dataclass(frozen=True)
 class Comparison:
     """A gain is the new model's advantage."""
 
     units: int  # in the smallest arm
     error_gain: Estimate  # in the mean squared error of the uplift
+    shape_gain: Estimate  # in the same, with each model's mean uplift set aside
     ranking_gain: Estimate  # in the area between the uplift curve and random targeting
     effect: Estimate  # the mean uplift that the rows show
     levels: tuple[float, float]  # and that the current and the new model predict
     size: float  # the mean squared uplift of the two
+    variance: float  # of the current model's uplifts
     stray: float  # on units like none in the window: the models' distance, over the typical uplift
     flattened: bool  # the new model gives every row the same uplift, and the current one does not
+    strict: bool = False  # the level has shifted, or the new model was partly trained on the current one's predictions
 
     @classmethod
-    def of(cls, rows: Judged, others: tuple[np.ndarray, np.ndarray]) -> "Comparison":
+    def of(cls, rows: Judged, others: tuple[np.ndarray, np.ndarray], strict: bool = False) -> "Comparison":
         """`others` are the two models' predictions for units that the window does not cover."""
         middle, own = (rows.current + rows.new) / 2, (np.arange(len(rows.arm)), rows.arm)
         middle[own] += (rows.outcome - middle[own]) / rows.chance
@@ -57,6 +111,9 @@ class Comparison:
             sums = np.column_stack([np.bincount(bucket, each, BUCKETS) for each in (values * weight, weight)])
             return Estimate.of(ratio(*replicates(sums, sums[:, 1] > 0).T))
 
+        def centred(values: np.ndarray) -> np.ndarray:
+            return np.asarray(values - (np.bincount(arm, values * weight) / np.bincount(arm, weight).clip(1e-300))[arm])
+
         shown, size = mean(effect), mean((current**2 + new**2) / 2).value
         moved = _places(new, arm, weight) - _places(current, arm, weight)
         before, after = map(_uplift, others)
@@ -64,12 +121,15 @@ class Comparison:
         return cls(
             min(len(np.unique(rows.keys[rows.arm == number])) for number in range(rows.current.shape[1])),
             mean((current - effect) ** 2 - (new - effect) ** 2),
+            mean(centred(current - effect) ** 2 - centred(new - effect) ** 2),
             mean(moved * (effect - shown.value)),
             shown,
             (mean(current).value, mean(new).value),
             size,
+            0.0 if _is_flat(rows.current) else mean(centred(current) ** 2).value,
             float(stray),
             _is_flat(rows.new) and not _is_flat(rows.current),
+            strict,
         )
 
     @property
@@ -83,7 +143,11 @@ class Comparison:
             "it gives every row the same score": self.flattened,
             "it ranks the held-out rows worse": self.ranking_gain.bounds(DOUBT)[1] < 0,
             "the held-out rows are too few to show that it is no worse": (
-                self.error_gain.bounds(DOUBT)[0] < -TOLERANCE * self.size
+                not self.error_gain.bounds(DOUBT)[0] >= -TOLERANCE * self.size
+            ),
+            "the held-out rows do not show that it tells the units apart as well": (
+                self.variance > 0
+                and not self.shape_gain.bounds(STRICT_DOUBT if self.strict else DOUBT)[0] >= -TOLERANCE * self.variance
             ),
             "it scores very differently the units that the window does not cover": self.stray > MOST_STRAY,
         }

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -130,7 +131,7 @@ def test_a_rollback_lasts_until_the_next_night(site, run):
 
 @pytest.mark.slow
 def test_a_bad_day_enters_no_model(site):
-    day, latest = site.clicks(2), site.latest
+    day = site.clicks(2)
     strangers = day.set_column(0, "user", pa.array(day["user"].to_numpy() + 10**6))
     lettered = day.set_column(1, "item", pa.array(["x", *map(str, day["item"].to_pylist()[1:])]))
     for table, told in (
@@ -142,13 +143,27 @@ def test_a_bad_day_enters_no_model(site):
     ):
         path = site.deliver(2, table) / "0.parquet"
         path.write_bytes(path.read_bytes()[: -50 if told == "cut off" else None])
-        with pytest.raises(GateFailed, match=told):
-            site.night(2)
-        assert site.latest == latest and not (site.out / "models" / date(2)).exists()
+        status = site.night(2).nights[0]
+        assert re.search(told, status.warnings[0]) and site.status["renewal"] == "stopped"
+        assert site.latest.startswith(date(2)) and not (site.out / "models" / date(2)).exists()
     assert f"{date(2)} are left out" in site.nights(3).warnings[0] and site.holds(strangers) == 0
     site.night(2, accept="drift")
     site.nights(4)
     assert site.holds(strangers) == 1
+
+
+def test_a_surge_withholds_no_lists_and_needs_one_accept(site):
+    def surge(day):
+        random = np.random.default_rng(day)
+        return pa.table({"user": random.integers(10, 610, 900), "item": random.integers(200, size=900)})
+
+    for day in (2, 3, 4):
+        site.deliver(day, surge(day).cast(site.log.schema))
+    states = [site.night(2, step=step).nights[0] for step in ("retrain", "submit", "publish")]
+    assert site.latest.startswith(date(2)) and "--accept rows" in states[-1].warnings[0] and site.holds(surge(2)) < 0.5
+    site.night(3, accept="rows")
+    assert site.holds(surge(2)) == site.holds(surge(3)) == 1
+    assert site.night(4).nights[0].renewal is None and site.holds(surge(4)) == 1
 
 
 @pytest.mark.slow

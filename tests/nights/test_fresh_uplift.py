@@ -7,10 +7,16 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
+from scipy import stats
 
 import liftline
 from liftline.errors import UsageError
 from liftline.nights import fingerprints
+from liftline.nights.fresh.candidate import Candidate
+from liftline.stats.promotion import LevelShift
+from liftline.trainer.recalibrate import recalibrate
+from liftline.transforms.uplift import stand_ins
+from liftline.transforms.uplift.score import Scorer
 from nights import Shop, customers, date, exit_code
 
 
@@ -73,6 +79,33 @@ def test_a_log_that_is_no_trial_leaves_the_model_serving(finished, tmp_path):
     assert shop.night(3).nights[0].state == "unchanged" and len(list(shop.out.glob(f"models/{date(3)}/*"))) == 1
 
 
+def test_a_programming_error_in_retraining_exits_with_1_and_keeps_its_traceback(finished, tmp_path, monkeypatch):
+    def broken_step(*_):
+        raise KeyError("oops")
+
+    monkeypatch.setattr(Candidate, "train", broken_step)
+    shop = Mailer(tmp_path, finished.folder).retrain(randomised=True)
+    shop.log(1, trial(100, 5)[0])
+    shop.deliver(1, customers(1))
+    for _ in range(2):  # a scheduler's next try must not hide it
+        with pytest.raises(liftline.Failure, match="broken_step") as failure:
+            shop.night(1)
+        assert (failure.value.exit_code, shop.status["state"], shop.status["renewal"]) == (1, "crashed", "crashed")
+    assert "broken_step" in shop.status["traceback"] and "broken_step" in shop.decision(1)["traceback"]
+    assert len(shop.served()) == 2000
+
+
+@pytest.mark.slow
+def test_a_recalibrated_model_gives_the_shifted_scores_each_time(finished, tmp_path):
+    source, batch = f"{finished.folder}/model", customers(1, 300).to_batches()[0]
+    scorer = Scorer(source)
+    card, wanted = scorer.card, stand_ins.predicted(scorer(batch), scorer.card)
+    for step, shift in enumerate([LevelShift((0.01, 0.1), (-np.inf, 0.05)), LevelShift((0, -0.02), (-np.inf,) * 2)]):
+        recalibrate(source, source := str(tmp_path / str(step)), card, shift)
+        wanted = shift(wanted)
+    np.testing.assert_allclose(stand_ins.predicted(Scorer(source)(batch), card), wanted, atol=1e-6)
+
+
 def test_a_holdback_renews_the_targeted_and_spares_the_others(finished, tmp_path):
     untouched = fingerprints.of_model(finished.folder)
     shop = Mailer(tmp_path, finished.folder, "uplift target", value=20, count=12_000, holdback=0.3)
@@ -82,10 +115,6 @@ def test_a_holdback_renews_the_targeted_and_spares_the_others(finished, tmp_path
         shop.deliver(day, units)
     first = shop.night(1).latest
     log = frame.drop(columns="group").merge(first.assignments, how="left").fillna({"arm": "holdout"})
-    # The real holdback follows the model's bytes, and the ranking check refuses on some draws. So fix the draw.
-    held = np.random.default_rng(1).random(len(log)) < 0.3
-    log["arm"] = np.where(log.propensity.isna() | held, "holdout", "offer")
-    log["propensity"] = np.where(log.propensity.isna(), np.nan, np.where(held, 0.3, 0.7))
     log["bought"] = np.random.default_rng(2).random(len(log)) < baseline + (log.arm == "offer") * uplift
     shop.retrain().log(1, log)
     status, decision = shop.night(2).nights[0], shop.decision(2)
@@ -99,6 +128,8 @@ def test_a_holdback_renews_the_targeted_and_spares_the_others(finished, tmp_path
     )
     targeted = log.propensity.notna().to_numpy()
     assert np.abs(new - uplift)[targeted].mean() < 0.6 * np.abs(old - uplift)[targeted].mean()
+    before, after = (np.corrcoef(each[targeted], uplift[targeted])[0, 1] for each in (old, new))
+    assert after > before - 0.01 and stats.spearmanr(new, uplift)[0] > stats.spearmanr(old, uplift)[0] - 0.01
     assert np.abs(new - old)[old < np.quantile(old, 0.4)].mean() < 0.04
 
     assert shop.night(1).nights[0].state == shop.night(2).nights[0].state == "unchanged"

@@ -91,6 +91,15 @@ def test_an_accepted_count_is_the_new_level():
     assert found(night(counts={"rows": 310_000}), [tripled, *earlier]) == []
 
 
+def test_days_of_clicks_may_vary_as_much_as_they_always_did():
+    def after(count, earlier):
+        days = [night(ago, counts={counts.CLICKS: each}) for ago, each in enumerate(earlier, 1)]
+        return found(night(counts={counts.CLICKS: count}), days)
+
+    assert after(2000, [600, 180, 360, 140, 430, 70]) == []
+    assert after(2000, [600, 580, 620, 590, 610, 600]) == ["stop rows"]
+
+
 def test_a_doubled_file_and_a_missing_shard(shop):
     folder = shop.deliver(2, customers(2), files=4)
     shutil.copy(folder / "0.parquet", folder / "copy.parquet")

@@ -1,7 +1,9 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
-from liftline.stats.promotion import Comparison, Judged
+from liftline.stats.promotion import Comparison, Judged, LevelShift
 
 NOBODY = (np.empty((0, 2)),) * 2
 
@@ -46,6 +48,28 @@ def test_the_interval_covers_the_true_gain():
 def test_what_is_promoted(current, new, objection):
     told = compared(0, current, new)[0].objection
     assert told is None if objection is None else objection in told
+
+
+def test_a_better_level_does_not_buy_a_worse_ranking():
+    def stale(uplift, _):
+        return uplift - 0.15
+
+    found = [compared(seed, stale, lambda uplift, noise: uplift + noise / 2, 4000)[0] for seed in range(100)]
+    assert sum(each.error_gain.value > 0 for each in found) > 90
+    assert sum(not dataclasses.replace(each, strict=True).objection for each in found) <= 3
+
+
+@pytest.mark.parametrize("change", [0.15, 0.0, -0.15])
+def test_a_shift_finds_the_level_keeps_the_order_and_raises_no_untried_unit(change):
+    random, rows = np.random.default_rng(0), 50_000
+    uplift, arm = random.uniform(0.2, 0.4, rows), (random.random(rows) < 0.7).astype(int)
+    current, outcome = np.column_stack([np.full(rows, 0.2), 0.2 + uplift]), 0.2 + arm * (uplift + change)
+    design = np.ones(rows), np.where(arm, 0.7, 0.3), np.ones((rows, 1), bool)
+    sums = LevelShift.sums(Judged(np.arange(rows), arm, random.random(rows) < outcome, *design, current, current))
+    shift, scores = LevelShift.of(sums, np.array([0.2])), np.linspace(0, 0.4, 100)
+    after = np.diff(shift(np.column_stack([0 * scores, scores])))[:, 0]
+    assert bool(shift) == bool(change) and (np.diff(after) > 0).all()
+    assert np.abs(after - scores - change)[scores >= 0.2].max() < 0.02 and (after <= scores)[scores < 0.2].all()
 
 
 def test_a_worse_model_seldom_passes_on_few_rows():

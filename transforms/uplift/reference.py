@@ -25,7 +25,7 @@ from liftline.transforms.uplift.units import TRAIN_SHARE
 REFERENCE = "training.json"  # in the model's folder, so that it moves with the model
 RUN_FILES = CHECKS, HELD_OUT, _ = "checks.json", "held_out", "run.json"
 SAMPLED_FILES = 16
-UNKNOWN_UNSEEN = 0.5  # the share of new categories that is allowed where the usual share is not known
+UNKNOWN_UNSEEN = 0.2  # where the share is not known: as if half of the held-out rows had had a new category
 
 
 def write_reference(model: str, profile: Profile | None) -> None:
@@ -40,15 +40,14 @@ def write_reference(model: str, profile: Profile | None) -> None:
     storage.write(storage.join(model, REFERENCE), to_json(dataclasses.replace(profile.redacted, features=features)))
 
 
+def inherit_reference(model: str, parent: str) -> None:
+    """Give a recalibrated model its parent's profile, less the scores, which have changed."""
+    storage.write(storage.join(model, REFERENCE), to_json(dataclasses.replace(_stored(parent), scores={})))
+
+
 def read_reference(model: str) -> Profile:
-    """Return the profile of a model's training rows. For a model of format 1, rebuild as much of it as is known."""
-    path, run = storage.join(model, REFERENCE), run_of(model)
-    if storage.exists(path):
-        profile = from_json(Profile, storage.read(path), path)
-    elif all(storage.exists(storage.join(run, name)) for name in RUN_FILES):
-        profile = _from_run(run, read_card(model))
-    else:
-        return _from_graph(model)
+    """Return what the gates expect of new rows for a model."""
+    profile = _stored(model)
     # Only the rows that did not make the vocabulary can have a category that it lacks.
     features = {
         name: dataclasses.replace(
@@ -60,6 +59,16 @@ def read_reference(model: str) -> Profile:
         for name, each in profile.features.items()
     }
     return dataclasses.replace(profile, features=features)
+
+
+def _stored(model: str) -> Profile:
+    """Return the profile of a model's training rows. For a model of format 1, rebuild as much of it as is known."""
+    path, run = storage.join(model, REFERENCE), run_of(model)
+    if storage.exists(path):
+        return from_json(Profile, storage.read(path), path)
+    if all(storage.exists(storage.join(run, name)) for name in RUN_FILES):
+        return _from_run(run, read_card(model))
+    return _from_graph(model)
 
 
 def _from_run(run: str, card: ModelCard) -> Profile:
@@ -85,7 +94,7 @@ def _from_run(run: str, card: ModelCard) -> Profile:
         for batch in table.batches(names)
     )
     sample = functools.reduce(operator.add, samples).rows()
-    sketches = {name: watch.sketch(sample[name].combine_chunks()) for name in names}
+    sketches = {name: watch.sketch(sample[name].combine_chunks(), np.arange(len(sample))) for name in names}
     features |= {name: sketches[column] for name, column in columns.items()}
     return Profile(features, {name: sketches[name] for name in watch.SCORES})
 

@@ -13,9 +13,10 @@ from liftline.schemas.features import Kind
 from liftline.schemas.prepared import ModelCard
 from liftline.stats.bins import bin_of, rank_edges
 from liftline.stats.hashing import Salt, uniform
+from liftline.stats.promotion import Judged, LevelShift
 from liftline.transforms.uplift.levels import levels_of, views_of
 from liftline.transforms.uplift.score import Scored
-from liftline.transforms.uplift.window import ANY_ARM, ARM, CHANCE, JUDGED, KEY, OFFERED
+from liftline.transforms.uplift.window import ANY_ARM, ARM, CHANCE, JUDGED, KEY, OFFERED, WEIGHT
 
 PREDICTED = "liftline.predicted_{}"  # by arm number
 SCORE_BINS = 32
@@ -40,6 +41,20 @@ def with_predictions(scored: Scored, card: ModelCard) -> pa.RecordBatch:
 
 def predictions_in(rows: pa.RecordBatch | pa.Table, card: ModelCard) -> np.ndarray:
     return np.column_stack([rows[PREDICTED.format(arm)].to_numpy() for arm in range(len(card.labels))])
+
+
+def shifted(rows: pa.RecordBatch, card: ModelCard, shift: LevelShift) -> pa.RecordBatch:
+    """Return the rows with their predictions moved to the window's level."""
+    outcomes = shift(predictions_in(rows, card))
+    return _with(rows, {PREDICTED.format(arm): each for arm, each in enumerate(outcomes.T)})
+
+
+def judged(rows: pa.RecordBatch | pa.Table, arm: np.ndarray, card: ModelCard, new: np.ndarray | None = None) -> Judged:
+    """Return a window's rows as `Judged`. `arm` numbers their arms, and `new` is a rival's predictions."""
+    keys, outcome, weight, chance = (rows[name].to_numpy() for name in (KEY, card.outcome, WEIGHT, CHANCE))
+    offered, current = rows[OFFERED].to_numpy()[:, None], predictions_in(rows, card)
+    possible = (offered == ANY_ARM) | (offered == np.arange(1, len(card.labels)))
+    return Judged(keys, arm, outcome, weight, chance, possible, current, current if new is None else new)
 
 
 def uncovered(window: pa.Table, night: pa.Table, card: ModelCard) -> np.ndarray:
@@ -89,8 +104,8 @@ def _standing_in(rows: pa.RecordBatch, card: ModelCard, arm: int, chance: np.nda
     outcome = rows[PREDICTED.format(arm)].to_numpy()
     if card.binary:
         outcome = (uniform(rows[KEY].to_numpy(), Salt.TIE) < outcome).astype(np.float64)
-    label, judged = pa.repeat(card.labels[arm], len(rows)), np.zeros(len(rows), bool)
-    return _with(rows, {card.outcome: outcome, ARM: label, CHANCE: chance, JUDGED: judged})
+    label, unjudged = pa.repeat(card.labels[arm], len(rows)), np.zeros(len(rows), bool)
+    return _with(rows, {card.outcome: outcome, ARM: label, CHANCE: chance, JUDGED: unjudged})
 
 
 def _with(rows: pa.RecordBatch, changes: dict[str, np.ndarray | pa.Array]) -> pa.RecordBatch:

@@ -19,12 +19,13 @@ from liftline.placement import Placement
 from liftline.schemas.prepared import MODEL_CARD, ModelCard
 from liftline.schemas.record import RECORD, Record, read_record
 from liftline.settings import Training
-from liftline.stats.promotion import FEWEST_UNITS, Comparison
+from liftline.stats.promotion import FEWEST_UNITS, Comparison, LevelShift
 from liftline.stored import to_json
 from liftline.transforms.tables.preview import Preview
 from liftline.transforms.tables.table import Table
 from liftline.transforms.uplift import window
 from liftline.transforms.uplift.model_card import read_card
+from liftline.transforms.uplift.reference import inherit_reference
 from liftline.uplift import study
 from liftline.uplift.inputs import expecting
 from liftline.uplift.scoring import identity_of
@@ -39,6 +40,7 @@ class Trained(NamedTuple):
     rows: dict[str, float]
     notes: list[str]
     is_real: bool  # no row was a stand-in
+    recalibrated: Comparison | None  # if the current model, at the window's level, took the new one's place
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,8 +88,22 @@ class Candidate:
         _inherit_spellings(job.path(MODEL), log.card)
         with job.stage("compare"):
             rest = Table.at(others) if storage.exists(others) else None
-            comparison = uplift_compare.run(job.engine, Table.at(judged), rest, job.path(MODEL), log.card)
-        return Trained(comparison, *_account(written), is_real=not (written.uncovered or log.offered))
+            comparison, shifted = uplift_compare.run(
+                job.engine, Table.at(judged), rest, job.path(MODEL), log.card, written.shift
+            )
+        if comparison.objection and written.shift and shifted.units >= FEWEST_UNITS:
+            self._recalibrate(job.path(MODEL), log.card, written.shift)
+            return Trained(comparison, *_account(written), False, shifted)
+        return Trained(comparison, *_account(written), not (written.uncovered or log.offered), None)
+
+    def _recalibrate(self, folder: str, card: ModelCard, shift: LevelShift) -> None:
+        """Replace the model in `folder` with the current one, shifted."""
+        from liftline.trainer.recalibrate import recalibrate
+
+        storage.remove(folder)
+        with storage.local_copy(self.current.folder) as source, storage.written_locally(folder) as near:
+            recalibrate(source, near, card, shift)
+        inherit_reference(folder, self.current.folder)
 
     def _window(
         self, job: Job, days: Mapping[storage.File, datetime.date], folder: str

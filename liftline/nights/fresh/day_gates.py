@@ -1,6 +1,6 @@
 """Judge a day of clicks before any model learns from it."""
 
-import contextlib
+import dataclasses
 import datetime
 import math
 import zlib
@@ -13,6 +13,7 @@ from liftline import storage
 from liftline.folder import run_of
 from liftline.gates import FEWEST_ROWS, SURE, accepting
 from liftline.nights import fingerprints, gates
+from liftline.nights.counts import CLICKS, DISTINCT_CLICKS
 from liftline.nights.ledger import Night
 from liftline.recs.counting import LOG
 from liftline.schemas.checks import Finding
@@ -24,27 +25,35 @@ from liftline.transforms.recs.fits import Fits
 from liftline.transforms.recs.grown import fit_type
 from liftline.transforms.recs.ids import Vocabulary
 
-CLICKS = "clicks"
 NEARLY_ALL = 0.9
 FIRST_DAY = 0.1  # the least share of an average day in the run's log
 
 
-def described(clicks: CountedClicks, known: Fits, date: datetime.date, fingerprint: str, base: str) -> Night:
-    """Unknown ids count once each, so that one new bestseller is no drift."""
-    log = clicks.statistics
-    features = {name: Sketch(log.pairs, unseen=len(new) / count) for name, new, count, _ in _sides(clicks, known)}
-    keys = [zlib.crc32(np.asarray(ids.keys).tobytes()) for ids in (clicks.users, clicks.items)]
+def uncounted(date: datetime.date, fingerprint: str, base: str) -> Night:
+    """Return the record of a day before its clicks are counted."""
     return Night(
         date=date,
         job="recs recommend",
         fingerprint=fingerprint,
         model=base,
         scale="",
-        counts={CLICKS: log.rows - log.rejected, "distinct clicks": log.pairs},
+        counts={},
         schema={},
         other_columns=[],
-        profile=Profile(features, {}),
+        profile=Profile({}, {}),
         files={},
+    )
+
+
+def described(day: Night, clicks: CountedClicks, known: Fits) -> Night:
+    """Add the counts to a day's record. Unknown ids count once each, so that one new bestseller is no drift."""
+    log = clicks.statistics
+    features = {name: Sketch(count, unseen=len(new) / count) for name, new, count, _ in _sides(clicks, known)}
+    keys = [zlib.crc32(np.asarray(ids.keys).tobytes()) for ids in (clicks.users, clicks.items)]
+    return dataclasses.replace(
+        day,
+        counts={CLICKS: log.rows - log.rejected, DISTINCT_CLICKS: log.pairs},
+        profile=Profile(features, {}),
         content=fingerprints.of(log.rows, log.pairs, keys) if log.pairs >= FEWEST_ROWS else "",
     )
 
@@ -55,6 +64,8 @@ def judge(
     """`others` are the days that passed, oldest first, and `base` is the folder of the configured model."""
     before, after = [each for each in others if each.date < day.date], [each for each in others if each.date > day.date]
     earlier = (before[::-1] or after)[: gates.COMPARED_NIGHTS]
+    # A change that was accepted on a later day may have begun on this one.
+    earlier = [*earlier, *(each for each in after if each.accepted and each not in earlier)]
     own = [*_ids(clicks, known, earlier), *(() if earlier else _first_day(day.counts[CLICKS], base))]
     if blank := clicks.statistics.rejected:
         own.append(Finding("blank", "warn", f"{blank:,} rows lack a user or an item, and were left out."))
@@ -72,8 +83,7 @@ def _ids(clicks: CountedClicks, known: Fits, earlier: Sequence[Night]) -> Iterat
         usual = max((each.profile.features.get(name, Sketch(0)).unseen for each in earlier), default=0)
         if count >= FEWEST_ROWS and len(new) / count >= NEARLY_ALL > usual:
             message = f"The model does not know {len(new):,} of the {count:,} ids in {name!r}."
-            examples = f"They are like {new[0].as_py()!r}, and its own like {old.ids[0].as_py()!r}."
-            yield Finding("drift", "stop", f"{message} {examples}")
+            yield Finding("drift", "stop", f"{message} See whether they are spelled as in the run's log.")
         if not fit_type(new, old.ids.type):
             message = f"The schema changed: some new ids in {name!r} are not {old.ids.type}, so all would become text."
             yield Finding("schema", "stop", message)
@@ -82,9 +92,9 @@ def _ids(clicks: CountedClicks, known: Fits, earlier: Sequence[Night]) -> Iterat
 def _first_day(count: int, base: str) -> Iterator[Finding]:
     """A model that left its run, or a log without dates, says nothing of how many clicks a day has."""
     path = storage.join(run_of(base), LOG)
-    with contextlib.suppress(OSError, ValueError):
-        log = from_json(LogStatistics, storage.read(path), path)
-        first, last = (datetime.datetime.strptime(each, "%Y-%m-%d %H:%M:%S") for each in log.time_range or ())
+    log = from_json(LogStatistics, storage.read(path), path) if storage.exists(path) else None
+    if log and log.time_range:
+        first, last = map(datetime.datetime.fromisoformat, log.time_range)
         usual = log.rows / ((last - first).days + 1)
         if count < FIRST_DAY * usual and usual - count > SURE * math.sqrt(usual + count):
             yield Finding("rows", "stop", f"There are {count:,} clicks, where the run's log had {usual:,.0f} a day.")

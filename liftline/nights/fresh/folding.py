@@ -4,11 +4,11 @@ import datetime
 from collections.abc import Mapping
 
 from liftline import storage
-from liftline.errors import NoInput, UsageError
+from liftline.errors import NoInput, StorageFault, UsageError
 from liftline.folder import MODEL
 from liftline.nights import fingerprints
 from liftline.nights.fresh import factors
-from liftline.nights.fresh.days import Day, Days, click_columns, passed
+from liftline.nights.fresh.days import Day, Days, click_columns
 from liftline.nights.fresh.lineage import Lineage, Renewal
 from liftline.nights.schedule import Schedule, dated
 from liftline.reading import Reading
@@ -27,22 +27,26 @@ def brings_clicks(lineage: Lineage, schedule: Schedule, date: datetime.date) -> 
     card, data = read_click_card(lineage.base.folder), dated(schedule.file.data, date)
     if schedule.execution["dry_run"] and not storage.is_local(data):
         return "users" in schedule.passed
+    counted = [str(day.card.date) for day in Days(lineage, schedule).counted]
+    # Once nights bring clicks, a file that shows none is a bad day of them, which must not withhold the lists.
+    last = max((each for each in lineage.ledger.published() if each <= str(date)), default="")
+    expected = last in counted and ("users" in schedule.passed or "schema" not in schedule.file.accept)
     try:
-        table = Table.at(data, Reading(**schedule.reading))
+        if click_columns(Table.at(data, Reading(**schedule.reading)), card) or expected:
+            return True
     except NoInput:
-        if any(day.card.date == date for day in Days(lineage, schedule).counted):
+        if str(date) in counted:
             return True
         raise
-    if click_columns(table, card):
+    except UsageError as error:
+        if isinstance(error, StorageFault) or not (expected or "users" in schedule.passed):
+            raise
         return True
-    lacking = f"The night's data lacks {card.user!r} or {card.item!r}, so it holds no clicks"
     if "users" in schedule.passed:
-        raise UsageError(f"{lacking}, and `users` already says whom to serve. Give clicks, or leave one of them out.")
-    last = max((each for each in lineage.ledger.published() if each <= str(date)), default="")
-    if last and "schema" not in schedule.file.accept:
-        days = Days(lineage, schedule).counted
-        if any(passed(day.card) and str(day.card.date) == last for day in days):
-            raise UsageError(f"{lacking}, as that of {last} did. If it is whom to serve, run with --accept schema.")
+        raise UsageError(
+            f"The night's data lacks {card.user!r} or {card.item!r}, so it holds no clicks, and `users` already says "
+            "whom to serve. Give clicks, or leave one of them out."
+        )
     return False
 
 
@@ -54,19 +58,25 @@ def refuse_incremental(lineage: Lineage) -> None:
         )
 
 
-def require(lineage: Lineage, schedule: Schedule, date: datetime.date) -> None:
-    """For the steps that renew nothing: they must not serve a night whose clicks are not in."""
+def require(lineage: Lineage, schedule: Schedule, date: datetime.date) -> list[str]:
+    """Like `renew`, for steps that renew nothing: raise unless the day was folded in or stopped."""
     days = Days(lineage, schedule)
+    if left_out := days.left_out(date):
+        return left_out
     if not (days.is_counted(date) and _is_done(lineage, date, days.sound(date))):
         raise UsageError("The night's clicks are not in the model yet. Run it with --step retrain first.")
+    return []
 
 
-def renew(lineage: Lineage, schedule: Schedule, date: datetime.date) -> None:
+def renew(lineage: Lineage, schedule: Schedule, date: datetime.date) -> list[str]:
+    """Fold in the days up to `date`. If a gate stops its clicks, leave the model as it is and return warnings."""
     days = Days(lineage, schedule)
     warnings = days.bring_in(date, Fits(lineage.current(date - datetime.timedelta(1))[0].folder))
+    if not days.is_counted(date):
+        return days.left_out(date) + warnings
     wanted = days.sound(date)
     if _is_done(lineage, date, wanted):
-        return
+        return []
     # A model that holds a day as it was before a correction cannot unlearn it, so an earlier one is taken.
     marks = _marks(wanted)
     unspoilt = (each for each in lineage.standing(date) if each.days.items() <= (each.days | marks).items())
@@ -93,6 +103,7 @@ def renew(lineage: Lineage, schedule: Schedule, date: datetime.date) -> None:
             warnings=[*warnings, *made.warnings],
         )
         lineage.shelf.describe(job, renewal, [MODEL])
+    return []
 
 
 def _is_done(lineage: Lineage, date: datetime.date, wanted: Mapping[str, Day]) -> bool:

@@ -30,6 +30,7 @@ class Renewal:
     fingerprint: str = ""  # of its own model
     days: dict[str, str] = dataclasses.field(default_factory=dict)  # the fingerprints of the clicks that it holds
     figures: dict[str, float] = dataclasses.field(default_factory=dict)
+    traceback: str = ""  # of a failure that was no fault of the data
     warnings: list[str] = dataclasses.field(default_factory=list)
     files: dict[str, int] = dataclasses.field(default_factory=dict)
 
@@ -82,7 +83,9 @@ class Lineage:
             if self.intact(model):
                 break
             warnings.append(f"The model in {model.folder} is damaged or gone, so the one before it serves.")
-        return model, warnings
+        name = model.folder.removeprefix(self.shelf.path() + "/") if model.renewal else ""
+        lost = self.shelf.damaged(name, date)
+        return model, warnings + [f"{path} cannot be read, so any model beside it does not serve." for path in lost]
 
     def has_gap(self, date: datetime.date) -> bool:
         """Whether the first renewal after `date` started from a promoted model that is gone."""

@@ -2,17 +2,16 @@
 
 import dataclasses
 import datetime
-import logging
 import math
-from collections.abc import Mapping
+import traceback
 
 from liftline import storage, training
-from liftline.errors import Failure
+from liftline.errors import Failure, NoInput, StorageFault, UsageError
 from liftline.folder import MODEL
 from liftline.job import HELD_OUT, SUMMARY
 from liftline.nights import fingerprints
 from liftline.nights.fresh import trial_log
-from liftline.nights.fresh.candidate import Candidate
+from liftline.nights.fresh.candidate import Candidate, Trained
 from liftline.nights.fresh.lineage import Lineage, Renewal
 from liftline.nights.ledger import Ledger
 from liftline.nights.schedule import Schedule, dated
@@ -20,7 +19,6 @@ from liftline.options import fields
 from liftline.placement import Placement
 from liftline.reading import Reading
 from liftline.settings import Execution
-from liftline.stats.promotion import Comparison
 from liftline.uplift.study import CHECKS
 
 OUTPUTS = (MODEL, *SUMMARY, "curve.csv", CHECKS, HELD_OUT)
@@ -33,7 +31,10 @@ def check(ledger: Ledger, schedule: Schedule) -> None:
 
 
 def renew(lineage: Lineage, schedule: Schedule, date: datetime.date, again: bool) -> None:
-    """Whatever goes wrong is recorded as a warning, and tried again the next night."""
+    """Retrain if that is due. A failure is recorded, and tried again the next night.
+
+    One that is no fault of the data or the options is recorded with its traceback, and makes the night exit with 1.
+    """
     if not _is_due(lineage, schedule, date, again):
         return
     storage.find(dated(schedule.file.data, date))  # a night that must wait for its units retrains once they are there
@@ -44,9 +45,15 @@ def renew(lineage: Lineage, schedule: Schedule, date: datetime.date, again: bool
     try:
         _retrain(lineage, schedule, Candidate(schedule, date, lineage.base, current), renewal)
     except Exception as error:
-        logging.getLogger(__name__).info("Retraining failed.", exc_info=True)
+        expected = isinstance(error, UsageError) and not isinstance(error, StorageFault)
         reason = str(error) if isinstance(error, Failure) else f"{type(error).__name__}: {error}"
-        renewal = dataclasses.replace(renewal, reason=reason, warnings=[f"Retraining failed. {reason} {SERVES}"])
+        reason = schedule.storable(reason) if expected and not isinstance(error, NoInput) else reason
+        renewal = dataclasses.replace(
+            renewal,
+            reason=reason,
+            warnings=[f"Retraining failed. {reason} {SERVES}"],
+            traceback="" if expected else traceback.format_exc(),
+        )
         with lineage.shelf.adding(date, "uplift retrain", Execution(**schedule.execution), ()) as job:
             lineage.shelf.describe(job, renewal, ())
 
@@ -65,17 +72,17 @@ def _retrain(lineage: Lineage, schedule: Schedule, candidate: Candidate, renewal
     assert schedule.retrain
     days = trial_log.files_in(schedule.retrain, renewal.date)
     ignored = {field.name for field in fields(Placement)} - vars(Reading()).keys() | {"every"}
-    settings = {name: value for name, value in vars(schedule.retrain).items() if name not in ignored}
+    settings = fingerprints.hashed_options(schedule.retrain, ignored)
     inputs = fingerprints.of(settings, [(file.path, file.size, file.modified) for file in days])
     last = next((each for _, each in lineage.decided()), None)
     if lineage.rolled_back(renewal.date, inputs) or (last and last.date == renewal.date and last.inputs == inputs):
         return
     if last and last.inputs == inputs:
-        raise Failure(f"The window has no files but those of the retraining on {last.date}.")
+        raise UsageError(f"The window has no files but those of the retraining on {last.date}.")
     options = candidate.options()
     with lineage.shelf.adding(renewal.date, "uplift run", options, OUTPUTS) as job:
-        comparison, rows, notes, is_real = candidate.train(job, options, days)
-        renewal = _decided(dataclasses.replace(renewal, inputs=inputs), comparison, rows, notes)
+        trained = candidate.train(job, options, days)
+        renewal, is_real = _decided(dataclasses.replace(renewal, inputs=inputs), trained), trained.is_real
         # A report on stand-ins would pass predictions off as evidence.
         for name in [*(() if is_real else OUTPUTS[1:]), *(() if renewal.state == "promoted" else (MODEL, HELD_OUT))]:
             storage.remove(job.path(name))
@@ -84,16 +91,20 @@ def _retrain(lineage: Lineage, schedule: Schedule, candidate: Candidate, renewal
         lineage.shelf.describe(job, renewal, OUTPUTS)
 
 
-def _decided(renewal: Renewal, found: Comparison, rows: Mapping[str, float], notes: list[str]) -> Renewal:
+def _decided(renewal: Renewal, trained: Trained) -> Renewal:
+    found, rows, notes = trained.recalibrated or trained.comparison, trained.rows, trained.notes
+    objection = trained.comparison.objection
     figures = {"current_mean_uplift": found.levels[0], "new_mean_uplift": found.levels[1], "stray": found.stray}
-    for name in ("error_gain", "ranking_gain", "effect"):
+    for name in ("error_gain", "shape_gain", "ranking_gain", "effect"):
         estimate = getattr(found, name)
         figures |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
     figures = {name: value for name, value in {**rows, **figures}.items() if math.isfinite(value)}
     levels = "The held-out rows show a mean uplift of {:.3g}; the old model said {:.3g} and the new one {:.3g}."
-    reason = f"The retrained model was {f'not promoted: {found.objection}' if found.objection else 'promoted'}."
+    reason = f"The retrained model was {f'not promoted: {objection}' if objection else 'promoted'}."
+    if trained.recalibrated:
+        reason = f"The current model was promoted at the window's level. A retrained one was set aside: {objection}."
     reason += " " + levels.format(found.effect.value, *found.levels)
-    if found.objection:
+    if objection and not trained.recalibrated:
         return dataclasses.replace(
             renewal, state="refused", reason=reason, figures=figures, warnings=[f"{reason} {SERVES}", *notes]
         )

@@ -7,12 +7,11 @@ from collections.abc import Collection, Iterator
 from typing import Generic, TypeVar
 
 from liftline import storage
-from liftline.errors import UsageError
 from liftline.job import Job
-from liftline.nights.ledger import Ledger, new_attempt
+from liftline.nights.ledger import Ledger, new_attempt, read_json
 from liftline.schemas.record import RECORD
 from liftline.settings import Execution
-from liftline.stored import from_json, to_json
+from liftline.stored import to_json
 
 DRAFT = "_unfinished-{}"
 EMPTY_FOLDERS = ("model/assets",)  # that TensorFlow makes
@@ -35,12 +34,14 @@ class Shelf(Generic[C]):
     def newest_first(self, until: datetime.date = datetime.date.max, whole: bool = True) -> Iterator[tuple[str, C]]:
         """Names and cards, read as they are asked for. Those not `whole` were cut short, or are still being written."""
         for name in reversed(self.ledger.holding(RECORD if whole else self.card, self.folder)):
-            if name.partition("/")[0] <= str(until):
-                try:
-                    card = from_json(self.kind, storage.read(self.path(name, self.card)), name)
-                except (OSError, UsageError):
-                    continue
+            if name.partition("/")[0] <= str(until) and (card := read_json(self.kind, self.path(name, self.card))):
                 yield name, card
+
+    def damaged(self, since: str, until: datetime.date) -> list[str]:
+        """Return the cards that cannot be read, of the dates' last attempts after the attempt `since`."""
+        last = {name.partition("/")[0]: name for name in self.ledger.holding(RECORD, self.folder)}
+        paths = (self.path(name, self.card) for date, name in last.items() if name > since and date <= str(until))
+        return [path for path in paths if not read_json(self.kind, path)]
 
     @contextlib.contextmanager
     def adding(self, date: datetime.date, command: str, settings: Execution, outputs: Collection[str]) -> Iterator[Job]:
