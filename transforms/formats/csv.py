@@ -38,7 +38,8 @@ def cut(source: Source, size: int) -> Iterator[Span]:
 def read(source: Source, span: Span, columns: Sequence[str]) -> Iterator[Rows]:
     layout = layout_of(source)
     places = {name: at for at, name in enumerate(layout.names)}
-    for rows in table_rows(_checked(source, span, layout, set(columns)), layout, source.file, ends=not span.stop):
+    whole = functools.partial(_checked, source, Span(), layout, set())
+    for rows in table_rows(_checked(source, span, layout, set(columns)), layout, source.file, span, whole):
         wanted = {name: rows.batch.column(places[name]) for name in columns}
         wanted = {name: _unpadded(column) for name, column in wanted.items()} if layout.padded else wanted
         yield Rows(batch_of(wanted, len(rows.batch)), rows.faults)

@@ -1,17 +1,19 @@
 """Workbooks. A sheet is small, so one worker reads it whole."""
 
+import bisect
 import contextlib
 import dataclasses
 import datetime
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import python_calamine as calamine
 
 from liftline.errors import UsageError, listed
-from liftline.transforms.formats import footer, formulas
+from liftline.transforms.formats import footer, formulas, sums
 from liftline.transforms.formats.cells import column_of, text_of
 from liftline.transforms.formats.names import TITLE_ROWS, header_row, held, refuse_data_above
 from liftline.transforms.formats.source import Header, Rows, Source, batch_of
@@ -45,23 +47,34 @@ def read(source: Source, span: Span, columns: Sequence[str]) -> Iterator[Rows]:
     sheet = _chosen(source)
     assert sheet is not None
     rows = _unmerged(sheet)
-    kept = [at for at in range(sheet.first_row, len(rows)) if rows[at] != sheet.names and _filled(rows[at])]
+    filled = [at for at in range(sheet.first_row, len(rows)) if rows[at] != sheet.names and _filled(rows[at])]
     faults = footer.faults(
-        kept[-1] + 1 if kept else 0,
+        filled[-1] + 1 if filled else 0,
         lambda at: [text_of(_value(cell)) for cell in rows[at]],
         lambda at, column: sum(row[column] == rows[at][column] for row in rows),
         ",",
     )
-    kept = kept[: len(kept) - len(faults)]
+
+    def texts(places: Iterable[int]) -> pa.RecordBatch:
+        cells = ([text_of(_value(cell)).strip() or None for cell in rows[at]] for at in places)
+        arrays = [pa.array(column, pa.string()) for column in zip(*cells, strict=True)]
+        return pa.record_batch(arrays, list(map(str, range(len(arrays)))))
+
+    def table() -> Iterator[pa.RecordBatch]:
+        return (texts(filled[start : start + BATCH_ROWS]) for start in range(0, len(filled), BATCH_ROWS))
+
+    faults += sums.faults(np.array(filled, int), texts, table, (True, True), len(faults), source.file.name, ",")
+    faulty = {each.after for each in faults}
+    kept = [at for at in filled if at not in faulty]
+    faults.sort(key=lambda each: each.after)
     places = {sheet.names.index(name): name for name in columns}
     _refuse_uncalculated(source, sheet, range(sheet.first_row, kept[-1] + 1 if kept else 0), places)
     found = batch_of(
         {name: _column(source, name, [rows[at][place] for at in kept]) for place, name in places.items()}, len(kept)
     )
-    for start in range(0, len(kept), BATCH_ROWS):
-        yield Rows(found[start : start + BATCH_ROWS])
-    if faults:
-        yield Rows(found[:0], [dataclasses.replace(each, after=0) for each in faults])
+    for start in range(0, len(kept) + 1, BATCH_ROWS):
+        placed = (dataclasses.replace(each, after=bisect.bisect(kept, each.after) - start) for each in faults)
+        yield Rows(found[start : start + BATCH_ROWS], [each for each in placed if 0 <= each.after < BATCH_ROWS])
 
 
 def _refuse_uncalculated(source: Source, sheet: _Sheet, rows: range, columns: dict[int, str]) -> None:

@@ -1,8 +1,9 @@
-"""The rows of a CSV file that are no data: empty ones, repeats of the header, and a footer."""
+"""The rows of a CSV file that are no data: empty ones, repeats of the header, sums and a footer."""
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
@@ -10,25 +11,64 @@ import pyarrow.compute as pc
 
 from liftline.errors import UsageError
 from liftline.storage import File
-from liftline.transforms.formats import footer
+from liftline.transforms.formats import footer, sums
 from liftline.transforms.formats.layout import Layout
 from liftline.transforms.formats.source import Fault, Rows
+from liftline.transforms.formats.span import Span
+
+SHORT_BLOCK_BYTES = 1 << 20
+MOST_JOINED_FAULTS = 1000
+
+Marked = tuple[Rows, np.ndarray]  # with whether each row is a filler
 
 
-def table_rows(blocks: Iterator[Rows], layout: Layout, file: File, ends: bool) -> Iterator[Rows]:
-    """The `blocks` without fillers. If the table `ends` with them, its footer counts as malformed."""
-    marked = ((rows, _empty(rows.batch) | _headers(rows.batch, layout, file)) for rows in blocks)
-    marked = ((rows, fillers) for rows, fillers in marked if rows.faults or not fillers.all())
-    block = next(marked, None)
-    while block:
-        rows, fillers = block
+def table_rows(
+    blocks: Iterator[Rows], layout: Layout, file: File, span: Span, whole: Callable[[], Iterator[Rows]]
+) -> Iterator[Rows]:
+    """Yield the `blocks` of a `span` without fillers. Sums and notes at the table's ends count as malformed.
+
+    `whole` reads the blocks of the whole file, which is needed only to confirm a row of sums.
+    """
+    marked = _marked(blocks, layout, file)
+    for number, ((rows, fillers), ends) in enumerate(zip(marked, repeat(False)) if span.stop else _to_end(marked)):
+        starts = not number and not span.start
         found = _footer(rows.batch, fillers, layout.separator) if ends else []
-        following = next(marked, None) if found else None  # only then, to keep a first look short
-        if found and not (following and len(following[0].batch)):
+        if starts or ends:
+            own = [(rows, fillers)] if starts and ends else None
+
+            def table(own: list[Marked] | None = own) -> Iterator[pa.RecordBatch]:
+                return (_without(*block).batch for block in own or _marked(whole(), layout, file))
+
+            places = np.flatnonzero(~fillers)
+            found += sums.faults(
+                places, rows.batch.take, table, (starts, ends), len(found), file.name, layout.separator
+            )
+        if found:
             fillers[[each.after for each in found]] = True
             rows = Rows(rows.batch, sorted([*rows.faults, *found], key=lambda each: each.after))
         yield _without(rows, fillers)
-        block = following or next(marked, None)
+
+
+def _marked(blocks: Iterator[Rows], layout: Layout, file: File) -> Iterator[Marked]:
+    marked = ((rows, _empty(rows.batch) | _headers(rows.batch, layout, file)) for rows in blocks)
+    return ((rows, fillers) for rows, fillers in marked if rows.faults or not fillers.all())
+
+
+def _to_end(blocks: Iterator[Marked]) -> Iterator[tuple[Marked, bool]]:
+    """Yield each block with whether it is the last. A short last block joins the one before, to be compared with it."""
+    block = next(blocks, None)
+    while block:
+        following = next(blocks, None)
+        while following and following[0].batch.nbytes < SHORT_BLOCK_BYTES and len(block[0].faults) < MOST_JOINED_FAULTS:
+            block, following = _joined(block, following), next(blocks, None)
+        yield block, following is None
+        block = following
+
+
+def _joined(first: Marked, second: Marked) -> Marked:
+    moved = [dataclasses.replace(each, after=each.after + len(first[0].batch)) for each in second[0].faults]
+    batch = pa.concat_batches([first[0].batch, second[0].batch])
+    return Rows(batch, [*first[0].faults, *moved]), np.concatenate([first[1], second[1]])
 
 
 def _empty(batch: pa.RecordBatch) -> np.ndarray:
@@ -47,7 +87,7 @@ def _headers(batch: pa.RecordBatch, layout: Layout, file: File) -> np.ndarray:
     first = pc.replace_substring_regex(batch.column(0).cast(pa.binary()), b'^\xef\xbb\xbf"?|"$', b"").fill_null(b"")
     suspect = pc.and_(suspect, pc.is_in(first, names.cast(pa.binary()))) if layout.names[0] else suspect
     for at in np.flatnonzero(suspect).tolist():
-        cells = [first[at].as_py().decode(errors="replace"), *_cells(batch, at)[1:]]
+        cells = [first[at].as_py().decode(errors="replace"), *sums.cells(batch, at)[1:]]
         found[at] = cells == layout.names
         if not found[at] and sorted(cells) == sorted(layout.names):
             raise UsageError(
@@ -69,12 +109,7 @@ def _footer(batch: pa.RecordBatch, fillers: np.ndarray, separator: str) -> list[
     def occurrences(row: int, column: int) -> int:
         return int(pc.equal(batch.column(column), batch.column(column)[row]).true_count)
 
-    return footer.faults(end, functools.partial(_cells, batch), occurrences, separator)
-
-
-def _cells(batch: pa.RecordBatch, at: int) -> list[str]:
-    cells = (column[at].as_py() or "" for column in batch.columns)
-    return [cell.decode(errors="replace") if isinstance(cell, bytes) else cell for cell in cells]
+    return footer.faults(end, functools.partial(sums.cells, batch), occurrences, separator)
 
 
 def _without(rows: Rows, dropped: np.ndarray) -> Rows:
