@@ -68,6 +68,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"Error: {error}", file=sys.stderr, flush=True)
         files.write(str(error), out, MISTAKE)
         sys.exit(USERS_MISTAKE)
+    except (tf.errors.PermissionDeniedError, tf.errors.UnauthenticatedError) as error:
+        parser.error(
+            f"TensorFlow was refused access: {error.message[:300]} For gs:// it cannot use impersonated or federated "
+            "credentials. Give this machine's own account access, or use `liftline ... train`."
+        )
 
 
 def _around(model: str) -> str:

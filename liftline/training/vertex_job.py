@@ -64,7 +64,7 @@ class VertexJob:
         """The `CustomJob` that runs the task with the options `given`. This Liftline is staged in `out` for it."""
         options = self._options
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
-        container = self._container(self._staged(out)) | {"args": [source, out, *flags]}
+        container: dict[str, Any] = self._container(self._staged(out)) | {"args": [source, out, *flags]}
         container["env"].append({"name": devices.GPUS_VARIABLE, "value": str(options.vertex_gpus)})
         gpus = {"accelerator_type": self._gpu, "accelerator_count": options.vertex_gpus} if options.vertex_gpus else {}
         pool = {"machine_spec": {"machine_type": self._machine} | gpus, "container_spec": container}

@@ -80,7 +80,7 @@ def _tables(folders: Collection[str]) -> Iterator[tuple[str, TableFormat]]:
         roots = shared | (roots & logs)
     probes = [(root, each) for root in sorted(roots) for each in TABLE_FORMATS]
     with ThreadPoolExecutor(8) as threads:
-        found = list(threads.map(lambda probe: _has_log(*probe, required=probe[0] in required), probes))
+        found = list(threads.map(lambda probe: _has_log(probe[0], probe[1], probe[0] in required), probes))
     return (probe for probe, has_log in zip(probes, found, strict=True) if has_log)
 
 
