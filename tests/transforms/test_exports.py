@@ -144,6 +144,32 @@ def test_a_formula_needs_a_saved_result(tmp_path, result, number):
             read(table)
 
 
+def test_a_cell_merged_down_an_open_document_sheet_holds_for_all_its_rows(tmp_path):
+    def row(*cells):
+        margin = '<table:table-cell table:number-columns-repeated="2"/>'
+        return f"<table:table-row>{margin}{''.join(cells)}</table:table-row>"
+
+    def cell(text, height=1):
+        attributes = f'office:value-type="string" table:number-rows-spanned="{height}"'
+        return f"<table:table-cell {attributes}><text:p>{text}</text:p></table:table-cell>"
+
+    rows = [
+        '<table:table-row table:number-rows-repeated="3"><table:table-cell/></table:table-row>',
+        row(cell("id"), cell("x")),
+        row(cell("a"), cell("north", 2)),
+        row(cell("b"), "<table:covered-table-cell/>"),
+        row(cell("c"), "<table:table-cell/>"),
+    ]
+    names = " ".join(f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in ("office", "table", "text"))
+    sheet = f'<office:spreadsheet><table:table table:name="s">{"".join(rows)}</table:table></office:spreadsheet>'
+    with zipfile.ZipFile(tmp_path / "a.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest/>")
+        body = f"<office:body>{sheet}</office:body>"
+        book.writestr("content.xml", f"<office:document-content {names}>{body}</office:document-content>")
+    assert read(Table.at(str(tmp_path / "a.ods")))[1] == ["north", "north", ""]
+
+
 def test_dates_that_a_spreadsheet_converted_only_in_part(tmp_path):
     with pytest.raises(UsageError, match="swapped"):
         read(column(tmp_path / "a.xlsx", [datetime.date(2026, 12, 1), "13/01/2026"]))

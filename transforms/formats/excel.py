@@ -1,7 +1,6 @@
 """Workbooks. A sheet is small, so one worker reads it whole."""
 
 import bisect
-import contextlib
 import dataclasses
 import datetime
 import re
@@ -18,7 +17,7 @@ from liftline.transforms.formats.cells import column_of, text_of
 from liftline.transforms.formats.names import TITLE_ROWS, header_row, held, refuse_data_above
 from liftline.transforms.formats.source import Header, Rows, Source, batch_of
 from liftline.transforms.formats.span import Span
-from liftline.transforms.formats.workbook import sheets_of
+from liftline.transforms.formats.workbook import merged_down, sheets_of
 
 SUFFIX = "xlsx|xlsm|xlsb|xls|ods"
 TYPED = False
@@ -46,7 +45,7 @@ def cut(source: Source, size: int) -> Iterator[Span]:
 def read(source: Source, span: Span, columns: Sequence[str]) -> Iterator[Rows]:
     sheet = _chosen(source)
     assert sheet is not None
-    rows = _unmerged(sheet)
+    rows = _unmerged(source, sheet)
     filled = [at for at in range(sheet.first_row, len(rows)) if rows[at] != sheet.names and _filled(rows[at])]
     faults = footer.faults(
         filled[-1] + 1 if filled else 0,
@@ -91,14 +90,13 @@ def _rows(sheet: calamine.CalamineSheet, most: int | None = None) -> list[list[A
     return sheet.to_python(nrows=most, preserve_errors=True, empty_as_none=True)
 
 
-def _unmerged(sheet: _Sheet) -> list[list[Any]]:
+def _unmerged(source: Source, sheet: _Sheet) -> list[list[Any]]:
     """A cell that is merged down several rows holds its value for them all. The file has it only in the first."""
     rows, (top, left) = _rows(sheet.cells), sheet.cells.start or (0, 0)
-    with contextlib.suppress(calamine.MergedCellsNotSupported, calamine.MergedCellsNotLoaded):
-        for (first, column), (last, _) in sheet.cells.merged_cell_ranges:
-            if first - top >= sheet.first_row and 0 <= column - left < sheet.cells.width:
-                for row in rows[first - top + 1 : last - top + 1]:
-                    row[column - left] = rows[first - top][column - left]
+    for first, last, column in merged_down(source.file, sheet.cells):
+        if first - top >= sheet.first_row and 0 <= column - left < sheet.cells.width:
+            for row in rows[first - top + 1 : last - top + 1]:
+                row[column - left] = rows[first - top][column - left]
     return rows
 
 

@@ -171,7 +171,7 @@ def _numbers(batch: pa.RecordBatch, columns: Sequence[int]) -> np.ndarray:
         except pa.ArrowInvalid:
             spelled[at] = column.cast(pa.binary()).fill_null(b"")
         else:
-            if (numbers[:, at, 0] % 1 > 0).any():
+            if (np.floor(numbers[:, at, 0]) < numbers[:, at, 0]).any():
                 grouped = pc.match_substring_regex(column, numerals.DOUBTFUL).fill_null(False)
                 numbers[grouped.to_numpy(zero_copy_only=False), at, 1] *= 1000
     if spelled:

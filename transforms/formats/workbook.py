@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import io
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
+from xml.etree import ElementTree
 
 import python_calamine as calamine
 
@@ -14,6 +16,8 @@ from liftline.errors import UsageError, listed, suggestion
 from liftline.transforms.formats import limits
 from liftline.transforms.formats.names import fold
 from liftline.transforms.formats.source import damaged
+
+ODS_TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
 @functools.lru_cache(2)
@@ -33,6 +37,30 @@ def sheets_of(file: storage.File, wanted: str | None) -> list[calamine.CalamineS
             if sum(sheet.height * sheet.width for sheet in sheets) > limits.WORKBOOK_CELLS:
                 raise _too_large(file)
         return sheets
+
+
+def merged_down(file: storage.File, sheet: calamine.CalamineSheet) -> Iterator[tuple[int, int, int]]:
+    """Yield the first row, the last row and the column of each merged cell, counted from 0."""
+    try:
+        yield from ((first, last, column) for (first, column), (last, _) in sheet.merged_cell_ranges)
+    except (calamine.MergedCellsNotSupported, calamine.MergedCellsNotLoaded):
+        yield from _merged_in_ods(file, sheet.name)
+
+
+def _merged_in_ods(file: storage.File, sheet: str) -> Iterator[tuple[int, int, int]]:
+    """The library does not read these."""
+    content = zipfile.ZipFile(io.BytesIO(storage.read(file.path))).read("content.xml")
+    if not re.search(rb'number-rows-spanned="(?!1")', content):
+        return
+    tables = ElementTree.fromstring(content).iter(f"{ODS_TABLE}table")
+    first = 0
+    for row in next(each for each in tables if each.get(f"{ODS_TABLE}name") == sheet).iter(f"{ODS_TABLE}table-row"):
+        column = 0
+        for cell in row:
+            if (height := int(cell.get(f"{ODS_TABLE}number-rows-spanned", 1))) > 1:
+                yield first, first + height - 1, column
+            column += int(cell.get(f"{ODS_TABLE}number-columns-repeated", 1))
+        first += int(row.get(f"{ODS_TABLE}number-rows-repeated", 1))
 
 
 @contextlib.contextmanager
