@@ -15,6 +15,7 @@ from liftline.stats.moments import Moments
 
 FEWEST_UNITS = 20
 DIGITS = 4  # too few for a figure to spell a phone or account number
+SHORTEST_ID = 100_000
 QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
 DOMINANT_SHARE = 0.9  # of the variance, beyond which the deviation spells out one value
 WITHHELD = "(withheld)"
@@ -55,6 +56,11 @@ def may_average(numbers: np.ndarray, units: np.ndarray, whole: Moments | None = 
         return enough(units)
     dwarfed = max(whole.high - whole.mean, whole.mean - whole.low) ** 2 > DOMINANT_SHARE * whole.squares
     return not dwarfed and enough(units[numbers != np.quantile(numbers, 0.5, method="nearest")])
+
+
+def mean_shown(mean: float) -> float:
+    """A mean as a summary gives it. A long one is rounded, since the mean of a run of ids is another of those ids."""
+    return rounded(mean) if abs(mean) >= SHORTEST_ID else mean
 
 
 def quantiles(numbers: np.ndarray, units: np.ndarray, shares: Sequence[float] = QUANTILES) -> dict[str, float]:

@@ -60,7 +60,7 @@ def test_counts_match_pandas_over_many_spills_and_partitions(log, tmp_path, monk
     assert result.propensities.set_index("item").clickers.to_dict() == log.groupby("sku").who.nunique().to_dict()
     found = json.loads((tmp_path / "out" / "log.json").read_text())
     assert (found["users"], found["repeats"]) == (log.who.nunique(), len(log[::3]))
-    assert found["clicks_per_user"]["mean"] == pytest.approx(log.who.value_counts().mean(), rel=1e-3)
+    assert found["clicks_per_user"]["mean"] == pytest.approx(log.who.value_counts().mean())
     first, last = pd.to_datetime(found["time_range"])
     assert log["at"].min() < first and last < log["at"].max() and log["at"].between(first, last).mean() > 0.95
     price, note = found["columns"]

@@ -58,5 +58,5 @@ def spread(numbers: np.ndarray, units: np.ndarray) -> dict[str, float]:
     """The quantiles and the mean of the finite numbers, as far as a summary may show them."""
     figures = disclosure.quantiles(numbers, units)
     if disclosure.may_average(numbers, units):
-        figures["mean"] = disclosure.rounded(numbers[np.isfinite(numbers)].mean())
+        figures["mean"] = disclosure.mean_shown(float(numbers[np.isfinite(numbers)].mean()))
     return figures

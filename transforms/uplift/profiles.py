@@ -36,5 +36,5 @@ def profile(feature: Feature, arm: str, rows: int, count: int, moments: Moments,
         numbers = np.full(len(column), np.nan) if feature.kind is Kind.CATEGORY else column.to_numpy()
     quantiles = disclosure.quantiles(numbers, units)
     shown = disclosure.may_average(numbers, units, moments)
-    mean, deviation = (moments.mean, moments.deviation) if shown else (None, None)
+    mean, deviation = (disclosure.mean_shown(moments.mean), moments.deviation) if shown else (None, None)
     return Profile(feature.name, arm, count, rows - count, mean, deviation, quantiles, commonest)
