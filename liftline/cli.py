@@ -45,14 +45,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (Failure, click.ClickException) as error:
         told = error if isinstance(error, click.ClickException) else click.ClickException(str(error))
         told.show()
-        if "--json" in words[:end]:
-            click.echo(json.dumps({"error": told.format_message(), "exit_code": error.exit_code}))
+        _tell_json(words[:end], told.format_message(), error.exit_code)
         sys.exit(error.exit_code)
     except click.Abort:  # Ctrl-C, where another program has the signals
         sys.exit(128 + signal.SIGINT)
     except _Stopped as stopped:
         click.echo("Stopped.", err=True)
         sys.exit(128 + stopped.args[0])
+    except Exception as error:
+        _tell_json(words[:end], f"Crashed: {type(error).__name__}: {error}", 1)
+        raise
+
+
+def _tell_json(words: Sequence[str], message: str, exit_code: int) -> None:
+    if "--json" in words:
+        click.echo(json.dumps({"error": message, "exit_code": exit_code}))
 
 
 def _stop(number: int, _frame: object) -> None:

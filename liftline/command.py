@@ -6,14 +6,18 @@ import inspect
 import io
 import os
 import sys
-from collections.abc import Callable, Collection, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from liftline import lazy, options
-from liftline.errors import UsageError
+from liftline.errors import DiskFull, UsageError, no_room
 from liftline.quiet import quiet_libraries
 
 R = TypeVar("R")
+
+# Commands in threads take turns: standard error, Beam's file systems and TensorFlow's seeds belong to the process.
+_RUNNING = threading.RLock()
 
 
 class Command(Generic[R]):
@@ -38,8 +42,11 @@ class Command(Generic[R]):
             ]
         )
 
-    @lazy.seldom_collected()
     def __call__(self, *arguments: Any, config: str | os.PathLike[str] | None = None, **given: Any) -> R:
+        with _RUNNING, lazy.seldom_collected(), _telling_full_disk():
+            return self._run(arguments, config, given)
+
+    def _run(self, arguments: Sequence[Any], config: str | os.PathLike[str] | None, given: dict[str, Any]) -> R:
         from rich.console import Console
 
         from liftline import progress, storage
@@ -55,6 +62,19 @@ class Command(Generic[R]):
             storage.opened_with(settings.beam_args, offline=settings.dry_run),
         ):
             return _planned(self._function, settings) if settings.dry_run else self._function(settings)
+
+
+@contextlib.contextmanager
+def _telling_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if reason := no_room(error):
+            raise DiskFull(
+                f"Cannot write: {reason}. Free some space where the results go, or in the temporary folder (TMPDIR), "
+                "and run again."
+            ) from error
+        raise
 
 
 def _check(beam_args: Sequence[str], own: Collection[str]) -> None:

@@ -1,9 +1,12 @@
 """Errors that are told in a sentence, without a traceback."""
 
 import difflib
+import errno
+import os
 from collections.abc import Iterable
 
 LISTED_NAMES = 20
+NO_ROOM = [*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "No usable temporary directory"]
 
 
 class Failure(Exception):
@@ -24,6 +27,33 @@ class NoInput(UsageError):
 
 class StorageFault(UsageError):
     """A store is out of reach, or refuses access. That says nothing of the data, and may pass."""
+
+
+class InputChanged(UsageError):
+    """An input was rewritten while a command read it. A second try may succeed."""
+
+
+class Locked(UsageError):
+    """Another command is writing to the folder."""
+
+
+class DiskFull(Failure):
+    """A disk, a quota or the limit on a file's size is exhausted."""
+
+
+def no_room(error: BaseException) -> str | None:
+    """The system's words for a full disk, if that is what caused `error`.
+
+    Beam, Arrow and TensorFlow each wrap the system's error, and keep only its text. A `Failure` may quote the user's
+    data, so its text does not count.
+    """
+    causes: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in causes:
+        causes.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    texts = [str(each) for each in causes if not isinstance(each, Failure)]
+    return next((reason for reason in NO_ROOM if any(reason in text for text in texts)), None)
 
 
 def listed(names: Iterable[str]) -> str:

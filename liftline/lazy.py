@@ -6,16 +6,21 @@ import importlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+SELDOM = 100_000  # allocations between collections
+
 
 @contextlib.contextmanager
 def seldom_collected() -> Iterator[None]:
     """Importing Beam and TensorFlow makes a million lasting objects, which the collector would go over many times."""
     usual = gc.get_threshold()
-    gc.set_threshold(max(usual[0], 100_000) if usual[0] else 0)
+    raises = 0 < usual[0] < SELDOM  # not if another thread has, which will also set it back
+    if raises:
+        gc.set_threshold(SELDOM)
     try:
         yield
     finally:
-        gc.set_threshold(*usual)
+        if raises:
+            gc.set_threshold(*usual)
 
 
 def exports(package: str, modules: Mapping[str, str]) -> tuple[Callable[[str], Any], list[str]]:

@@ -8,6 +8,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import liftline
 from liftline.errors import UsageError, suggestion
 
 Data = Any  # a file, folder or glob; in Python also a pandas or Arrow table
@@ -15,6 +16,7 @@ Names = tuple[str, ...]
 
 S = TypeVar("S")
 
+COMMANDS = ("uplift", "recs", "nightly", "demo")
 _KNOWN: set[str] = set()
 
 
@@ -55,15 +57,21 @@ def spelled(field: dataclasses.Field[Any]) -> str:
 def build(cls: type[S], given: Mapping[str, Any], config: str | os.PathLike[str] | None = None) -> S:
     """Settings from `given`, over those in the file `config`. The file may serve other commands too."""
     own = {field.name: field for field in fields(cls)}
-    stored = {
-        name: value for name, value in with_plain_keys(read_toml(config)).items() if name in own or name not in _KNOWN
-    }
+    stored = with_plain_keys(read_toml(config))
+    stored = {name: value for name, value in stored.items() if name in own or not _is_known(name)}
     values = stored | {name: value for name, value in given.items() if value is not None}
     for name in values.keys() - own.keys():
         raise UsageError(f"There is no option {name!r}.{suggestion(name, own)}")
     if missing := [spelled(field) for name, field in own.items() if required(field) and name not in values]:
         raise UsageError(f"Missing {', '.join(missing)}. See --help.")
     return cls(**{name: _converted(own[name], value) for name, value in values.items()})
+
+
+def _is_known(key: str) -> bool:
+    """Whether some command takes this key of a config file. Options become known as their commands are imported."""
+    for command in COMMANDS:
+        getattr(liftline, command)
+    return key in _KNOWN or key == "nightly"  # the table of a job file
 
 
 def with_plain_keys(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,6 +98,8 @@ def _converted(field: dataclasses.Field[Any], value: Any) -> Any:
         names = names if hasattr(names, "__iter__") else [names]
         names = [f"{key}={each}" for key, each in names.items()] if isinstance(names, Mapping) else names
         value = tuple(str(name) for name in names if name != "")
+    elif field.metadata["metavar"] in ("RUN", "DIR") and not isinstance(value, str | int):
+        raise UsageError(f"{spelled(field)} must be a path or a Result, not a {type(value).__name__}.")
     elif field.type in (str, str | None) and not hasattr(value, "__len__"):
         value = str(value)  # a label such as 0 or False
     if required(field) and isinstance(value, tuple | str) and not value:

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from typing import TextIO
 
-from liftline.errors import Failure
+from liftline.errors import Failure, no_room
 
 STDERR = 2
 
@@ -31,12 +31,13 @@ def quiet_libraries() -> Iterator[TextIO]:
         try:
             yield screen if on_descriptor else sys.stderr
         except Exception as error:
-            if not isinstance(error, Failure):
+            if not (isinstance(error, Failure) or no_room(error)):
                 log.seek(0)
                 screen.write(log.read())
             raise
         finally:
-            sys.stderr.flush()
+            with contextlib.suppress(OSError):  # the log may be on a full disk
+                sys.stderr.flush()
             os.dup2(screen.fileno(), STDERR)
             logging.disable(disabled)
 
