@@ -31,24 +31,41 @@ class Exchange:
         self._dataset = None if getattr(settings, "dry_run", False) else settings.to_bigquery
         self._written: list[str] = []
         self._inputs: dict[str, tuple[storage.File, ...]] = {}
+        self._watched: dict[tuple[storage.File, ...], None] = {}  # an ordered set of tables
 
     def outputs(self, outputs: Collection[str], kept: Collection[str]) -> list[str]:
         """A command's `outputs`, and rejects/ if there may be any. It refuses early to replace a BigQuery table."""
-        self._written = [name for name in outputs if name not in kept]
+        self._written = [name for name in outputs if name not in (*kept, *self._never_written)]
         if self._dataset:
             self._warehouse().claim(self._dataset, self._written)
         return [*outputs, REJECTS] if self._options.max_rejects and REJECTS not in kept else list(outputs)
 
     def find(self, data: str, folder: str) -> Table:
         """The files that DATA stands for. A BigQuery table is copied to `folder` first."""
-        return self._warehouse().fetch(data, folder) if data.startswith(BIGQUERY) else Table.at(data)
+        if not data.startswith(BIGQUERY):
+            return Table.at(data)
+        if self._dataset:
+            self._warehouse().refuse_to_replace(data, self._dataset, self._written)
+        return self._warehouse().fetch(data, folder)
 
     def adopt(self, table: Table, name: str = "data", columns: Sequence[str] = ()) -> Table:
         """The table, read as this command was told to. `name` tells the command's inputs apart."""
         self._inputs[name] = table.files
+        self.watch(table.files)
         rejects = self._rejects if self._options.max_rejects else None
         named = table.terms.naming([*self._named, *columns]).named
         return table.on_terms(options=self._options, named=named, rejects=rejects)
+
+    def watch(self, files: Collection[storage.File]) -> None:
+        """Have `require_unchanged` cover these files, but for the command's own."""
+        users = tuple(file for file in files if not file.path.startswith(f"{self._folder.draft}/"))
+        storage.await_next_timestamp(users)
+        self._watched[users] = None
+
+    def require_unchanged(self) -> None:
+        """Raise `InputChanged` unless every pass so far has read the same inputs."""
+        for files in self._watched:
+            storage.require_unchanged(files)
 
     def count_rejects(self) -> None:
         """Record those of the files that were read so far, and stop if they are too many."""
@@ -81,12 +98,18 @@ class Exchange:
     def export(self) -> None:
         """After they are published, so that a refusal by BigQuery loses nothing."""
         if self._dataset:
-            self._warehouse().export(self._dataset, self._written, self._folder.path)
+            self._warehouse().export(self._dataset, self._written, self._folder.path, self._record.files)
 
     def _warehouse(self) -> "Warehouse":
         from liftline.pipelines.bigquery import Warehouse
 
         return Warehouse(self._engine, self._settings.beam_args, self._settings.overwrite)
+
+    @property
+    def _never_written(self) -> list[str]:
+        """The tables whose names the command claims in its folder, but that it does not make with these options."""
+        untrained = ["scores", "lists"] if self._record.command.endswith(" prepare") else []
+        return untrained if getattr(self._settings, "holdback", 0) else [*untrained, "assignments"]
 
     @property
     def _options(self) -> Reading:

@@ -1,13 +1,14 @@
-"""An output folder. Results are built in a draft and moved in when all are complete, so a failure costs
-nothing that was there before, and no earlier shard outlives its run."""
+"""An output folder. One command at a time builds its results there in a draft, and publishes them when all are
+complete. So a failure costs nothing that was there before, and only files that an earlier run wrote are deleted."""
 
 import contextlib
+import os
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
-from liftline import storage
-from liftline.errors import StorageFault, UsageError, listed
-from liftline.schemas.record import RECORD, Record, read_record
+from liftline import publishing, snapshot, storage
+from liftline.errors import Locked, StorageFault, UsageError, listed
+from liftline.schemas.record import RECORD, Record, has_liftline_name, output_of, read_record
 from liftline.stored import to_json
 
 MODEL = "model"
@@ -18,27 +19,50 @@ def run_of(model: str) -> str:
     return model.removesuffix(f"/{MODEL}")
 
 
+def _overlap(first: str, second: str) -> bool:
+    """Whether two paths are the same, or one lies in the other."""
+    return f"{first}/".startswith(f"{second}/") or f"{second}/".startswith(f"{first}/")
+
+
 class Folder:
+    """A caller that names the `draft` has made up `path` too, so no lock is needed and nothing is replaced."""
+
     def __init__(self, path: str, draft: str | None = None) -> None:
         self.path = storage.absolute(path)
         if storage.is_pattern(self.path):
             raise UsageError(f"The path {self.path} has one of * ? [ in it, which Beam reads as a glob. Use another.")
         self.draft = draft or storage.join(self.path, f"_unfinished-{uuid.uuid4().hex[:8]}")
-        self.earlier: Record | None = None
-        with contextlib.suppress(UsageError):
-            self.earlier = read_record(self.path)
-        self.waits = False
+        self.waits = False  # the draft is left for another process to finish
+        self._is_shared = draft is None
+        self._confirm_lock: Callable[[], None] = lambda: None
         self._writes: Collection[str] = ()
         self._kept: Collection[str] = ()
         self._replaced: list[str] = []
+        publishing.settle(self.path)
+        self.earlier = self._read_earlier()
 
     def has(self, name: str) -> bool:
         return storage.exists(storage.join(self.path, name))
 
-    def claim(self, writes: Collection[str], overwrite: bool, continues: bool, kept: Collection[str] = ()) -> None:
-        """Settle what will be replaced: the earlier results that are not `kept`, and anything named like `writes`.
+    @contextlib.contextmanager
+    def drafting(self) -> Iterator[None]:
+        """Hold the folder's lock. Leave no draft behind, and no new folder if nothing was published."""
+        with contextlib.ExitStack() as held:
+            if not storage.exists(self.path):
+                held.callback(storage.remove_if_empty, self.path)
+            with self._must_be_writable():
+                if self._is_shared:
+                    self._confirm_lock = held.enter_context(storage.locked(self.path))
+                    publishing.resume(self.path)
+                held.callback(self._discard_draft)
+                storage.write(storage.join(self.draft, RECORD), "")
+            self._require_same_run()
+            yield
 
-        A job that `continues` the earlier one may replace its results unasked, but never another's files.
+    def claim(self, writes: Collection[str], overwrite: bool, continues: bool, kept: Collection[str] = ()) -> None:
+        """Settle what will be replaced: the earlier results that are not `kept`.
+
+        A job that `continues` the earlier one may replace its results unasked. No job replaces another's files.
         """
         earlier = [*self.earlier.outputs, RECORD] if self.earlier else []
         if MODEL in earlier and MODEL not in writes:
@@ -47,7 +71,12 @@ class Folder:
             )
         self._writes, self._kept = writes, kept
         self._replaced = [name for name in dict.fromkeys([RECORD, *earlier, *writes]) if name not in kept]
-        in_the_way = [name for name in self._replaced if self.has(name) and not (continues and name in earlier)]
+        present = [name for name in self._replaced if self.has(name)]
+        self._refuse_foreign([name for name in present if os.path.islink(storage.join(self.path, name))])
+        # Other files may stay in a folder such as scores/, unless a reader would take them for part of the results.
+        unrecorded = storage.files_in(self.path, [name for name in present if name not in earlier])
+        self._refuse_foreign([name for name in unrecorded if has_liftline_name(name)])
+        in_the_way = [name for name in present if not (continues and name in earlier)]
         if in_the_way and not overwrite:
             raise UsageError(
                 f"{self.path} already has {listed(in_the_way)}. Choose another --out, or pass --overwrite."
@@ -57,43 +86,60 @@ class Folder:
         inside = [storage.join(storage.resolved(self.path), name) + "/" for name in self._replaced]
         return any(f"{each}/".startswith(tuple(inside)) for each in (path, storage.resolved(path)))
 
-    @contextlib.contextmanager
-    def drafting(self) -> Iterator[None]:
-        """Leave no draft behind, unless it `waits` to be finished, and no new folder if nothing was published."""
-        new = not storage.exists(self.path)
+    def publish(self, record: Record) -> None:
+        """Record what the draft holds, and put that in place of the earlier results."""
+        written = [name for name in self._writes if storage.exists(storage.join(self.draft, name))]
+        new_files, present = storage.files_in(self.draft, written), storage.files_in(self.path, self._replaced)
+        recorded = set(self.earlier.written_files(self.path)) if self.earlier else set()
+        record.outputs = sorted([*self._kept, *written])
+        record.files = sorted([*new_files, *(name for name in recorded if output_of(name) in self._kept)])
+        storage.write(storage.join(self.draft, RECORD), to_json(record))
+        if not self._is_shared:
+            publishing.move_in(self.draft, self.path, written)
+            return
+        foreign = [name for name in present if name not in recorded]
+        self._refuse_foreign([name for name in foreign if any(_overlap(name, new) for new in new_files)])
+        snapshot.preserve(self.path)
+        self._confirm_lock()
+        self._require_same_run()
+        old_outputs = [name for name in self.earlier.outputs if name not in self._kept] if self.earlier else []
+        old_files = [name for name in present if name in recorded]
+        draft = self.draft.rpartition("/")[2]
+        publishing.publish(self.path, publishing.Replacement(draft, old_outputs, old_files, written, new_files))
+
+    def _read_earlier(self) -> Record | None:
+        if not self.has(RECORD):
+            return None
         try:
-            storage.write(storage.join(self.draft, RECORD), "")
-        except (OSError, ValueError) as error:
-            raise StorageFault(f"Cannot write to the folder {self.path}: {error}") from error
+            return read_record(self.path)
+        except StorageFault:
+            raise
+        except UsageError as error:
+            raise UsageError(
+                f"{error} Without it Liftline cannot tell which files it may replace: choose another --out, "
+                "or delete the earlier results yourself."
+            ) from error
+
+    def _require_same_run(self) -> None:
+        if self._read_earlier() != self.earlier:
+            raise Locked(f"Another command has just written to {self.path}. Choose another --out, or run again.")
+
+    def _refuse_foreign(self, names: list[str]) -> None:
+        if names:
+            raise UsageError(
+                f"{self.path} already has {listed(names)}, which no run there recorded, so --overwrite does not "
+                "replace it. Move it away, or choose another --out."
+            )
+
+    def _discard_draft(self) -> None:
+        if not (self.waits or publishing.is_pending(self.path)):  # a journal's draft holds the only whole results
+            storage.remove(self.draft)
+
+    @contextlib.contextmanager
+    def _must_be_writable(self) -> Iterator[None]:
         try:
             yield
-        finally:
-            if not self.waits:
-                storage.remove(self.draft)
-            if new:
-                storage.remove_if_empty(self.path)
-
-    def publish(self, record: Record) -> None:
-        """run.json goes first and comes last, so the folder never looks finished while it is mixed."""
-        written = [name for name in self._writes if storage.exists(storage.join(self.draft, name))]
-        record.outputs = sorted([*self._kept, *written])
-        storage.write(storage.join(self.draft, RECORD), to_json(record))
-        stale, fresh = list(self._replaced), [*written, RECORD]
-        self.waits = True  # from here on the draft may hold the only results that there are
-        try:
-            self._exchange(stale, fresh)
-        except BaseException:
-            self._exchange(stale, fresh)  # so that Ctrl-C, or one failed request, leaves no folder half replaced
+        except UsageError:
             raise
-        finally:
-            self.waits = bool(fresh)
-
-    def _exchange(self, stale: list[str], fresh: list[str]) -> None:
-        """Names leave the lists as they are dealt with."""
-        while stale:
-            storage.remove(storage.join(self.path, stale[0]))
-            del stale[0]
-        while fresh:
-            if storage.exists(source := storage.join(self.draft, fresh[0])):
-                storage.move(source, storage.join(self.path, fresh[0]))
-            del fresh[0]
+        except (OSError, ValueError) as error:
+            raise StorageFault(f"Cannot write to the folder {self.path}: {error}") from error

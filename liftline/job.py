@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from liftline import dry_run, frames, progress, storage, tables, training
-from liftline.errors import UsageError
+from liftline import dry_run, frames, progress, publishing, storage, tables, training
+from liftline.errors import UsageError, listed
 from liftline.exchange import REJECTS, Exchange
-from liftline.folder import MODEL, Folder
+from liftline.folder import MODEL, Folder, run_of
 from liftline.options import fields
 from liftline.pipelines.engine import Engine, Step, Submitted, Unfinished
 from liftline.pipelines.plan import Planned
@@ -17,7 +17,7 @@ from liftline.pipelines.runners import Runner
 from liftline.placement import Placement
 from liftline.reading import Reading
 from liftline.schemas.prepared import MODEL_CARD
-from liftline.schemas.record import Record, read_record
+from liftline.schemas.record import RECORD, Record, output_of, read_record
 from liftline.settings import Execution, Output
 from liftline.stats.intervals import Metric
 from liftline.transforms.tables.table import Table
@@ -39,6 +39,8 @@ class Job:
         self.engine = Engine("", runner, command, settings.dry_run, step)
         self.engine.needs(out)
         runner.check(out)
+        if isinstance(settings, Placement) and not settings.dry_run:
+            training.check_access(settings)
         self._out = out
         self.folder = Folder(tempfile.mktemp()) if self._unopened(out) else Folder(out, draft)
         self.engine.work = self.scratch("beam")
@@ -47,9 +49,10 @@ class Job:
     @contextlib.contextmanager
     def writing(self, outputs: Collection[str], continues: bool = False, kept: Collection[str] = ()) -> Iterator[None]:
         """Publish whichever of `outputs` the block writes, if it succeeds. See `Folder.claim`."""
-        self.folder.claim(self.exchange.outputs(outputs, kept), self.settings.overwrite, continues, kept)
         with self.folder.drafting():
+            self.folder.claim(self.exchange.outputs(outputs, kept), self.settings.overwrite, continues, kept)
             try:
+                self._watch_runs()
                 yield
             except Planned as planned:
                 raise self._planned(planned.lines) from None
@@ -58,7 +61,11 @@ class Job:
             except (Submitted, Unfinished):
                 self.folder.waits = True
                 raise
+            except Exception:
+                self.exchange.require_unchanged()  # an input that was rewritten can look like any other fault
+                raise
             self.exchange.conclude()
+            self.exchange.require_unchanged()
             draft = self.folder.draft + "/"
             self.record.inputs = [
                 dataclasses.replace(file, path=file.path.removeprefix(draft)) for file in self.record.inputs
@@ -73,10 +80,14 @@ class Job:
         earlier, prepare = read_record(self.folder.path, self.half), f"{self.half} prepare"
         if not all(map(self.folder.has, kept)):
             raise UsageError(f"{self.folder.path} is not prepared. Run `liftline {prepare}` first.")
+        recorded = {name for name in earlier.written_files(self.folder.path) if output_of(name) in kept}
+        if gone := recorded - set(storage.files_in(self.folder.path, kept)):
+            raise UsageError(f"{self.folder.path} has lost {listed(sorted(gone))}. Run `liftline {prepare}` again.")
         given = {name: value for name, value in self.record.settings.items() if value is not None}
         self.record.settings = self.record.settings | earlier.settings | given
-        self.record.inputs, self.record.rows, self.record.timings = earlier.inputs, earlier.rows, earlier.timings
-        self.record.rejects = dict(earlier.rejects)
+        self.record.inputs = [self._as_prepared(file, earlier.digests.get(file.path)) for file in earlier.inputs]
+        self.record.rows, self.record.timings = dict(earlier.rows), dict(earlier.timings)
+        self.record.rejects, self.record.digests = dict(earlier.rejects), earlier.digests
         return self.writing(outputs, earlier.command == prepare, [*kept, REJECTS] if earlier.rejects else kept)
 
     def follows(self, command: str, settings: type = Output) -> bool:
@@ -86,7 +97,8 @@ class Job:
             return False
         names = {field.name for field in fields(settings)} - {field.name for field in fields(Output)}
         names |= {field.name for field in fields(Reading)} if names else set()
-        return all(earlier.settings.get(name) == self.record.settings[name] for name in names)
+        defaults = {field.name: _stored_value(field.default) for field in fields(settings)}  # of options added since
+        return all((defaults | earlier.settings).get(name) == self.record.settings[name] for name in names)
 
     @property
     def half(self) -> str:
@@ -157,7 +169,27 @@ class Job:
             if self.folder.would_replace(file.path):
                 raise UsageError(f"The results would replace the input {file.name}. Choose another --out.")
         self.record.inputs += table.files
+        if keep and isinstance(data, str) and not self.settings.dry_run:
+            local = [file.path for file in table.files if storage.is_local(file.path) and not file.is_copy]
+            self.record.digests |= {path: storage.digest(path) for path in local}
         return self.exchange.adopt(table, name, columns)
+
+    def _watch_runs(self) -> None:
+        """A run that is replaced while this job reads it would give a mix of two models."""
+        for field in fields(self.settings):
+            if field.metadata["metavar"] == "RUN" and (run := getattr(self.settings, field.name)):
+                paths = [storage.join(storage.absolute(run), name) for name in (RECORD, MODEL_CARD)]
+                marks = [] if self.settings.dry_run else filter(storage.exists, paths)
+                self.exchange.watch([file for path in marks for file in storage.find(path)])
+
+    def _as_prepared(self, file: storage.File, digest: str | None) -> storage.File:
+        """An input of `prepare`, as it is now if its content is the same. Copies and `chmod` change only its times."""
+        now = storage.current(file) if digest else None
+        if now is None or now == file:
+            return file
+        if storage.digest(file.path) != digest:
+            raise UsageError(f"{file.name} is gone or has changed. Run `liftline {self.half} prepare` again.")
+        return now
 
     def _planned(self, lines: Sequence[str]) -> Planned:
         return Planned([*self.plan, *lines, *dict.fromkeys(self.engine.notes)])
@@ -170,6 +202,7 @@ def model_folder(run: str, half: str) -> str:
     """The model folder that `run` is, or holds."""
     folder = storage.absolute(run)
     if storage.exists(storage.join(folder, MODEL_CARD)):
+        publishing.settle(run_of(folder))
         return folder
     read_record(run, half)
     return storage.join(folder, MODEL)
@@ -177,9 +210,10 @@ def model_folder(run: str, half: str) -> str:
 
 def _storable(settings: Execution) -> dict[str, Any]:
     """Beam's options are left out, since they may hold secrets."""
-    plain = str | int | float | None
-    return {
-        name: list(value) if isinstance(value, tuple) else value if isinstance(value, plain) else "<table>"
-        for name, value in vars(settings).items()
-        if name != "beam_args"
-    }
+    return {name: _stored_value(value) for name, value in vars(settings).items() if name != "beam_args"}
+
+
+def _stored_value(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(value)
+    return value if isinstance(value, str | int | float | None) else "<table>"

@@ -6,10 +6,12 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from liftline import storage, tables
 from liftline.errors import UsageError
-from liftline.schemas.record import read_record
+from liftline.snapshot import Snapshot
 from liftline.stored import to_json
 
 if TYPE_CHECKING:
@@ -17,11 +19,20 @@ if TYPE_CHECKING:
 
 
 class Result:
-    """What every command returns. `Result(folder)` opens an earlier one."""
+    """What every command returns. `Result(folder)` opens an earlier one. It can be passed wherever a RUN can.
+
+    It shows only its own run: if a later command of this process replaces the folder's results it keeps a copy, and
+    if another process does, reading a table raises `UsageError`.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = os.path.expanduser(folder)
-        self.record = read_record(self.folder)
+        self._snapshot = Snapshot(self.folder)
+        self.record = self._snapshot.record
+
+    def __fspath__(self) -> str:
+        self._snapshot.require_current()
+        return self._snapshot.folder
 
     @property
     def verdict(self) -> str:
@@ -30,7 +41,9 @@ class Result:
     @property
     def report(self) -> str:
         """The path of report.html."""
-        return self._path("report.html")
+        self._read("report.html")
+        is_copy = self._snapshot.source != self._snapshot.folder
+        return storage.join(self._snapshot.source if is_copy else self.folder, "report.html")
 
     @property
     def metrics(self) -> pd.DataFrame:
@@ -87,23 +100,22 @@ class Result:
         """The report, in a frame that keeps its styles to itself."""
         if "report.html" not in self.record.outputs:
             return f"<pre>{html.escape(str(self))}</pre>"
-        report = html.escape(storage.read(self.report).decode())
+        report = html.escape(self._read("report.html")[0].decode())
         return f'<iframe sandbox srcdoc="{report}" style="width: 100%; height: 720px; border: 0"></iframe>'
 
     def __str__(self) -> str:
-        report = storage.join(self.folder, "report.html")
-        return f"{self.verdict}\n\n" + (f"Report: {report}" if storage.exists(report) else f"Results: {self.folder}")
+        report, has_report = storage.join(self.folder, "report.html"), "report.html" in self.record.outputs
+        return f"{self.verdict}\n\n" + (f"Report: {report}" if has_report else f"Results: {self.folder}")
 
     __repr__ = __str__
 
     def _csv(self, name: str) -> pd.DataFrame:
-        return tables.from_csv(storage.read(self._path(name)))
+        return tables.from_csv(self._read(name)[0])
 
     def _parquet(self, name: str) -> pd.DataFrame:
-        return storage.read_parquet(self._path(name)).to_pandas()
+        return pa.concat_tables(pq.read_table(pa.BufferReader(part)) for part in self._read(name)).to_pandas()
 
-    def _path(self, name: str) -> str:
-        path = storage.join(self.folder, name)
-        if not storage.exists(path):
+    def _read(self, name: str) -> list[bytes]:
+        if not (parts := self._snapshot.read(name)):
             raise UsageError(f"`liftline {self.record.command}` wrote no {name} in {self.folder}.")
-        return path
+        return parts

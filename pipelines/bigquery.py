@@ -5,6 +5,7 @@ A command reads its input several times and a table's rows have no order, so all
 
 import contextlib
 import dataclasses
+import glob
 import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ from liftline.transforms.tables.write import WriteParquet
 
 RESULTS = ("scores", "targets", "assignments", "lists", "propensities")
 ADDRESS = re.compile(r"(?:bq://)?((?:[\w.-]+\.[a-z]+:)?[a-z][a-z0-9-]*)[.:](\w+)(?:\.([\w-]*))?")
+TABLE_FORM = "bq://PROJECT.DATASET.TABLE"
 BATCH_ROWS = 20_000
 
 
@@ -52,11 +54,11 @@ class Warehouse:
 
     def fetch(self, data: str, folder: str) -> Table:
         """A copy in `folder` of the table `data`."""
-        address, staging = Address.of(data, "bq://PROJECT.DATASET.TABLE"), self._staging()
+        address, staging = Address.of(data, TABLE_FORM), self._staging()
         with _asking(address):
             found = self._described(address) if address.table else None
             if found is None:
-                raise UsageError(f"BigQuery has no table {address}. Give it as bq://PROJECT.DATASET.TABLE.")
+                raise UsageError(f"BigQuery has no table {address}. Give it as {TABLE_FORM}.")
             if found.type not in ("TABLE", "SNAPSHOT"):
                 raise UsageError(f"{address} is a view or an external table. Save its rows as a table, and give that.")
             schema = bigquery_rows.arrow_schema(bigquery_tools.table_schema_to_dict(found.schema)["fields"])
@@ -82,13 +84,21 @@ class Warehouse:
                 if self._described(address) and not self.overwrite:
                     raise UsageError(f"BigQuery already has {address}. Choose another prefix, or pass --overwrite.")
 
-    def export(self, dataset: str, outputs: Collection[str], folder: str) -> None:
-        """Load the results in `folder`. One without rows leaves no table, so that no earlier rows pass for its own."""
+    def refuse_to_replace(self, data: str, dataset: str, outputs: Collection[str]) -> None:
+        if Address.of(data, TABLE_FORM) in _addresses(dataset, outputs).values():
+            raise UsageError(f"The results would replace the input {data}. Choose another prefix in --to-bigquery.")
+
+    def export(self, dataset: str, outputs: Collection[str], folder: str, files: Collection[str] | None = None) -> None:
+        """Load the results in `folder`, from only its `files` if those are given.
+
+        A result without rows leaves no table, so that no earlier rows pass for its own.
+        """
         loads = []
         with _asking(dataset, f" The results are complete in {folder}."):
             for name, address in _addresses(dataset, outputs).items():
-                path = storage.join(folder, name)
-                if storage.exists(path) and (schema := _schema_if_filled(table := Table.at(path))):
+                found = storage.matching(storage.join(glob.escape(folder), name, "**"))
+                own = [file for file in found if files is None or file.path.removeprefix(f"{folder}/") in files]
+                if schema := _schema_if_filled(table := Table(tuple(own))):
                     loads.append((table, schema, address))
                 elif self.overwrite and self._described(address):
                     self._client()._delete_table(*dataclasses.astuple(address))

@@ -1,9 +1,11 @@
 """Files on any of Beam's file systems."""
 
 from liftline.storage.atomic import replace, revise, sync
-from liftline.storage.copies import copy_folder, local_copy, written_locally
+from liftline.storage.changes import await_next_timestamp, current, digest, require_unchanged
+from liftline.storage.copies import copy_file, copy_folder, local_copy, written_locally
 from liftline.storage.files import create, move, open_input, read, remove, remove_if_empty, write
-from liftline.storage.listing import File, exists, find, matching, sizes
+from liftline.storage.listing import File, exists, files_in, find, matching, sizes
+from liftline.storage.lock import locked
 from liftline.storage.parquet import read_parquet, sample_parquet, write_parquet
 from liftline.storage.paths import Offline, absolute, beam_options, is_local, is_pattern, join, opened_with, resolved
 
@@ -11,15 +13,21 @@ __all__ = [
     "File",
     "Offline",
     "absolute",
+    "await_next_timestamp",
     "beam_options",
+    "copy_file",
     "copy_folder",
     "create",
+    "current",
+    "digest",
     "exists",
+    "files_in",
     "find",
     "is_local",
     "is_pattern",
     "join",
     "local_copy",
+    "locked",
     "matching",
     "move",
     "open_input",
@@ -29,6 +37,7 @@ __all__ = [
     "remove",
     "remove_if_empty",
     "replace",
+    "require_unchanged",
     "resolved",
     "revise",
     "sample_parquet",

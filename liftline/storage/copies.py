@@ -31,5 +31,9 @@ def written_locally(folder: str) -> Iterator[str]:
 
 def copy_folder(source: str, target: str) -> None:
     for name in sizes(source):
-        with open_input(join(source, name)) as reader, create(join(target, name)) as writer:
-            shutil.copyfileobj(reader, writer, 1 << 24)
+        copy_file(join(source, name), join(target, name))
+
+
+def copy_file(source: str, target: str) -> None:
+    with open_input(source) as reader, create(target) as writer:
+        shutil.copyfileobj(reader, writer, 1 << 24)

@@ -10,7 +10,7 @@ import pytest
 from stored_runs import FEATURES, TRIAL, USES, night, unpack
 
 import liftline
-from liftline import recs, uplift
+from liftline import recs, storage, uplift
 
 ARCHIVES = sorted(Path(__file__).parent.glob("version-*.tar.xz"))
 LABELS = ["metric", "arm", "model", "slice"]
@@ -49,6 +49,7 @@ def test_every_stored_folder_opens_whole(root):
     for path in records:
         result, stored = liftline.Result(path.parent), json.loads(path.read_text())
         opened = result.to_dict()
+        opened["inputs"] = [{name: file[name] for name in stored["inputs"][0]} for file in opened["inputs"]]
         assert {name: opened[name] for name in stored} == stored
         assert stored["verdict"] in str(result) and result._repr_html_()
         for name in stored["outputs"]:
@@ -129,8 +130,21 @@ def test_a_stored_check_is_continued_without_overwrite(root):
     assert "prepared" in result.record.outputs
 
 
-def test_overwrite_replaces_a_stored_run(root):
+def test_every_file_of_a_stored_run_is_known_as_its_own(root):
+    for path in root.rglob("run.json"):
+        record = liftline.Result(path.parent).record
+        assert record.written_files(str(path.parent)) == storage.files_in(str(path.parent), record.outputs)
+
+
+def test_overwrite_replaces_a_stored_run_and_spares_the_users_files(root):
     options = {"user": "user", "item": "item", "model": "popularity"}
+    mine = [root / name for name in ("uplift/scores/mine.parquet", "recs/model/mine.npz", "recs/lists/notes.txt")]
+    for path in mine:
+        path.write_text("mine")
     for out in ("recs", "uplift", "fresh"):
         recs.run(root / "in/clicks.parquet", **options, out=root / out, overwrite=True)
+    for path in mine:
+        assert path.read_text() == "mine"
+        path.unlink()
+    (root / "uplift/scores").rmdir()
     assert files_in(root / "recs") == files_in(root / "uplift") == files_in(root / "fresh")

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 from fake_bigquery import bigquery
 
-from liftline import Result, UsageError, recs, storage
+from liftline import Result, UsageError, recs, simulate, storage, uplift
 from liftline.pipelines.bigquery import Warehouse
 from liftline.pipelines.engine import Engine
 
@@ -41,6 +41,27 @@ def test_a_command_reads_one_table_and_writes_another(server, staging, tmp_path)
             pa.Table.from_pylist(clicks), **options, out=tmp_path / "b", beam_args=staging, overwrite=True
         )
     assert len(Result(tmp_path / "b").propensities) == 3
+
+
+def test_a_command_touches_only_the_tables_that_it_writes(server, staging, tmp_path):
+    live = {name: (fields(id="STRING"), [{"id": "live"}]) for name in ("shop.out.lists", "shop.out.scores")}
+    server.tables |= live
+    options = {"to_bigquery": "shop.out", "beam_args": staging, "user": "user", "item": "item"}
+    clicks = simulate.clicks(100, 50, 400).table
+    for overwrite in (False, True):
+        recs.prepare(clicks, **options, out=tmp_path / "run", overwrite=overwrite)
+        assert {name: server.tables[name] for name in live} == live
+        (tmp_path / "run/propensities/notes.txt").write_text("no part of the table")
+    assert len(server.tables["shop.out.propensities"][1]) == len(clicks["item"].unique())
+    with pytest.raises(UsageError, match="would replace the input"):
+        recs.propensities("bq://shop.out.propensities", **options, out=tmp_path / "other", overwrite=True)
+
+
+def test_a_campaign_without_a_holdback_leaves_earlier_assignments(server, staging, tmp_path, finished, trial):
+    server.tables["shop.out.assignments"] = earlier = fields(id="STRING"), [{"id": "held back"}]
+    options = {"to_bigquery": "shop.out", "beam_args": staging, "overwrite": True}
+    uplift.target(finished, trial.table[:2000], value=20, count=50, **options, out=tmp_path / "out")
+    assert server.tables["shop.out.assignments"] == earlier and len(server.tables["shop.out.targets"][1]) == 50
 
 
 def test_every_type_makes_the_round_trip(server, staging, tmp_path):

@@ -78,8 +78,8 @@ def test_a_failed_check_still_writes_its_report(folder, capsys):
 def test_the_users_files_are_not_replaced(folder, capsys):
     (folder / "metrics.csv").write_text((folder / "log.csv").read_text())
     line = "uplift evaluate metrics.csv --score x --treatment arm --control C --outcome y --out ."
-    assert "--overwrite" in liftline(line, capsys)[1].err
-    assert "would replace the input" in liftline(f"{line} --overwrite", capsys)[1].err
+    for each in (line, f"{line} --overwrite"):
+        assert "'metrics.csv', which no run there recorded" in liftline(each, capsys)[1].err
     assert (folder / "metrics.csv").read_text() == (folder / "log.csv").read_text()
 
 

@@ -110,6 +110,7 @@ class Piece:
             for rows in format_of(self.file).read(self.source, self.span, stored):
                 limits.check_fields(self.file, rows.batch)
                 yield rows
+        storage.require_unchanged([self.file])  # every pass must have read the same bytes
 
     def _placed(
         self, rows: Rows, first: int, stored: Mapping[str, str], constants: Mapping[str, str | None]
