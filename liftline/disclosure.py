@@ -67,14 +67,15 @@ def quantiles(numbers: np.ndarray, units: np.ndarray, shares: Sequence[float] = 
     """The quantiles of the rows that may be shown, under names such as "25%". NaN is a blank.
 
     A quantile is exact if enough units hold it. Otherwise it is the rounded mean of the nearest units' values
-    (microaggregation). It is left out if too few units lie beyond it, or if that mean happens to be a rare value.
+    (microaggregation), and it is left out if too few units lie beyond it.
     """
     column, found = _Sorted(numbers, units), {}
     for share in shares if column.inner else ():
-        if (figure := column.figure(round(share * (len(column.numbers) - 1)))) is not None:
-            holders = column.holders(figure)
-            if not len(holders) or enough(holders):
+        row = round(share * (len(column.numbers) - 1))
+        for digits in (DIGITS, DIGITS + 1, DIGITS - 1):  # rounding may land on some unit's own value
+            if (figure := column.figure(row, digits)) is not None and not column.is_rare(figure):
                 found[f"{share:.0%}"] = figure
+                break
     return found
 
 
@@ -106,7 +107,11 @@ class _Sorted:
         """The unit of each row that has this value."""
         return self.units[np.searchsorted(self.numbers, value) : np.searchsorted(self.numbers, value, "right")]
 
-    def figure(self, row: int, digits: int = DIGITS) -> float | None:
+    def is_rare(self, value: float) -> bool:
+        """Whether some units hold this value, but too few."""
+        return len(holders := self.holders(value)) > 0 and not enough(holders)
+
+    def figure(self, row: int, digits: int) -> float | None:
         """What may be shown for the number in this row, if anything."""
         if enough(self.holders(self.numbers[row])):
             return float(self.numbers[row])

@@ -36,9 +36,10 @@ def render(
     favourites: Sequence[Favourite],
     record: Record,
 ) -> str:
+    subject = "What users like, with popularity taken out" if search and search.debiased else "What users like"
     return page.render(
         "recs.html",
-        title="What users like, with popularity taken out" if judged else "The click log",
+        title=subject if judged else "The click log",
         answer=answer,
         log=log,
         search=search,
@@ -56,9 +57,10 @@ def render(
 
 
 def _bars(judged: Judged, metric: str, part: str, label: str) -> Markup:
-    estimates = [judged.figures.get(metric, model=model, slice=part) for model in judged.models]
+    models = list(dict.fromkeys([judged.served, *judged.models]))  # the first bar stands out
+    estimates = [judged.figures.get(metric, model=model, slice=part) for model in models]
     with page.axes(label, "", left=0.22) as plot:
-        plots.bars(plot, judged.models, [each.value for each in estimates], [each.margin() for each in estimates])
+        plots.bars(plot, models, [each.value for each in estimates], [each.margin() for each in estimates])
         return page.svg(plot)
 
 

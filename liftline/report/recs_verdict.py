@@ -110,7 +110,7 @@ def _quality(judged: Judged, model: str, against_bestsellers: bool = True) -> st
 
 
 def _compared(judged: Judged, model: str, baseline: str, name: str) -> str:
-    """How `model` fares against `baseline`. Where metrics disagree, each result names its metric."""
+    """How `model` fares against `baseline`. Where metrics disagree, each is named, and a loss comes first."""
 
     def outcome(metric: str) -> str:
         difference = judged.figures.get(f"{metric}_difference", model=f"{model} - {baseline}")
@@ -125,11 +125,13 @@ def _compared(judged: Judged, model: str, baseline: str, name: str) -> str:
     if weighted == plain:
         text = f"{weighted} {name} ({figures('ndcg_weighted')})"
     else:
-        results = [
-            f"{weighted} {name} on weighted NDCG ({figures('ndcg_weighted')})",
-            f"{plain} {name} on plain NDCG ({figures('ndcg')})",
-        ]
-        text = ", but ".join(results[::-1] if plain == LOSES else results)  # a loss comes first
+        results = [(weighted, "weighted", "ndcg_weighted"), (plain, "plain", "ndcg")]
+        first, second = (
+            (verb, f"on {kind} NDCG ({figures(metric)})")
+            for verb, kind, metric in sorted(results, key=lambda result: result[0] != LOSES)
+        )
+        pronoun = "them" if baseline == OTHER_LISTS else "it"
+        text = f"{first[0]} {name} {first[1]}, but {second[0]} {pronoun} {second[1]}"
     lost = [
         f"{label} ({figures(metric)})"
         for metric, label in OTHER_METRICS.items()

@@ -34,6 +34,12 @@ def test_blurred_quantiles_stay_close():
     assert list(found.values()) == pytest.approx(np.quantile(numbers, disclosure.QUANTILES), abs=0.002)
 
 
+def test_prices_in_cents_keep_their_quartiles():
+    prices = np.arange(1000, 4000) / 100
+    found = disclosure.quantiles(prices + 0.01 * (np.arange(3000) % 2), np.arange(3000))
+    assert found["50%"] == pytest.approx(25, abs=0.05)
+
+
 def test_a_busy_units_number_is_no_quantile():
     phones = 4_155_550_000.0 + np.arange(300)
     units = np.append(np.arange(300), np.full(5000, 150))

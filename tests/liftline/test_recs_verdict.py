@@ -38,7 +38,7 @@ def test_the_headline_has_the_published_models_figure_and_its_loss_on_plain_ndcg
     assert (
         f"It loses to the other lists on plain NDCG ({number(figures.get('ndcg', model='published').value)}" in headline
     )
-    assert "but beats the other lists on weighted NDCG" in headline
+    assert "but beats them on weighted NDCG" in headline
 
 
 def test_losses_to_baselines_are_named_and_a_win_by_weights_alone_is_not_called_help():
