@@ -89,7 +89,7 @@ class Groups(Summary):
                 estimate = Estimate.of(part.means(part.rows > 0))
                 measured = metric == "observed_uplift" and part.rows.sum() >= FEWEST_MEASURED
                 # Units that share a bucket count once, which errs on the safe side.
-                private = metric == "observed_uplift" and not disclosure.may_show(np.count_nonzero(part.rows))
+                private = metric == "observed_uplift" and not disclosure.may_show(int(np.count_nonzero(part.rows)))
                 yield Metric(
                     metric, estimate if measured else Estimate(np.nan if private else estimate.value), arm, model, group
                 )
@@ -113,7 +113,7 @@ def _importances(
 
 def _traits(features: tuple[Feature, ...], inputs: pa.RecordBatch, units: np.ndarray, members: np.ndarray) -> list[str]:
     """How a group differs most from everybody, within the disclosure rule."""
-    found = []
+    found: list[tuple[float, str]] = []
     for number, feature in enumerate(features if disclosure.enough(units[members]) else ()):
         trait = {Kind.CATEGORY: _category_trait, Kind.NUMBER: _number_trait}.get(feature.kind)
         found += trait(feature.name, inputs[f"x{number}"].flatten(), units, members) if trait else []
