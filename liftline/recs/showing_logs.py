@@ -1,6 +1,8 @@
 """Check the two logs of `recs incremental`, and prepare them."""
 
 import dataclasses
+import itertools
+import re
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,8 +12,10 @@ from liftline.errors import UsageError
 from liftline.job import PREPARED, Job
 from liftline.pipelines import recs_incremental_prepare
 from liftline.recs import settings
+from liftline.report.incremental_checks import stop_if_bought_first
 from liftline.schemas import click_files
 from liftline.schemas.click_files import ClickCard
+from liftline.schemas.features import Kind
 from liftline.schemas.showing_files import FEWEST_SHOWINGS, ShowingColumns
 from liftline.stored import FORMAT_VERSION, to_json
 from liftline.transforms.columns import values
@@ -22,6 +26,7 @@ from liftline.transforms.tables.preview import Preview
 from liftline.transforms.tables.table import Table
 
 WAS_SHOWN = "shown"
+TIME_NAME = re.compile(r"time|date|day|when|created|(^|[_ ])(at|on|ts|dt)$", re.IGNORECASE)
 UNCOVERED = (
     "Logged propensities must cover unshown pairs too, as in a log of candidates with a random holdback. "
     "Give one, with 1 or 0 in the column that --was-shown names, or leave out --propensity."
@@ -45,13 +50,17 @@ def prepare(job: Job, options: settings.Incremental) -> tuple[Packed, IdList | N
         raise UsageError(f"SHOWN does not say which pairs were held back. {UNCOVERED}")
     shown, of_shown, preview = _columns(shown, options, options.time, was_shown, options.propensity)
     outcomes, of_outcomes, _ = _columns(outcomes, options, options.outcome_time or options.time)
+    if not options.time and not options.propensity:  # a random holdback makes earlier purchases alike in both arms
+        of_shown, of_outcomes = _with_unnamed_times((shown, of_shown), (outcomes, of_outcomes))
     users = None if options.users is None else _eligible(job, options, preview)
 
     id_types, folder = (preview.stored_type(options.user), preview.stored_type(options.item)), job.path(PREPARED)
     with job.stage("prepare"):
-        packed = recs_incremental_prepare.run(
+        packed, earlier = recs_incremental_prepare.run(
             job.engine, (shown, of_shown), (outcomes, of_outcomes), users, options.window, id_types, folder
         )
+    if earlier and of_shown.unnamed_time and of_outcomes.unnamed_time:
+        stop_if_bought_first(earlier, of_shown.unnamed_time.name, of_outcomes.unnamed_time.name)
     counts = packed.counts
     if counts["showings"] < min(counts["unfinished_windows"], FEWEST_SHOWINGS):
         raise UsageError(
@@ -94,6 +103,22 @@ def _columns(
     feature = preview.time(time) if time else None
     table = table.expecting([feature] if feature else [], more)
     return table, ShowingColumns(options.user, options.item, feature, *more), preview
+
+
+def _with_unnamed_times(*logs: tuple[Table, ShowingColumns]) -> list[ShowingColumns]:
+    """Return the logs' columns, each with its likeliest column of times if both have one of the same kind."""
+    times = []
+    for table, columns in logs:
+        others = [name for name in table.header(*columns.required) if fold(name) not in map(fold, columns.required)]
+        named = [name for name in others if TIME_NAME.search(name)]
+        preview = Preview.of(table, [*columns.required, *named])
+        features = (preview.feature(name) for name in named if not pa.types.is_nested(preview.stored_type(name)))
+        times.append([each for each in features if each.kind in (Kind.TIME, Kind.NUMBER)])
+    pairs = [(first, second) for first, second in itertools.product(*times) if first.kind is second.kind]
+    # Numbers under different names may well have different units.
+    alike = [pair for pair in pairs if fold(pair[0].name) == fold(pair[1].name)]
+    chosen = next(iter(alike + [pair for pair in pairs if pair[0].kind is Kind.TIME]), (None, None))
+    return [dataclasses.replace(columns, unnamed_time=time) for (_, columns), time in zip(logs, chosen, strict=True)]
 
 
 def _eligible(job: Job, options: settings.Incremental, shown: Preview) -> IdList:

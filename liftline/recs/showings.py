@@ -57,7 +57,7 @@ def run_in(job: Job, options: settings.Incremental) -> Findings:
     named = items.set_column(0, "item", to_text(fits.items.ids)).drop_null().to_pandas()
     k = min(options.k, fits.card.items)
     design = options.window, fits.card.candidates, packed.by_day
-    metrics = within_possible(incremental_checks.allowing_for_earlier_outcomes(evaluation.metrics), k)
+    metrics = within_possible(incremental_checks.allowing_for_bias(evaluation.metrics), k)
     return Findings(metrics, evaluation.curves, named, job.record.rows, k, *design)
 
 

@@ -18,7 +18,8 @@ from liftline.stats.showing_metrics import ARM, FEWEST_USERS, LEAST_OVERLAP, com
 CERTAIN = 1e-4  # the chance that one check fails a sound log
 # A model learns only a part of each user's taste, and showing that follows that part follows the rest too.
 UNSEEN_TASTE = 4.0
-UNSEEN_TIMING = 0.25  # times are matched by periods, which leaves a part of what seasons do
+# A user's few showings tell only a part of when she was there, so matching times leaves a part of what seasons do.
+UNSEEN_TIMING = 0.5
 UNSEEN_MATCHING = 0.03  # matching by classes leaves up to half of this, which a large log would find significant
 UNSEEN_EARLIER = 2.0  # interest that rises toward a showing is only partly there in the window before
 EFFECTS = ("effect", "caused_per_list", "caused_per_held_out_list", "caused_per_list_difference")
@@ -124,6 +125,17 @@ def stop_if_not_comparable(metrics: Sequence[Metric], logged: bool) -> None:
         raise UsageError(f"{unknown} So shown and unshown pairs are not known to be alike. {remedy}")
 
 
+def stop_if_bought_first(earlier: Estimate, of_shown: str, of_outcomes: str) -> None:
+    """Stop if times that the user did not name show that purchases led to showings. `earlier` is a log ratio."""
+    if earlier.bounds(CERTAIN)[0] > 0 and earlier.value > EARLIER.limit:
+        raise UsageError(
+            f"Going by {of_shown!r}, shown pairs had been bought beforehand {math.exp(earlier.value):.2f} times as "
+            "often as other pairs, and those purchases would pass for the effect of showing. Give --time "
+            f"{of_shown}{'' if of_outcomes == of_shown else f' --outcome-time {of_outcomes}'} and a --window, or "
+            "drop these columns if they are not the times of the rows."
+        )
+
+
 def measured_bias(metrics: Sequence[Metric], logged: bool) -> tuple[float, float]:
     """The least and the most that shown pairs may differ from their matches, as ratios, going by the checks.
 
@@ -141,11 +153,12 @@ def measured_bias(metrics: Sequence[Metric], logged: bool) -> tuple[float, float
     return math.exp(min(found) - always), math.exp(max(found) + always)
 
 
-def allowing_for_earlier_outcomes(metrics: Sequence[Metric]) -> list[Metric]:
-    """The metrics, with the intervals of effects widened by the bias that a failed `EARLIER` check implies."""
-    if not EARLIER.finds_imbalance(metrics):
-        return list(metrics)
-    figures, excess = Figures(metrics), math.expm1(UNSEEN_EARLIER * EARLIER.figure(metrics).value)
+def allowing_for_bias(metrics: Sequence[Metric]) -> list[Metric]:
+    """Widen the intervals of effects by the bias that matching times leaves, and that a failed `EARLIER` implies."""
+    figures = Figures(metrics)
+    earlier = UNSEEN_EARLIER * EARLIER.figure(metrics).value if EARLIER.finds_imbalance(metrics) else 0
+    timing = UNSEEN_TIMING * np.nan_to_num(figures.get("timing_adjustment", ARM).value)
+    excess = math.expm1(max(earlier, timing, key=abs))
     anyway = {each.model: each.estimate.value for each in figures.all("anyway_per_list")}
     anyway |= {
         f"{ours} - {theirs}": anyway[ours] - anyway[theirs] for ours, theirs in itertools.permutations(anyway, 2)

@@ -42,6 +42,8 @@ def _lists(found: Findings) -> Markup:
 
 
 def _curves(found: Findings) -> Markup:
+    if np.isnan(found.get("effect").value):
+        return Markup("<p>Not estimable.</p>")
     with page.axes("Share of the logged showings, highest scores first", "Outcomes caused") as plot:
         plots.uplift(plot, {curve["model"]: curve for curve in found.curves})
         return page.svg(plot)

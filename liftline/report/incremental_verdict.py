@@ -148,6 +148,8 @@ def _assumptions(found: Findings) -> str:
         habit = "follow interest" if EARLIER.figure(found.metrics).value > 0 else "avoid what was bought"
         text += f" Take care: showing seems to {habit}, which biases the figures. Their intervals allow for it."
         text += f" {EARLIER.found(found.metrics)}"
+    if found.window is not None and not EARLIER.is_computable(found.metrics):
+        text += " No pair was bought in the window before a showing, so earlier outcomes could not be compared."
     if found.window is None:
         text += " Without --time, a purchase may have come first, and led to the showing."
     if found.by_day:

@@ -32,8 +32,10 @@ class ShowingColumns:
     time: Feature | None = None
     was_shown: str | None = None
     propensity: str | None = None
+    unnamed_time: Feature | None = None  # without `time`: a column that looks like one, to check the order of events
 
     @property
     def required(self) -> list[str]:
-        optional = self.time.name if self.time else None, self.was_shown, self.propensity
+        time = self.time or self.unnamed_time
+        optional = time.name if time else None, self.was_shown, self.propensity
         return [self.user, self.item, *filter(None, optional)]

@@ -49,9 +49,13 @@ class TestedOffers:
         own = self.offers.profit.max(axis=1)
         edges = rank_edges(own, min(LIKENESS_BINS, len(own) // FEWEST_TREATED + 1))
         bins = bin_of(own, edges[1:])
-        theirs = np.bincount(bin_of(best_profits, edges[1:]), minlength=len(edges))
+        # Where a few stores share a few scores, other stores' scores fall between them, and count as the nearest.
+        distinct, their_bins = np.unique(own), bin_of(best_profits, edges[1:])
+        nearest = distinct[np.searchsorted((distinct[:-1] + distinct[1:]) / 2, best_profits)]
+        their_bins = np.where(np.isin(their_bins, bins), their_bins, bin_of(nearest, edges[1:]))
+        theirs = np.bincount(their_bins, minlength=len(edges))
         weight = self.weight * theirs[bins] / np.bincount(bins, self.weight)[bins]
-        return dataclasses.replace(self, weight=weight)[np.flatnonzero(weight)] if weight.any() else self
+        return dataclasses.replace(self, weight=weight)[np.flatnonzero(weight)]
 
     def earnings(self, steps: Steps, budgets: np.ndarray) -> np.ndarray:
         """The population's profit from taking `steps` in order within each rising budget, as [replicate, budget]."""
@@ -65,7 +69,7 @@ class TestedOffers:
 
         def within_budgets(amounts: np.ndarray) -> np.ndarray:
             running = np.bincount(cell, amounts, BUCKETS * (len(budgets) + 1)).reshape(BUCKETS, -1).cumsum(axis=1)
-            return self.population * replicates(running[:, :-1], mass > 0) / replicates(mass, mass > 0)[:, np.newaxis]
+            return self.population * ratio(replicates(running[:, :-1], mass > 0), replicates(mass, mass > 0)[:, None])
 
         # Without a bucket, the same steps cost more or less than the budget, and the margin would make that up.
         ends, reach = np.searchsorted(spent, budgets, "right"), len(order) // 40 + 1

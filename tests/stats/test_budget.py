@@ -113,3 +113,38 @@ def test_a_unit_that_costs_more_than_the_budget_does_not_block_the_others(monkey
     cost, gain = np.r_[1e6, np.ones(199)][:, None], np.r_[1e9, np.linspace(2, 3, 199)][:, None]
     offers = Campaign(1.0, {"mail": "cost"}, budget=150).offers(np.arange(200, dtype=np.uint64), gain, cost)
     assert np.flatnonzero(allocate(offers, 150, bins=20) == 0).tolist() == list(range(50, 200))
+
+
+def trial_of_stores(random, stores, effect):
+    """Whole stores were randomised, and each has a level of its own."""
+    store = random.integers(stores, size=len(effect))
+    treated, keys = store % 2 == 0, random.integers(2**58, size=stores)[store]
+    outcome = random.normal(0, 0.3, stores)[store] + effect * treated + random.normal(size=len(effect))
+    earned = effect + 2 * np.where(treated, outcome - effect, -outcome) - 0.25
+    offers, ones = offers_of(effect[:, None], 0.25, np.arange(len(effect))), np.ones(len(effect))
+    return policy.TestedOffers(offers, earned[:, None], ones, ones, 16_000, buckets(keys), outcome, treated - 1)
+
+
+def profit_of(tested, budget=2000):
+    return next(each.estimate for each in policy.compare(tested, ["mail"], budget)[0] if each.model == "policy")
+
+
+def test_the_interval_covers_the_true_profit_when_a_few_stores_hold_all_rows():
+    random = np.random.default_rng(0)
+    profits = [profit_of(trial_of_stores(random, 10, random.random(1000))) for _ in range(200)]
+    assert np.mean([each.low < 4000 < each.high for each in profits]) > 0.88
+
+
+def test_stores_with_other_scores_count_as_the_nearest_held_out_ones():
+    random = np.random.default_rng(0)
+    tested = trial_of_stores(random, 10, np.repeat([0.3, 0.5, 0.9], 400))
+    alike = tested.resembling(np.repeat([0.31, 0.52, 0.86], [100, 200, 700]) - 0.25)
+    assert alike.weight.reshape(3, -1).sum(axis=1) == pytest.approx([100, 200, 700])
+
+
+def test_a_profit_is_not_estimable_from_one_store_in_an_arm_or_from_a_handful_of_outcomes():
+    random = np.random.default_rng(0)
+    sound = trial_of_stores(random, 20, random.random(1000))
+    rare = dataclasses.replace(sound, outcome=np.arange(1000) < 5)
+    assert np.isfinite(profit_of(sound).low) and np.isnan(profit_of(rare).value)
+    assert np.isnan(profit_of(trial_of_stores(random, 3, random.random(1000))).value)
