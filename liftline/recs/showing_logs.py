@@ -12,6 +12,7 @@ from liftline.errors import UsageError
 from liftline.job import PREPARED, Job
 from liftline.pipelines import recs_incremental_prepare
 from liftline.recs import settings
+from liftline.recs.click_tables import click_columns
 from liftline.report.incremental_checks import stop_if_bought_first
 from liftline.schemas import click_files
 from liftline.schemas.click_files import ClickCard
@@ -21,6 +22,7 @@ from liftline.stored import FORMAT_VERSION, to_json
 from liftline.transforms.columns import values
 from liftline.transforms.formats.names import fold
 from liftline.transforms.incremental.pack_showings import Packed
+from liftline.transforms.recs.non_clicks import may_mark_non_clicks
 from liftline.transforms.tables.id_list import IdList
 from liftline.transforms.tables.preview import Preview
 from liftline.transforms.tables.table import Table
@@ -52,16 +54,24 @@ def prepare(job: Job, options: settings.Incremental) -> tuple[Packed, IdList | N
     outcomes, of_outcomes, _ = _columns(outcomes, options, options.outcome_time or options.time)
     if not options.time and not options.propensity:  # a random holdback makes earlier purchases alike in both arms
         of_shown, of_outcomes = _with_unnamed_times((shown, of_shown), (outcomes, of_outcomes))
+    time = of_outcomes.time or of_outcomes.unnamed_time
+    others = click_columns(outcomes, options.user, options.item, None, time).others
+    of_outcomes = dataclasses.replace(of_outcomes, others=tuple(filter(may_mark_non_clicks, others)))
     users = None if options.users is None else _eligible(job, options, preview)
 
     id_types, folder = (preview.stored_type(options.user), preview.stored_type(options.item)), job.path(PREPARED)
     with job.stage("prepare"):
-        packed, earlier = recs_incremental_prepare.run(
+        prepared = recs_incremental_prepare.run(
             job.engine, (shown, of_shown), (outcomes, of_outcomes), users, options.window, id_types, folder
         )
-    if earlier and of_shown.unnamed_time and of_outcomes.unnamed_time:
-        stop_if_bought_first(earlier, of_shown.unnamed_time.name, of_outcomes.unnamed_time.name)
-    counts = packed.counts
+    if prepared.others and (unlike := prepared.others.non_clicks()):
+        raise UsageError(
+            f"The column {unlike[0].column!r} of OUTCOMES is {unlike[0].holding} in {unlike[0].share:.0%} of the rows, "
+            "which seem not to be outcomes. Remove those rows or, if every row is an outcome, drop that column."
+        )
+    if prepared.earlier and of_shown.unnamed_time and of_outcomes.unnamed_time:
+        stop_if_bought_first(prepared.earlier, of_shown.unnamed_time.name, of_outcomes.unnamed_time.name)
+    counts = prepared.packed.counts
     if counts["showings"] < min(counts["unfinished_windows"], FEWEST_SHOWINGS):
         raise UsageError(
             f"Only {counts['showings']:,} showings have a whole window of {options.window:g} days between the first "
@@ -80,7 +90,7 @@ def prepare(job: Job, options: settings.Incremental) -> tuple[Packed, IdList | N
     card = dataclasses.replace(card, incremental=True, candidates=bool(options.propensity))
     storage.write(storage.join(folder, click_files.CARD), to_json(card))
     job.record.rows |= counts
-    return packed, users
+    return prepared.packed, users
 
 
 def _has_flag(shown: Table) -> bool:

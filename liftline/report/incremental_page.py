@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from markupsafe import Markup
 
+from liftline import disclosure
 from liftline.report import incremental_checks, page, plots
 from liftline.report.incremental_verdict import Findings
 from liftline.schemas.record import Record
@@ -15,7 +16,8 @@ MOSTLY = 0.5  # of an item's outcomes when it is shown
 
 
 def render(answer: Sequence[str], found: Findings, record: Record) -> str:
-    items = found.items.assign(anyway=found.items.baseline / (found.items.baseline + found.items.uplift))
+    items = found.items[found.items.shown >= disclosure.FEWEST_UNITS]
+    items = items.assign(anyway=items.baseline / (items.baseline + items.uplift))
     return page.render(
         "incremental.html",
         title="What showing an item causes",

@@ -33,6 +33,7 @@ class ShowingColumns:
     was_shown: str | None = None
     propensity: str | None = None
     unnamed_time: Feature | None = None  # without `time`: a column that looks like one, to check the order of events
+    others: tuple[str, ...] = ()  # of OUTCOMES: columns that may show some rows to be no outcomes
 
     @property
     def required(self) -> list[str]:

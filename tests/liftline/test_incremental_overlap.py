@@ -138,3 +138,10 @@ def test_purchases_that_led_to_showings_stop_a_run_that_names_no_time(tmp_path, 
         (tmp_path / name).write_text(log.assign(day=days).to_csv(index=False) + "1,1,\n1,2,soon\n")
     with pytest.raises(UsageError, match=r"bought beforehand.*--time day and a --window"):
         recs.incremental(tmp_path / "shown.csv", tmp_path / "bought.csv", **COLUMNS, out=tmp_path / "run")
+
+
+def test_rows_of_outcomes_that_a_column_marks_as_none_stop_the_run(tmp_path):
+    rng = np.random.default_rng(0)
+    bought = purchases(rng, 2000).assign(purchased=(rng.random(2000) < 0.1).astype(int))
+    with pytest.raises(UsageError, match=r"'purchased' of OUTCOMES.*Remove those rows"):
+        recs.incremental(purchases(rng, 3000), bought, **COLUMNS, out=tmp_path)

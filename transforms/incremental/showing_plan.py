@@ -53,9 +53,9 @@ def plan_of(found: dict, window: float | None, propensity: str | None, folder: s
     storage.write(storage.join(folder, showing_files.KEYS), click_files.packed(**keys))
     shown = np.isin(found["bought"].rows()[KEY], keys["items"])
     if not shown.any():
-        user, item = (each.ids[0].as_py() for each in known.values())
+        user, item = (_shape(each.ids[0].as_py()) for each in known.values())
         raise UsageError(
-            f"No row of OUTCOMES has a user and an item of SHOWN, whose ids are like {user!r} and {item!r}. "
+            f"No row of OUTCOMES has a user and an item of SHOWN, whose ids have shapes like {user!r} and {item!r}. "
             "Spell them alike in both logs."
         )
     counts = found["counts"] | {side: len(each) for side, each in keys.items()}
@@ -69,6 +69,11 @@ def plan_of(found: dict, window: float | None, propensity: str | None, folder: s
     day = day[near] if (near := (day >= whole[0] - 1) & (day <= whole[1] + 1)).any() else day
     span = float(day[0]), float(day[-1]) + HOUR
     return Plan(keys["users"], keys["items"], window, by_day, span, whole, meaning, counts)
+
+
+def _shape(id: object) -> str:
+    """An id with x or X for each letter and 9 for each digit, which shows its spelling and names nobody."""
+    return "".join("9" if c.isdigit() else "X" if c.isupper() else "x" if c.isalpha() else c for c in str(id))
 
 
 def _whole(found: dict, window: float, by_day: bool) -> tuple[float, float]:

@@ -151,6 +151,8 @@ def _one_for_each_unit(rows: pa.RecordBatch, campaign: Campaign, identity: Ident
     (gain, cost), first = campaign.packed(rows), np.repeat(starts, np.diff(starts, append=len(rows)))
     alike = np.isclose(gain, gain[first], rtol=1e-3, atol=1e-4 * np.abs(gain).mean()) & (cost == cost[first])
     if (differs := ~alike.all(axis=1)).any():
-        example = rows[OWN.format(identity.id)][int(differs.argmax())].as_py()
-        raise UsageError(f"The id {example!r} has several rows that differ. Give one row for each unit to target.")
+        raise UsageError(
+            f"Values of {identity.id!r} have several rows that differ: {len(np.unique(first[differs])):,}. "
+            "Give one row for each unit to target."
+        )
     return rows.take(starts)
