@@ -35,7 +35,7 @@ class Folder:
         self.waits = False  # the draft is left for another process to finish
         self._is_shared = draft is None
         self._confirm_lock: Callable[[], None] = lambda: None
-        self._writes: Collection[str] = ()
+        self.writes: Collection[str] = ()
         self._kept: Collection[str] = ()
         self._replaced: list[str] = []
         publishing.settle(self.path)
@@ -69,7 +69,7 @@ class Folder:
             raise UsageError(
                 f"{self.path} holds a trained run, which these results would replace. Choose another --out."
             )
-        self._writes, self._kept = writes, kept
+        self.writes, self._kept = writes, kept
         self._replaced = [name for name in dict.fromkeys([RECORD, *earlier, *writes]) if name not in kept]
         present = [name for name in self._replaced if self.has(name)]
         self._refuse_foreign([name for name in present if os.path.islink(storage.join(self.path, name))])
@@ -88,7 +88,7 @@ class Folder:
 
     def publish(self, record: Record) -> None:
         """Record what the draft holds, and put that in place of the earlier results."""
-        written = [name for name in self._writes if storage.exists(storage.join(self.draft, name))]
+        written = [name for name in self.writes if storage.exists(storage.join(self.draft, name))]
         new_files, present = storage.files_in(self.draft, written), storage.files_in(self.path, self._replaced)
         recorded = set(self.earlier.written_files(self.path)) if self.earlier else set()
         record.outputs = sorted([*self._kept, *written])

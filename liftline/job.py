@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import shlex
 import tempfile
+import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from liftline import dry_run, frames, progress, publishing, storage, tables, training
-from liftline.errors import UsageError, listed
+from liftline.errors import Failure, UsageError, listed
 from liftline.exchange import REJECTS, Exchange
 from liftline.folder import MODEL, Folder, run_of
 from liftline.options import fields
@@ -24,6 +26,7 @@ from liftline.transforms.tables.table import Table
 
 PREPARED, HELD_OUT = "prepared", "held_out"
 SUMMARY = ("metrics.csv", "report.html")
+TRAINER_OUTPUTS = (MODEL, HELD_OUT, "tensorboard")
 
 T = TypeVar("T")
 
@@ -45,6 +48,7 @@ class Job:
         self.folder = Folder(tempfile.mktemp()) if self._unopened(out) else Folder(out, draft)
         self.engine.work = self.scratch("beam")
         self.exchange = Exchange(settings, self.record, self.folder, self.engine)
+        self._has_train_command = draft is None and command in ("uplift run", "recs run")
 
     @contextlib.contextmanager
     def writing(self, outputs: Collection[str], continues: bool = False, kept: Collection[str] = ()) -> Iterator[None]:
@@ -64,12 +68,7 @@ class Job:
             except Exception:
                 self.exchange.require_unchanged()  # an input that was rewritten can look like any other fault
                 raise
-            self.exchange.conclude()
-            self.exchange.require_unchanged()
-            draft = self.folder.draft + "/"
-            self.record.inputs = [
-                dataclasses.replace(file, path=file.path.removeprefix(draft)) for file in self.record.inputs
-            ]
+            self._conclude()
             self.folder.publish(self.record)
             self.exchange.export()
 
@@ -147,7 +146,14 @@ class Job:
         if options.dry_run:
             raise Planned(["Note: the Beam job was not built, since it needs the trained model."])
         with self.stage("train"):
-            return training.train(source, self.path(), options, result)
+            try:
+                return training.train(source, self.path(), options, result)
+            except Failure as error:
+                if options.trainer == "local" or not self._has_train_command:
+                    raise
+                finish = shlex.join(["liftline", self.half, "train", self._keep_prepared()])
+                kept = f"The prepared run was kept. Finish it with `{finish}` and your options for training."
+                raise type(error)(f"{error} {kept}") from error
 
     def table(self, data: Any, name: str = "data", keep: bool = False, columns: Sequence[str] = ()) -> Table:
         """The user's files. A table in memory is written out first, and with `keep` stays among the prepared files.
@@ -173,6 +179,33 @@ class Job:
             local = [file.path for file in table.files if storage.is_local(file.path) and not file.is_copy]
             self.record.digests |= {path: storage.digest(path) for path in local}
         return self.exchange.adopt(table, name, columns)
+
+    def _conclude(self) -> None:
+        """Complete the record and the rejects, ready for publishing."""
+        self.exchange.conclude()
+        self.exchange.require_unchanged()
+        draft = self.folder.draft + "/"
+        self.record.inputs = [
+            dataclasses.replace(file, path=file.path.removeprefix(draft)) for file in self.record.inputs
+        ]
+
+    def _keep_prepared(self) -> str:
+        """Publish the draft as `prepare` would have, since its Beam jobs are paid for. Returns the run's folder."""
+        self._conclude()
+        self.record.command = f"{self.half} prepare"
+        for name in TRAINER_OUTPUTS:
+            storage.remove(self.path(name))
+        for number, file in enumerate(self.record.inputs):
+            if file.is_copy and self.half == "uplift":  # only its `train` reads the input again
+                kept = f"{PREPARED}/{file.path.removeprefix('work/input/')}"
+                storage.move(self.path(file.path), self.path(kept))
+                self.record.inputs[number] = dataclasses.replace(file, path=kept)
+        folder = self.folder
+        if folder.earlier and MODEL in folder.earlier.outputs:  # an untrained run must not replace a trained one
+            folder = Folder(storage.join(folder.path, f"untrained-{uuid.uuid4().hex[:8]}"), folder.draft)
+            folder.claim(self.folder.writes, overwrite=False, continues=False)
+        folder.publish(self.record)
+        return folder.path
 
     def _watch_runs(self) -> None:
         """A run that is replaced while this job reads it would give a mix of two models."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import shutil
 import subprocess
 import types
@@ -19,6 +20,7 @@ import liftline
 from liftline import progress, storage, training
 from liftline.errors import Failure, UsageError
 from liftline.options import settings
+from liftline.pipelines import engine
 from liftline.placement import Placement
 from liftline.schemas.click_files import Search
 from liftline.settings import Choosing
@@ -28,6 +30,7 @@ from liftline.training.vertex_job import VertexJob
 
 CLOUD = ("--project=shop", "--region=europe-west4")
 SUCCEEDED = {"state": "JOB_STATE_SUCCEEDED"}
+CLICKS = liftline.simulate.clicks(200, 100, 1500).table
 
 
 @settings
@@ -49,11 +52,15 @@ def service(monkeypatch):
         yield server
 
 
+def on_mock(service):
+    return {"trainer": "vertex", "beam_args": CLOUD, "vertex_endpoint": service.endpoint}
+
+
 @pytest.fixture
 def on_vertex(service, prepared_clicks, tmp_path):
     def train(source=prepared_clicks, **given):
-        where = {"trainer": "vertex", "beam_args": CLOUD, "vertex_endpoint": service.endpoint}
-        return training.train(source, str(tmp_path / "out"), Options(model="popularity", **where, **given), Search)
+        options = Options(model="popularity", **on_mock(service), **given)
+        return training.train(source, str(tmp_path / "out"), options, Search)
 
     return train
 
@@ -148,6 +155,36 @@ def test_missing_quota_is_told_at_once_and_a_rate_limit_is_waited_out(service, o
     assert service.calls == ["create"]
     service.faults, service.fault_message = {"create": [429]}, "Quota exceeded for 'Job requests per minute'."
     assert on_vertex().chosen == "popularity"
+
+
+def test_a_run_asks_vertex_before_any_beam_job(service, tmp_path, monkeypatch):
+    monkeypatch.setattr(engine, "submit", lambda *_, **__: pytest.fail("a job was submitted"))
+    service.faults = {"list": [403]}
+    with pytest.raises(UsageError, match="Fault 403"):
+        liftline.recs.run(CLICKS, user="user", item="item", out=tmp_path, **on_mock(service))
+
+
+def refused(run, service, data, **options):
+    """The folder that a run keeps when Vertex AI has no quota for it."""
+    service.faults = {"create": [429]}
+    with pytest.raises(UsageError, match=r"quota.*The prepared run was kept") as error:
+        run(data, **options, **on_mock(service))
+    return re.search(r" train (\S+)`", str(error.value))[1]
+
+
+def test_a_refused_run_is_kept_for_train_and_replaces_no_trained_one(service, tmp_path):
+    options = {"user": "user", "item": "item", "out": tmp_path}
+    assert refused(liftline.recs.run, service, CLICKS, **options) == str(tmp_path)
+    lists = liftline.recs.train(tmp_path, model="popularity").lists
+    beside = refused(liftline.recs.run, service, CLICKS, **options, overwrite=True)
+    assert liftline.Result(str(tmp_path)).lists.equals(lists)
+    assert liftline.recs.train(beside, model="popularity").lists.equals(lists)
+
+
+@pytest.mark.slow
+def test_a_refused_uplift_run_keeps_its_table_and_finishes_as_if_unbroken(service, trial, finished, tmp_path):
+    kept = refused(liftline.uplift.run, service, trial.table, **trial.options, out=tmp_path)
+    assert liftline.uplift.train(kept).metrics.equals(finished.metrics)
 
 
 def test_a_job_that_finds_no_gpu_does_not_train_on_the_cpu(service, on_vertex, tmp_path):
