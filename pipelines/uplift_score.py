@@ -42,16 +42,10 @@ def write_scores(scored: beam.PCollection, identity: Identity, folder: str) -> N
     _ = scored | beam.Map(_output, identity).with_output_types(Bulk()) | "WriteScores" >> WriteParquet(folder)
 
 
-def totals(
-    scored: beam.PCollection, watched: Sequence[Feature] | None = None, id_column: str | None = None
-) -> beam.PCollection:
-    """One `Totals`, with a profile of the scores and the `watched` features, if any."""
-    counted = scored | Summarise(_count)
-    if watched is None:
-        return counted
-    return counted | "Profile" >> beam.Map(
-        dataclasses.replace, profile=beam.pvalue.AsSingleton(scored | Watch(watched, id_column))
-    )
+def totals(scored: beam.PCollection, features: Sequence[Feature], id_column: str | None) -> beam.PCollection:
+    """One `Totals`, with a profile of the scores and the `features`."""
+    profile = beam.pvalue.AsSingleton(scored | Watch(features, id_column))
+    return scored | Summarise(_count) | "Profile" >> beam.Map(dataclasses.replace, profile=profile)
 
 
 def _output(scored: Scored, identity: Identity) -> pa.RecordBatch:

@@ -9,10 +9,12 @@ from liftline.gates import TRAINING
 from liftline.nights import counts
 from liftline.nights.ledger import Night
 from liftline.schemas.checks import Finding
+from liftline.schemas.gates import GATES
 from liftline.stats.drift import SEVERE, Profile, Sketch
 from liftline.stats.segments import OTHER_UNIT
 
 COMPARED_NIGHTS = 14  # two of each weekday
+FEWEST_COMPARED = 200  # rows of a night, for it to vouch for a larger one
 FEWEST_CHANGES = 3  # nights that all differ, after which a copy is a fault
 
 
@@ -26,6 +28,8 @@ def judge(night: Night, earlier: Sequence[Night], trained: Profile | None, accep
     findings += _schema(night, earlier[0]) if earlier else ()
     for name, sketch in profile.features.items():
         known, source = _earlier(name, night, earlier), "earlier nights"
+        # Beside a tiny night any change is within chance, and the nearest night counts.
+        known = [each for each in known if each.rows >= min(sketch.rows / 2, FEWEST_COMPARED)] or known
         if not known and trained and name in trained.features:
             known, source = [trained.features[name]], TRAINING
         if sketch.labels and not alike:  # another model knows other categories, and the labels' shares still tell
@@ -34,13 +38,23 @@ def judge(night: Night, earlier: Sequence[Night], trained: Profile | None, accep
     for name, sketch in profile.scores.items():
         known = [each.scores[name] for each in alike or profiles if name in each.scores]
         findings += gates.drift(f"The score {name!r}", sketch, known, since if alike else "the last model", bool(alike))
-    if trained and not earlier and all(each.level != "stop" for each in findings):
-        findings += gates.corrupted(profile, trained)
+    if trained and all(each.level != "stop" for each in findings):
+        findings += _implausible(profile, earlier, trained)
     if trained and earlier:
         moved = [name for name, each in profile.features.items() if _moved(each, trained.features.get(name)) >= SEVERE]
         if moved:
             findings.append(Finding("drift", "warn", f"{listed(moved)} moved far from training. Consider retraining."))
     return gates.accepting(findings, accept)
+
+
+def _implausible(profile: Profile, earlier: Sequence[Night], trained: Profile) -> list[Finding]:
+    """Return the stops of `uplift score` that the comparison with earlier nights can miss, unless they are not new."""
+    findings = gates.corrupted(profile, trained)
+    for night in earlier if findings else ():
+        if night.accepted & {each.check for each in findings} or gates.corrupted(night.profile, trained):
+            # Marked as accepted, so that the next night knows even if this one's sketches are too small to keep.
+            return gates.accepting(findings, GATES)
+    return findings
 
 
 def lost_history(damaged: Sequence[str], earlier: Sequence[Night]) -> Iterator[Finding]:

@@ -86,6 +86,12 @@ def test_a_stop_writes_nothing_and_an_accepted_one_stands_in_the_verdict(finishe
     assert len(result.scores) == 500 and "Accepted: The column 'past_spend'" in result.verdict
 
 
+def test_a_campaign_on_a_blank_column_is_stopped(finished, rows, tmp_path):
+    with pytest.raises(UsageError, match=r"'past_spend' is blank.*--accept blank"):
+        liftline.uplift.target(finished.folder, rows[:500].assign(past_spend=np.nan), value=20, cost=1, out=tmp_path)
+    assert not list(tmp_path.glob("*"))
+
+
 def profile(redacted=False, **columns):
     units = np.arange(len(next(iter(columns.values())))) if redacted else None
     return Profile({name: Sketch.of_numbers(each.astype(float), units) for name, each in columns.items()}, {})

@@ -139,6 +139,7 @@ def test_a_bad_day_enters_no_model(site):
         (lettered, "would become text"),
         (day.select(["user"]), "holds no clicks"),
         (day, "cut off"),
+        (day.append_column("clicked", pa.array(np.arange(DAY) % 5 // 4)), "seem not to be clicks"),
         (strangers, "does not know .* ids in 'user'"),
     ):
         path = site.deliver(2, table) / "0.parquet"

@@ -100,6 +100,17 @@ def test_days_of_clicks_may_vary_as_much_as_they_always_did():
     assert after(2000, [600, 580, 620, 590, 610, 600]) == ["stop rows"]
 
 
+def test_neither_a_tiny_night_nor_a_column_of_one_value_a_night_hides_a_new_unit():
+    def spend(rows, unit=1):
+        return {"x": Sketch.of_numbers(unit * np.random.default_rng(rows).lognormal(size=rows))}
+
+    assert found(night(0, spend(5000, 100)), [night(1, spend(5)), night(2, spend(4000))]) == ["stop drift"]
+    trained = Profile({"x": Sketch.of_numbers(np.repeat([18.0, 20, 22], 1000))}, {})
+    euros, cents = ({"x": Sketch.of_numbers(np.full(1000, price))} for price in (20.0, 2000.0))
+    assert "stop drift" in found(night(0, cents), [night(1, euros)], trained)
+    assert "stop drift" not in found(night(0, cents), [night(1, cents), night(2, euros)], trained)
+
+
 def test_a_doubled_file_and_a_missing_shard(shop):
     folder = shop.deliver(2, customers(2), files=4)
     shutil.copy(folder / "0.parquet", folder / "copy.parquet")

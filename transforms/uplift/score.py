@@ -18,6 +18,7 @@ from liftline.errors import UsageError
 from liftline.schemas import prepared
 from liftline.schemas.features import Kind, model_inputs
 from liftline.schemas.trial import Split, Trial
+from liftline.transforms.accelerators import accelerator
 from liftline.transforms.parallel import Bulk
 from liftline.transforms.uplift.model_card import read_card
 from liftline.transforms.uplift.tensors import adapter_config, input_columns
@@ -52,7 +53,8 @@ class ScoreUplift(beam.PTransform):
         self._model, self._trial = storage.absolute(str(model)), trial
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        return batches | RunInference(_Handler(self._model, self._trial)).with_output_types(Bulk())
+        handler = _Handler(self._model, self._trial, bool(accelerator(batches.pipeline.options)))
+        return batches | RunInference(handler).with_output_types(Bulk())
 
 
 class Scorer:
@@ -151,11 +153,12 @@ def _folds(rows: int, units: Units, trial: Trial) -> np.ndarray:
 
 
 class _Handler(ModelHandler[pa.RecordBatch, Scored, Scorer]):
-    def __init__(self, model: str, trial: Trial | None) -> None:
+    def __init__(self, model: str, trial: Trial | None, needs_gpu: bool) -> None:
         super().__init__()
-        self._model, self._trial = model, trial
+        self._model, self._trial, self._needs_gpu = model, trial, needs_gpu
 
     def load_model(self) -> Scorer:
+        devices.require_gpus(int(self._needs_gpu), "Dataflow's worker_accelerator", "leave that option out")
         return Scorer(self._model, self._trial)
 
     def run_inference(

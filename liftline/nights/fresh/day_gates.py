@@ -15,6 +15,7 @@ from liftline.gates import FEWEST_ROWS, SURE, accepting
 from liftline.nights import fingerprints, gates
 from liftline.nights.counts import CLICKS, DISTINCT_CLICKS
 from liftline.nights.ledger import Night
+from liftline.recs import click_tables
 from liftline.recs.counting import LOG
 from liftline.schemas.checks import Finding
 from liftline.schemas.click_log import LogStatistics
@@ -52,7 +53,7 @@ def described(day: Night, clicks: CountedClicks, known: Fits) -> Night:
     keys = [zlib.crc32(np.asarray(ids.keys).tobytes()) for ids in (clicks.users, clicks.items)]
     return dataclasses.replace(
         day,
-        counts={CLICKS: log.rows - log.rejected, DISTINCT_CLICKS: log.pairs},
+        counts={CLICKS: log.clicks, DISTINCT_CLICKS: log.pairs},
         profile=Profile(features, {}),
         content=fingerprints.of(log.rows, log.pairs, keys) if log.pairs >= FEWEST_ROWS else "",
     )
@@ -63,10 +64,11 @@ def judge(
 ) -> list[Finding]:
     """`others` are the days that passed, oldest first, and `base` is the folder of the configured model."""
     before, after = [each for each in others if each.date < day.date], [each for each in others if each.date > day.date]
-    earlier = (before[::-1] or after)[: gates.COMPARED_NIGHTS]
-    # A change that was accepted on a later day may have begun on this one.
-    earlier = [*earlier, *(each for each in after if each.accepted and each not in earlier)]
+    # Later days count too, since a change that they show to be real may have begun on this one.
+    earlier = [*before[::-1][: gates.COMPARED_NIGHTS], *after[: gates.COMPARED_NIGHTS]]
     own = [*_ids(clicks, known, earlier), *(() if earlier else _first_day(day.counts[CLICKS], base))]
+    if problem := click_tables.non_clicks_problem(clicks.non_clicks, known.card.accepted_columns):
+        own.append(Finding(click_tables.CHECK, "stop", f"{problem} Remove them, or train the model with --clicked."))
     if blank := clicks.statistics.rejected:
         own.append(Finding("blank", "warn", f"{blank:,} rows lack a user or an item, and were left out."))
     return accepting(own, accept) + gates.judge(day, earlier, None, accept)
@@ -95,6 +97,6 @@ def _first_day(count: int, base: str) -> Iterator[Finding]:
     log = from_json(LogStatistics, storage.read(path), path) if storage.exists(path) else None
     if log and log.time_range:
         first, last = map(datetime.datetime.fromisoformat, log.time_range)
-        usual = log.rows / ((last - first).days + 1)
+        usual = log.clicks / ((last - first).days + 1)
         if count < FIRST_DAY * usual and usual - count > SURE * math.sqrt(usual + count):
             yield Finding("rows", "stop", f"There are {count:,} clicks, where the run's log had {usual:,.0f} a day.")

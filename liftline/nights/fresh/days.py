@@ -12,6 +12,7 @@ from liftline.errors import NoInput, StorageFault, UsageError
 from liftline.gates import accepting, reasons
 from liftline.job import Job
 from liftline.nights import fingerprints, gates
+from liftline.nights.counts import CLICKS, NARROWEST
 from liftline.nights.fresh import day_gates
 from liftline.nights.fresh.lineage import Lineage
 from liftline.nights.fresh.shelf import Shelf
@@ -20,6 +21,7 @@ from liftline.nights.schedule import Schedule, dated
 from liftline.nights.status import NotReady
 from liftline.pipelines import recs_propensities
 from liftline.reading import Reading
+from liftline.recs import click_tables
 from liftline.schemas import click_files
 from liftline.schemas.checks import Finding
 from liftline.schemas.click_files import ClickCard
@@ -108,11 +110,14 @@ class Days:
         return next((day for day in same if day.card.fingerprint == fingerprint), None)
 
     def _is_due(self, date: datetime.date, accept: Collection[str]) -> bool:
-        """Whether to count a day: a stopped one again only if it may pass now, or a change was accepted since."""
+        """Whether to count a day: a stopped one again only if it may pass now, by `accept` or beside later days."""
         if not (last := self._last(date)) or passed(last.card):
             return True
         stopped = {each.check for each in last.card.findings if each.level == "stop"}
-        later = (day.card for day in self.sound().values() if started(day.folder) > started(last.folder))
+        later = [day.card for day in self.sound().values() if started(day.folder) > started(last.folder)]
+        sizes = (card.counts[CLICKS] for card in later)
+        if stopped == {"rows"} and any(1 / NARROWEST <= each / last.card.counts[CLICKS] <= NARROWEST for each in sizes):
+            return True
         return bool(stopped & {INPUT, *accept}) or any(stopped & card.accepted for card in later)
 
     def _catch_up(self, date: datetime.date, known: Fits) -> Iterator[str]:
@@ -178,6 +183,7 @@ class Days:
                 f"The data lacks {known.card.user!r} or {known.card.item!r}, so it holds no clicks. "
                 "If it is whom to serve, run with --accept schema."
             )
+        columns = click_tables.click_columns(table, columns.user, columns.item, known.card.clicked)
         preview = Preview.of(table, columns.required)
         id_types = preview.stored_type(columns.user), preview.stored_type(columns.item)
         with job.stage(f"count {date}"):
