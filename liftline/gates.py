@@ -4,6 +4,7 @@ A gate stops a command only for a change that is both certain and large.
 """
 
 import dataclasses
+import statistics
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -185,5 +186,7 @@ def _medians(sketch: Sketch, known: Sketch) -> str:
     if sketch.dates or not disclosure.may_show(min(each.rows for each in both) / 5):
         return ""
     # The mean of the middle fifth, since the median itself is one row's value.
-    now, before = (disclosure.rounded(np.mean(each.quantiles[2 * POINTS // 5 : -2 * POINTS // 5]), 2) for each in both)
+    now, before = (
+        disclosure.rounded(statistics.fmean(each.quantiles[2 * POINTS // 5 : -2 * POINTS // 5]), 2) for each in both
+    )
     return f" Its median is about {now:g}, and was {before:g}." if now != before else ""

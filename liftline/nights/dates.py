@@ -2,13 +2,11 @@
 
 import dataclasses
 import datetime
-import errno
-import os
 import traceback
 from typing import Any
 
 from liftline import storage
-from liftline.errors import Failure, NoInput, StorageFault, UsageError
+from liftline.errors import Failure, InputChanged, NoInput, StorageFault, UsageError, no_room
 from liftline.nights import arrival, mistakes, models, retention
 from liftline.nights.attempt import Attempt
 from liftline.nights.jobs import KINDS
@@ -20,7 +18,6 @@ from liftline.pipelines.engine import Step, Submitted, Unfinished
 from liftline.pipelines.runners import Runner
 
 STEPS = {"submit": Step.SUBMIT, "publish": Step.COLLECT}
-NO_ROOM = [os.strerror(each) for each in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 def run(options: Nightly) -> Outcome:
@@ -87,7 +84,7 @@ def _told(ledger: Ledger, schedule: Schedule, date: datetime.date, options: Nigh
     except Exception as error:
         state, message = _diagnosis(error)
         status = Status(state=state, date=date, message=schedule.storable(message) if state == "stopped" else message)
-        if not isinstance(error, Failure | Unfinished) and not any(each in message for each in NO_ROOM):
+        if not isinstance(error, Failure | Unfinished) and not no_room(error):
             post(ledger, dataclasses.replace(status, traceback=traceback.format_exc()))
             raise
         return dataclasses.replace(post(ledger, status), message=message)
@@ -95,10 +92,9 @@ def _told(ledger: Ledger, schedule: Schedule, date: datetime.date, options: Nigh
 
 
 def _diagnosis(error: Exception) -> tuple[State, str]:
-    for reason in NO_ROOM:
-        if reason in str(error):
-            return "crashed", f"Cannot write: {reason}. Free some space, and run again."
-    if isinstance(error, NoInput | NotReady | Unfinished):
+    if reason := no_room(error):
+        return "crashed", f"Cannot write: {reason}. Free some space, and run again."
+    if isinstance(error, NoInput | InputChanged | Unfinished | NotReady):
         return "waiting", f"Not ready. {error}"
     if isinstance(error, UsageError) and not isinstance(error, StorageFault):
         return "stopped", f"Not published. {error}"

@@ -8,7 +8,7 @@ from typing import Any
 import pydantic_core
 
 from liftline import storage
-from liftline.nights.status import NotReady
+from liftline.errors import InputChanged
 
 # The options of format 1, whose fingerprints hold them even at their defaults.
 ALWAYS_HASHED = frozenset(
@@ -43,7 +43,7 @@ def of_files(data: str) -> list[tuple[str, int, float]]:
 
 def require_same(before: str, after: str) -> None:
     if after != before:
-        raise NotReady("The input changed while it was being read. Run again once it is complete.")
+        raise InputChanged("The input changed while it was being read. Run again once it is complete.")
 
 
 def _digest(path: str) -> str:

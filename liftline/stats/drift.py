@@ -9,6 +9,7 @@ from liftline import disclosure
 
 POINTS = 200  # quantiles in a sketch
 LABELS = 30
+MOST_DIGITS = 7  # of a stored quantile; the model's 32-bit inputs hold no more
 CHANCE = 1e-6  # that sampling alone exceeds a margin
 MILD, SEVERE = 0.1, 0.3  # shares of the rows, as `Sketch.distance` measures them
 
@@ -43,6 +44,8 @@ class Spread:
         # A column that varies little for its size, as dates do, needs more digits to keep its shape.
         size, width = abs(np.median(inner)), np.ptp(np.quantile(inner, [0.25, 0.75])) or np.ptp(inner)
         digits = disclosure.DIGITS + int(math.log10(max(size / width, 1)) if width else 0)
+        if digits > MOST_DIGITS:  # serial or phone numbers, of which any rounding is some unit's
+            return cls()
         common = disclosure.showable(codes, units[order])[codes[at]]
         points = np.where(common, exact[at], [disclosure.rounded(each, digits) for each in means])
         clipped = max(np.mean(exact < inner), np.mean(exact > inner))

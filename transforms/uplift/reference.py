@@ -7,7 +7,7 @@ import operator
 import numpy as np
 import pyarrow as pa
 
-from liftline import storage
+from liftline import disclosure, storage
 from liftline.folder import run_of
 from liftline.schemas.checks import Checks
 from liftline.schemas.features import Kind
@@ -34,9 +34,10 @@ def write_reference(model: str, profile: Profile | None) -> None:
     features = dict(profile.redacted.features)
     for name, each in profile.features.items():
         # Too few units for quantiles, as when --id names a dozen stores. The model's graph holds these two anyway.
-        if each.numbers.rows and not (features[name].numbers.rows or each.constant):
-            points = np.array(each.numbers.quantiles)
-            features[name] = dataclasses.replace(features[name], moments=(float(points.mean()), float(points.std())))
+        points = np.array(each.numbers.quantiles)
+        if len(points) and not features[name].numbers.rows and points.std() > abs(points.mean()) / 100:
+            moments = disclosure.rounded(points.mean()), disclosure.rounded(points.std())
+            features[name] = dataclasses.replace(features[name], moments=moments)
     storage.write(storage.join(model, REFERENCE), to_json(dataclasses.replace(profile.redacted, features=features)))
 
 

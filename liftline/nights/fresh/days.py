@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from liftline import storage
-from liftline.errors import NoInput, StorageFault, UsageError
+from liftline.errors import InputChanged, NoInput, StorageFault, UsageError
 from liftline.gates import accepting, reasons
 from liftline.job import Job
 from liftline.nights import fingerprints, gates
@@ -18,7 +18,6 @@ from liftline.nights.fresh.lineage import Lineage
 from liftline.nights.fresh.shelf import Shelf
 from liftline.nights.ledger import Ledger, Night, started
 from liftline.nights.schedule import Schedule, dated
-from liftline.nights.status import NotReady
 from liftline.pipelines import recs_propensities
 from liftline.reading import Reading
 from liftline.recs import click_tables
@@ -131,7 +130,7 @@ class Days:
                 yield from self.left_out(earlier)
             except NoInput:
                 continue
-            except NotReady as error:
+            except InputChanged as error:
                 yield f"The clicks of {earlier} are left out of the model. {error}"
 
     def _watched(self, date: datetime.date) -> list[datetime.date]:
@@ -164,7 +163,7 @@ class Days:
                 if passed(card):
                     _write(job.path(), clicks)
                 card = self._shelf.describe(job, card, OUTPUTS)
-        except (NoInput, StorageFault):
+        except (NoInput, InputChanged, StorageFault):
             raise
         except UsageError as error:
             fingerprints.require_same(card.fingerprint, self._fingerprint(date))
