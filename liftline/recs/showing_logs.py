@@ -28,6 +28,7 @@ from liftline.transforms.tables.preview import Preview
 from liftline.transforms.tables.table import Table
 
 WAS_SHOWN = "shown"
+FLAGS = (WAS_SHOWN, "was_shown", "is_shown")
 TIME_NAME = re.compile(r"time|date|day|when|created|(^|[_ ])(at|on|ts|dt)$", re.IGNORECASE)
 UNCOVERED = (
     "Logged propensities must cover unshown pairs too, as in a log of candidates with a random holdback. "
@@ -47,7 +48,7 @@ def prepare(job: Job, options: settings.Incremental) -> tuple[Packed, IdList | N
     shown, outcomes = job.table(options.shown, "shown", columns=[WAS_SHOWN]), job.table(options.outcomes, "outcomes")
     if {file.path for file in shown.files} & {file.path for file in outcomes.files}:
         raise UsageError("SHOWN and OUTCOMES share a file. Give the showings and the purchases in separate ones.")
-    was_shown = options.was_shown or (WAS_SHOWN if WAS_SHOWN not in named and _has_flag(shown) else None)
+    was_shown = options.was_shown or next((name for name in FLAGS if name not in named and _is_flag(shown, name)), None)
     if options.propensity and not was_shown:
         raise UsageError(f"SHOWN does not say which pairs were held back. {UNCOVERED}")
     shown, of_shown, preview = _columns(shown, options, options.time, was_shown, options.propensity)
@@ -93,11 +94,11 @@ def prepare(job: Job, options: settings.Incremental) -> tuple[Packed, IdList | N
     return prepared.packed, users
 
 
-def _has_flag(shown: Table) -> bool:
-    """Whether a column `shown` holds 0 and 1. Left unread, it would make showings of the rows held back."""
-    if WAS_SHOWN not in map(fold, shown.header()):
+def _is_flag(shown: Table, name: str) -> bool:
+    """Whether SHOWN has such a column of 0 and 1. Left unread, it would make showings of the rows held back."""
+    if fold(name) not in map(fold, shown.header()):
         return False
-    column = Preview.of(shown, [WAS_SHOWN]).batches[0][WAS_SHOWN]
+    column = Preview.of(shown, [name]).batches[0][name]
     unreadable = values.unreadable(column, values.to_number)
     if unreadable.mean() > 0.5:
         return False
@@ -107,12 +108,12 @@ def _has_flag(shown: Table) -> bool:
 
 
 def _columns(
-    table: Table, options: settings.Incremental, time: str | None, *more: str | None
+    table: Table, options: settings.Incremental, time: str | None, flag: str | None = None, chance: str | None = None
 ) -> tuple[Table, ShowingColumns, Preview]:
-    preview = Preview.of(table, [options.user, options.item, *filter(None, [time, *more])])
+    preview = Preview.of(table, [options.user, options.item, *filter(None, [time, flag, chance])])
     feature = preview.time(time) if time else None
-    table = table.expecting([feature] if feature else [], more)
-    return table, ShowingColumns(options.user, options.item, feature, *more), preview
+    table = table.expecting([feature] if feature else [], (flag, chance))
+    return table, ShowingColumns(options.user, options.item, feature, flag, chance), preview
 
 
 def _with_unnamed_times(*logs: tuple[Table, ShowingColumns]) -> list[ShowingColumns]:

@@ -119,7 +119,7 @@ def _paying_rivals(plan: Plan, figures: Figures, above: float) -> Iterator[str]:
     for each in figures.all("profit"):
         if each.model != POLICY and each.estimate.low > above:
             yield (
-                f"But on held-out rows, {plan.rival(each)} would earn more: "
+                f"On held-out rows, {plan.rival(each)} would earn more: "
                 f"{with_interval(each.estimate)}{_terms(plan, each)}."
             )
 

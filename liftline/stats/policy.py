@@ -127,7 +127,7 @@ def compare(tested: TestedOffers, arms: list[str], budget: float) -> tuple[list[
     profits[NOBODY, ""] = np.zeros_like(everybody)
     metrics = [Metric("profit", Estimate.of(profit), arm, model) for (model, arm), profit in profits.items()]
     metrics += [
-        Metric("profit_difference", Estimate.of(profits[POLICY, ""] - profit), arm, f"{POLICY} - {model}")
+        Metric("profit_difference", Estimate.of(_lead(profits[POLICY, ""], profit)), arm, f"{POLICY} - {model}")
         for (model, arm), profit in profits.items()
         if model != POLICY
     ]
@@ -139,3 +139,8 @@ def compare(tested: TestedOffers, arms: list[str], budget: float) -> tuple[list[
         for found in [Estimate.of(curve)]
     ]
     return metrics, points
+
+
+def _lead(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """The difference, and exactly 0 for one list that was added up in two orders."""
+    return np.where(np.isclose(ours, theirs, rtol=1e-9, atol=0), 0, ours - theirs)

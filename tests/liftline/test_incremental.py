@@ -157,6 +157,7 @@ def test_an_effect_must_survive_the_bias_that_the_checks_measure(check, size, st
         ({"p": 0.0, "shown": [0, 1]}, {}, {"propensity": "p"}, "impossible in data row 2"),
         ({"shown": ["?!", "0"]}, {}, {}, "'shown'.*data row 1"),
         ({"shown": ["yes", "no"]}, {}, {}, "held back in data row 2.*--propensity"),
+        ({"is_shown": [1, 0]}, {}, {}, "held back in data row 2"),
         ({}, {"user": ["u1", "u2"]}, {}, "Spell them alike"),
         ({"day": 20260101}, {}, {"time": "day", "window": 7}, "unit of the time"),
         ({}, {"day": 99}, {"time": "day", "window": 7}, "cover the same days"),
