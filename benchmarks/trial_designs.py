@@ -11,12 +11,8 @@ from scipy.special import expit, logit
 
 ROWS, FEATURES, STRATA = 10_000, 5, 8
 OUTCOMES = ("binary", "rare", "count", "heavy-tailed")
-GROUP_SPREAD = {
-    "stratified": 0.5,
-    "paired": 0.5,
-    "blocks of four": 0.5,
-    "clustered": 0.3,
-}  # of the log odds or log mean
+# The standard deviation between strata or clusters, in the log odds or the log mean.
+GROUP_SPREAD = {"stratified": 0.5, "paired": 0.5, "blocks of four": 0.5, "clustered": 0.3}
 AMOUNT_SIGMA = 2.0  # of the logarithm of a purchase
 
 

@@ -1,90 +1,143 @@
-"""How often the adjusted effect's 95% interval covers the truth. Shards are written directly, to save Beam's time."""
+"""How often the 95% interval of the average effect covers the truth, and how wide it is, over a grid of designs.
+
+It calls the statistics directly, without Beam. Observational cells fit the default model, which takes seconds a draw,
+so `--fits FOLDER` keeps its predictions for the next run.
+"""
 
 import argparse
-import tempfile
+import dataclasses
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
-import tf_keras as keras
+from scipy import stats
+from trial_designs import OUTCOMES, Cell, Draw, draw
 
-from liftline import simulate
-from liftline.schemas import prepared
-from liftline.stats.effects import OutcomeSums, adjusted_means
-from liftline.stats.intervals import Estimate, buckets
-from liftline.trainer.default import Default
-from liftline.trainer.export import OUTCOMES, PROPENSITIES
-from liftline.trainer.feed import tensors
-from liftline.transforms.uplift.fitted import LEAST_PROPENSITY
+from liftline.schemas.trial import Trial
+from liftline.stats.intervals import Estimate
+from liftline.transforms.uplift.adjustment import prediction_errors
+from liftline.transforms.uplift.arms import Tally
+from liftline.transforms.uplift.units import Units
 
-ROWS, SPLITS = 4000, {"train": (0, 2400), "validation": (2400, 3000)}  # the rest are test rows
-KINDS = [("smooth", "amount"), ("stepped", "binary"), ("linear", "count")]
+SHARES = (0.5, 0.05)
+CLUSTERS = ((6, 3), (12, 6), (40, 20), (40, 3), (40, 2), (100, 50), (100, 5))  # in all, and in the thinner arm
 
 
-def prepared_rows(log: pd.DataFrame) -> pa.RecordBatch:
-    numbers = log.filter(regex="^x").to_numpy(np.float32)
-    arm, store = log.mailed.to_numpy(), 1 + pd.factorize(log.store)[0]
-    columns = {
-        prepared.DENSE: pa.FixedSizeListArray.from_arrays(((numbers - numbers.mean(0)) / numbers.std(0)).ravel(), 8),
-        prepared.CODES: pa.FixedSizeListArray.from_arrays(store, 1),
-        prepared.ARM: arm,
-        prepared.OUTCOME: log.outcome.to_numpy(np.float32),
-        prepared.WEIGHT: np.ones(ROWS, np.float32),
-        prepared.PROPENSITY: (np.bincount(arm) / ROWS)[arm].astype(np.float32),
-        prepared.FOLD: np.where(np.arange(ROWS) < 3000, np.arange(ROWS) % prepared.FOLDS, prepared.NO_FOLD),
-    }
-    return pa.record_batch(columns)
+def grid() -> Iterator[Cell]:
+    designs = [
+        *(("simple", share) for share in SHARES),
+        *(("stratified", share) for share in SHARES),
+        ("paired", 0.5),
+        ("blocks of four", 0.5),
+        *(("clustered", thin / count, count, uneven) for count, thin in CLUSTERS for uneven in (False, True)),
+        *itertools.product(("logged propensities", "observational"), SHARES),
+    ]
+    return (Cell(design, outcome, *rest) for design, *rest in designs for outcome in OUTCOMES)
 
 
-def cross_fitted(rows: pa.RecordBatch, card: prepared.ModelCard, seed: int) -> dict[str, np.ndarray]:
-    counts = {split: np.bincount(rows[prepared.ARM][start:stop]).tolist() for split, (start, stop) in SPLITS.items()}
-    with tempfile.TemporaryDirectory() as folder:
-        for split, (start, stop) in SPLITS.items():
-            Path(folder, split).mkdir()
-            with pa.ipc.new_file(f"{folder}/{split}/part.arrow", rows.schema) as shard:
-                for pile in np.array_split(np.arange(start, stop), prepared.PILES):
-                    shard.write_batch(rows.take(pile))
-        keras.utils.set_random_seed(seed)
-        tokens = 1 + int(np.max(rows[prepared.CODES].flatten()))
-        model = Default(folder, prepared.Manifest(card, tokens, counts), np.random.default_rng(seed))
-        model.fit(100, lambda *_: None)
-    given = tensors(rows)
-    return {name: each.numpy() for name, each in model.predict(given, given[prepared.FOLD]).items()}
+def estimate(trial: Draw, predictions: np.ndarray | None = None) -> Estimate:
+    """Liftline's estimate of the effect. An observational study needs the model's `predictions`."""
+    declared = Trial("arm", "C", "y", "id", **trial.options)
+    units = Units.of(trial.rows, declared)
+    outcomes = Tally.of(units).settle(declared)
+    if predictions is None:
+        metrics = outcomes.metrics()
+    else:
+        errors = prediction_errors(units, outcomes.trial, *predictions)
+        metrics = Tally.of(errors, predictions[0]).settle(outcomes.trial).metrics(outcomes.binary)
+    return next(each.estimate for each in metrics if each.metric == "effect")
 
 
-def effect(arm: np.ndarray, y: np.ndarray, outcomes: np.ndarray, chances: np.ndarray) -> Estimate:
-    bucket, errors, predicted = buckets(np.arange(ROWS)), {}, {}
-    for number, label in enumerate("CT"):
-        own, chance = arm == number, np.maximum(chances[:, number], LEAST_PROPENSITY)
-        errors[label] = OutcomeSums.of(bucket[own], (y - outcomes[:, number])[own], propensity=chance[own])
-        predicted[label] = OutcomeSums.of(bucket, outcomes[:, number])
-    means = adjusted_means(errors, predicted)
-    return Estimate.of(means["T"] - means["C"])
+def textbook(cell: Cell, trial: Draw) -> tuple[float, float]:
+    """The usual estimate for the design, and the half-width of its interval."""
+    y, group = trial.rows["y"].to_numpy(), np.unique(trial.rows["group"], return_inverse=True)[1]
+    treated, share = trial.rows["arm"].to_numpy(zero_copy_only=False) == "T", trial.treated_share
+    if cell.design == "clustered":
+        return _bell_mccaffrey(y, treated, group)
+    if cell.design == "paired":  # the paired t-test
+        return _mean(np.bincount(group, np.where(treated, y, -y)))
+    if cell.design == "observational":  # AIPW with the true means and propensities
+        control_mean, treated_mean = trial.means.T
+        error = np.where(treated, (y - treated_mean) / share, (control_mean - y) / (1 - share))
+        return _mean(treated_mean - control_mean + error)
+    if cell.design == "logged propensities":  # Hajek's estimator, with the sandwich variance
+        weights = [each / each.sum() for each in (treated / share, ~treated / (1 - share))]
+        variance = sum(np.sum((each * (y - each @ y)) ** 2) for each in weights)
+        return (weights[0] - weights[1]) @ y, stats.norm.ppf(0.975) * np.sqrt(variance)
+    # Neyman's variance within strata, with Welch's degrees of freedom.
+    cells = 2 * group + treated
+    count = np.bincount(cells)
+    mean, weight = np.bincount(cells, y) / count, np.bincount(group).repeat(2) / len(y)
+    terms = weight**2 * np.bincount(cells, (y - mean[cells]) ** 2) / (count - 1) / count
+    degrees = terms.sum() ** 2 / (terms**2 / (count - 1)).sum()
+    return (weight * mean)[1::2].sum() - (weight * mean)[::2].sum(), stats.t.ppf(0.975, degrees) * np.sqrt(terms.sum())
 
 
-def replicate(design: str, seed: int) -> dict[str, float]:
-    shape, outcome = KINDS[seed % len(KINDS)]
-    trial = simulate.campaign(ROWS, effect=shape, outcome=outcome, design=design, numbers=8, seed=seed)
-    log, truth, even = trial.table.to_pandas(), trial.uplift.mean(), np.full((ROWS, 2), 0.5)
-    card = prepared.ModelCard(1, (), ("C", "T"), "outcome", outcome == "binary", None, design == "observational")
-    fitted, arm, y = cross_fitted(prepared_rows(log), card, seed), log.mailed.to_numpy(), log.outcome.to_numpy(float)
-    plain, adjusted = effect(arm, y, 0 * even, even), effect(arm, y, fitted[OUTCOMES], fitted.get(PROPENSITIES, even))
-    return {
-        "covered": adjusted.low < truth < adjusted.high,
-        "covered unadjusted": plain.low < truth < plain.high,
-        "width over unadjusted": adjusted.error / plain.error,
-        "error in standard errors": (adjusted.value - truth) / adjusted.error,
-    }
+def _mean(values: np.ndarray) -> tuple[float, float]:
+    return values.mean(), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+
+
+def _bell_mccaffrey(y: np.ndarray, treated: np.ndarray, cluster: np.ndarray) -> tuple[float, float]:
+    """The CR2 variance of a difference in means, with Bell and McCaffrey's degrees of freedom."""
+    means, variance, traces = [], 0.0, np.zeros(2)
+    for arm in (treated, ~treated):
+        sizes, totals = (each[np.unique(cluster[arm])] for each in (np.bincount(cluster), np.bincount(cluster, y)))
+        share = sizes / sizes.sum()
+        means.append(y[arm].mean())
+        variance += (((totals - sizes * means[-1]) / sizes.sum()) ** 2 / (1 - share)).sum()
+        matrix = (np.diag(share) - np.outer(share, share)) / np.sqrt(np.outer(1 - share, 1 - share)) / sizes.sum()
+        traces += np.trace(matrix), np.sum(matrix**2)
+    return means[0] - means[1], stats.t.ppf(0.975, traces[0] ** 2 / traces[1]) * np.sqrt(variance)
+
+
+@dataclasses.dataclass(frozen=True)
+class Coverage:
+    ours: float
+    textbook: float
+    width: float  # our median width over the textbook's
+
+
+def measure(cell: Cell, seeds: range, fits: Path | None = None) -> Coverage:
+    """An interval that cannot be computed counts as a miss."""
+    found = []
+    for seed in seeds:
+        trial = draw(cell, seed)
+        ours = estimate(trial, _predictions(cell, trial, seed, fits) if cell.design == "observational" else None)
+        value, margin = textbook(cell, trial)
+        found.append((ours.low < trial.effect < ours.high, abs(value - trial.effect) < margin, ours.margin(), margin))
+    covered, textbook_covered, margins, textbook_margins = np.array(found).T
+    return Coverage(covered.mean(), textbook_covered.mean(), np.median(margins) / np.median(textbook_margins))
+
+
+def _predictions(cell: Cell, trial: Draw, seed: int, fits: Path | None) -> np.ndarray:
+    path = fits and fits / f"{cell.outcome}-{cell.control_share}-{seed}.npy"
+    if path and path.exists():
+        return np.load(path)
+    from cross_fitting import cross_fitted  # loads TensorFlow
+
+    predictions = cross_fitted(trial.rows, cell.outcome in ("binary", "rare"), seed)
+    if path:
+        np.save(path, predictions)
+    return predictions
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("design", choices=["random", "observational"])
-    parser.add_argument("--seeds", type=int, default=100)
+    parser.add_argument("--draws", type=int, default=1000)
+    parser.add_argument("--fitted-draws", type=int, default=200, help="for observational cells; 0 leaves them out")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--only", default="", help="a part of the design's name")
+    parser.add_argument("--fits", type=Path)
     options = parser.parse_args()
-    found = pd.DataFrame([replicate(options.design, seed) for seed in range(1000, 1000 + options.seeds)])
-    print(found.astype(float).agg(["mean", "std"]).T.to_string(float_format="{:.3f}".format))
+    print(f"| design | split | {' | '.join(OUTCOMES)} |\n{'|---' * (2 + len(OUTCOMES))}|")
+    for (design, split), cells in itertools.groupby(grid(), lambda cell: (str(cell), cell.split)):
+        draws = options.fitted_draws if design == "observational" else options.draws
+        if draws and options.only in design:
+            seeds = range(options.first_seed, options.first_seed + draws)
+            found = [measure(cell, seeds, options.fits) for cell in cells]
+            figures = (f"{100 * each.ours:.1f} ({100 * each.textbook:.0f}), {each.width:.2f}" for each in found)
+            print(f"| {design} | {split} | {' | '.join(figures)} |", flush=True)
 
 
 if __name__ == "__main__":

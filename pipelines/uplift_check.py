@@ -9,8 +9,10 @@ from liftline.schemas.trial import Trial
 from liftline.transforms.tables.read import ReadTable
 from liftline.transforms.tables.table import Table
 from liftline.transforms.uplift.check import CheckTrial
+from liftline.transforms.uplift.other_columns import worth_reading
 
 
 def run(engine: Engine, table: Table, trial: Trial, features: Sequence[Feature]) -> Checks:
     columns = [*trial.columns, *(feature.name for feature in features)]
-    return engine.run(lambda job: job | ReadTable(table, columns) | CheckTrial(trial, features))
+    read = ReadTable(table, columns, optional=worth_reading(table, columns))
+    return engine.run(lambda job: job | read | CheckTrial(trial, features))

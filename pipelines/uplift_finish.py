@@ -15,9 +15,10 @@ from liftline.transforms.tables.read import ReadTable
 from liftline.transforms.tables.table import Table
 from liftline.transforms.tables.write import WriteParquet, read_back
 from liftline.transforms.uplift import held_out
+from liftline.transforms.uplift.adjustment import Adjustment
 from liftline.transforms.uplift.evaluate import Evaluated, EvaluateUplift, Models, score_columns
 from liftline.transforms.uplift.explain import Groups
-from liftline.transforms.uplift.fitted import Adjustment, Fitted, held_out_rows
+from liftline.transforms.uplift.fitted import Fitted, fitted_adjustment, held_out_rows
 from liftline.transforms.uplift.identity import Identity
 from liftline.transforms.uplift.score import ScoreUplift
 
@@ -54,7 +55,7 @@ def run(
                 for number, each in enumerate(rows)
             )
         parts = (
-            fitted | Summarise(Adjustment.of, checks),
+            fitted | Summarise(fitted_adjustment, checks),
             fitted | Summarise(Groups.of, checks, by),
             rows | EvaluateUplift(held_out.as_trial(trial), models),
         )

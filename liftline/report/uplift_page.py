@@ -11,7 +11,6 @@ from liftline.report import page, plots
 from liftline.report.figures import Figures
 from liftline.schemas.checks import Checks
 from liftline.schemas.record import Record
-from liftline.schemas.trial import Trial
 from liftline.stats.curve_metrics import DECILES
 
 PLOTTED_DRIVERS = 10
@@ -21,20 +20,20 @@ Curves = Sequence[Mapping[str, Any]]
 
 def render(
     answer: Sequence[str],
-    trial: Trial,
+    checks: Checks,
     figures: Figures,
-    checks: Checks | None,
+    own_model: bool,
     curves: Curves,
     losses: Sequence[Mapping[str, float]],
     traits: Mapping[tuple[str, str], list[str]],
     record: Record,
 ) -> str:
-    drawn = {}
+    trial, drawn = checks.trial, {}
     for arm in trial.arms if curves else ():
         of_arm = [curve for curve in curves if curve["arm"] == arm]
         drawn[arm] = (
             _uplift_curve(of_arm, trial.outcome),
-            _deciles(of_arm, figures, predicted=checks is not None),
+            _deciles(of_arm, figures, predicted=own_model),
         )
     return page.render(
         "uplift.html",
@@ -43,6 +42,7 @@ def render(
         trial=trial,
         figures=figures,
         checks=checks,
+        own_model=own_model,
         plots=drawn,
         traits=traits,
         drivers={arm: _drivers(figures, arm) for arm in trial.arms if traits},

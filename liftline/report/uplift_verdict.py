@@ -1,32 +1,61 @@
 """The answer, in plain words: does the treatment work, can it be targeted, and is the trial sound."""
 
+import math
+
+from liftline.errors import listed
 from liftline.report.figures import Figures, direction
 from liftline.schemas.checks import Checks
 from liftline.schemas.trial import Trial
-from liftline.stats.intervals import Metric
+from liftline.stats.intervals import Estimate, Metric
 
 
-def verdict(trial: Trial, figures: Figures, checks: Checks | None = None) -> list[str]:
+def verdict(checks: Checks, figures: Figures, own_model: bool = True) -> list[str]:
     """Paragraphs, the most important first."""
-    if checks and checks.stops:
+    if checks.stops:
         return ["This trial cannot be analysed as it stands.", *checks.stops]
-    paragraphs = []
+    trial, paragraphs = checks.trial, []
     for arm in trial.arms:
         paragraphs.append(_effect(trial, figures, arm) if figures.all("effect") else _raw(trial, figures, arm))
-        paragraphs += [_targeting(figures, gain, checks is None) for gain in figures.all("gain") if gain.arm == arm]
+        paragraphs += [_targeting(figures, gain, not own_model) for gain in figures.all("gain") if gain.arm == arm]
     paragraphs += [_comparison(figures, difference) for difference in figures.all("gain_difference")]
-    if trial.observational:
-        paragraphs.append(
-            "Nothing was randomised. These figures assume that the features hold everything that bore on both who "
-            "was treated and the outcome, which no check can confirm."
-        )
-    if checks:
-        kind = "log" if trial.observational else "trial"
-        warnings = [finding.message for finding in checks.findings if finding.level == "warn"]
-        paragraphs.append(" ".join(["Take care.", *warnings]) if warnings else f"The {kind} passed its checks.")
+    paragraphs += [_assumptions(checks), *_soundness(checks)]
     if figures.all("true_effect"):
         paragraphs.append(_truth(figures, trial.arms[0]))
     return paragraphs
+
+
+def _assumptions(checks: Checks) -> str:
+    trial = checks.trial
+    if trial.observational:
+        text = (
+            "Nothing was randomised. These figures assume that the features hold everything that bore on both who "
+            "was treated and the outcome, which no check can confirm."
+        )
+    else:
+        unit = "row" if trial.crossover or not trial.unit else repr(trial.unit)
+        chances = "the same chances for all"
+        if trial.strata or trial.propensity:
+            chances = (
+                f"the same chances within each {trial.strata!r}"
+                if trial.strata
+                else f"the chances in {trial.propensity!r}"
+            )
+        text = f"These figures assume that each {unit} was randomised on its own, with {chances}."
+    if checks.taken_as_later:
+        text += f" The arms differ in {listed(checks.taken_as_later)}, taken to be recorded after treatment."
+    return text
+
+
+def _soundness(checks: Checks) -> list[str]:
+    """It says "passed" only if every check was computed, and none warned or was overruled."""
+    warnings = [finding.message for finding in checks.findings if finding.level == "warn"]
+    paragraphs = [" ".join(["Take care.", *warnings])] if warnings else []
+    paragraphs += [
+        f"A check failed and was overruled with --accept {finding.option}. {finding.message}"
+        for finding in checks.findings
+        if finding.level == "accepted"
+    ]
+    return paragraphs or [f"The {'log' if checks.trial.observational else 'trial'} passed its checks."]
 
 
 def _named(trial: Trial, arm: str) -> str:
@@ -40,7 +69,9 @@ def _named(trial: Trial, arm: str) -> str:
 
 def _effect(trial: Trial, figures: Figures, arm: str) -> str:
     effect, name, outcome = figures.get("effect", arm), _named(trial, arm), trial.outcome
-    before, after = (figures.level(figures.get("mean_outcome", each)) for each in (trial.control, arm))
+    # The control's mean in the strata of this comparison, which need not be all of them.
+    treated = figures.get("mean_outcome", arm)
+    before, after = figures.level(Estimate(round(treated.value - effect.value, 12))), figures.level(treated)
     size = figures.change(effect, figures.unit, "95% interval ")
     if sign := direction(effect, len(trial.arms)):
         return f"{name} {'raised' if sign > 0 else 'lowered'} {outcome} from {before} to {after}: a change of {size}."
@@ -62,6 +93,8 @@ def _targeting(figures: Figures, gain: Metric, named: bool) -> str:
     arm = f' "{gain.arm}"' if len({each.arm for each in gains}) > 1 else ""
     subject = f'targeting{arm} by "{gain.model}"' if named else f"targeting{arm} by the model"
     sign = direction(gain.estimate, len(gains))
+    if math.isnan(gain.estimate.low):
+        return f"No evidence that {subject} beats random: an arm has too few units to test it on."
     if sign < 0:
         return f"No evidence that {subject} beats random. On these rows it does worse."
     if sign == 0 and direction(gain.estimate) > 0:

@@ -1,6 +1,9 @@
 """What `uplift check` finds: the content of checks.json."""
 
 import dataclasses
+import enum
+import shlex
+from collections.abc import Collection
 from typing import Literal
 
 from liftline.errors import UsageError
@@ -8,12 +11,52 @@ from liftline.schemas.features import Feature
 from liftline.schemas.trial import Trial
 from liftline.stats.intervals import Metric
 
+FALSE_STOP = 1e-4  # the chance that one kind of check stops a sound trial, so that all together stay under 1 in 1,000
+
+Level = Literal["pass", "warn", "stop", "accepted"]
+
+
+class Check(enum.StrEnum):
+    """The checks that --accept may overrule."""
+
+    RANDOMISATION = "Randomisation"
+    AFTER_TREATMENT = "Recorded after treatment"
+    SHARES = "Unequal shares"
+    CLUSTERS = "Clusters"
+    DUPLICATES = "Duplicate rows"
+    ALLOCATION = "Allocation"
+    SHARED_IDS = "Ids in two arms"
+    PROPENSITIES = "Propensities"
+    OVERLAP = "Overlap"
+    CONFOUNDING = "Confounding"
+
+    @property
+    def option(self) -> str:
+        """Its name after --accept."""
+        return self.lower().replace(" ", "-")
+
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
     check: str
-    level: Literal["pass", "warn", "stop"]
+    level: Level
     message: str
+    column: str | None = None  # if the check looks at each of several columns
+
+    @property
+    def option(self) -> str | None:
+        """What --accept takes to overrule just this finding, if anything can."""
+        check = next((each.option for each in Check if each == self.check), None)
+        return f"{check}:{self.column}" if check and self.column else check
+
+    def reviewed(self, accept: Collection[str]) -> "Finding":
+        """The finding as accepted if --accept names it. A stop that stands says how to overrule it."""
+        if self.level not in ("warn", "stop") or not (option := self.option):
+            return self
+        if {option.casefold(), option.partition(":")[0]} & {each.casefold() for each in accept}:
+            return dataclasses.replace(self, level="accepted")
+        way_out = f" To overrule this check, pass --accept {shlex.quote(option)}." if self.level == "stop" else ""
+        return dataclasses.replace(self, message=self.message + way_out)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +69,9 @@ class Profile:
     missing: int
     mean: float | None
     deviation: float | None
-    quantiles: dict[str, float]  # "min" and "max" are exact, the rest from the sample
+    quantiles: dict[str, float]  # of the sample
     commonest: list[tuple[str, float]]  # values with their shares of the sample
+    screened: bool = False  # whether it keeps to `liftline.disclosure`, which format 1 did not
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +84,8 @@ class Checks:
     findings: list[Finding]
     profiles: list[Profile]
     mean_weight: float
-    rows_a_unit: float  # of the typical row's id
+    rows_a_unit: float  # of the typical row's cluster or id
+    taken_as_later: tuple[str, ...] = ()  # other columns that differ by arm, as those recorded after treatment may
 
     @property
     def stops(self) -> list[str]:

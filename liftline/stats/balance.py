@@ -1,4 +1,4 @@
-"""Whether features give the arm away, which in a randomised trial they cannot.
+"""Whether columns give the arm away, which in a randomised trial those from before the treatment cannot.
 
 Features arrive as `levels[feature, row]`: small integers that stand for a bin or a category.
 """
@@ -6,6 +6,7 @@ Features arrive as `levels[feature, row]`: small integers that stand for a bin o
 import dataclasses
 
 import numpy as np
+from scipy.special import betaln, logsumexp, ndtri
 
 from liftline.stats.bins import bin_of, rank_edges
 from liftline.stats.curve import CONTROL, TREATED
@@ -17,6 +18,7 @@ PARTNERS = 12
 PRIOR_ROWS = 10
 LEAST_STEP = 0.02
 AUC_BINS = 200
+CONCENTRATIONS = (0.1, 2, 10, 50, 300, 3000)  # of beta distributions, from one arm a level to nearly even shares
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Randomisation:
 
     auc: Estimate
     feature_aucs: list[Estimate]
+    null_error: float = np.nan  # see `auc_null_error`
 
 
 def randomisation_test(levels: np.ndarray, treated: np.ndarray, keys: np.ndarray, weight: np.ndarray) -> Randomisation:
@@ -37,7 +40,7 @@ def randomisation_test(levels: np.ndarray, treated: np.ndarray, keys: np.ndarray
     alone = [_cell_means(cells[fitted], residual, cells.max() + 1)[0][cells[held_out]] for cells in levels]
     together = _boost(levels[:, fitted], residual, levels[:, held_out], int(levels.max()) + 1)
     first, *rest = (auc(score, treated[held_out], bucket, weight[held_out]) for score in [together, *alone])
-    return Randomisation(first, rest)
+    return Randomisation(first, rest, auc_null_error(treated[held_out], keys[held_out], weight[held_out]))
 
 
 def auc(score: np.ndarray, treated: np.ndarray, bucket: np.ndarray, weight: np.ndarray | None = None) -> Estimate:
@@ -49,6 +52,98 @@ def auc(score: np.ndarray, treated: np.ndarray, bucket: np.ndarray, weight: np.n
     rows = replicates(counts, counts.any(axis=(1, 2)))
     treated_above = rows[:, TREATED].cumsum(axis=1) - rows[:, TREATED] / 2
     return Estimate.of(ratio((rows[:, CONTROL] * treated_above).sum(axis=1), rows.sum(axis=2).prod(axis=1)))
+
+
+def auc_null_error(treated: np.ndarray, keys: np.ndarray, weight: np.ndarray) -> float:
+    """The Mann-Whitney standard error of an AUC under random assignment, on each arm's effective number of units."""
+    sums = (np.bincount(np.unique(keys[arm], return_inverse=True)[1], weight[arm]) for arm in (treated, ~treated))
+    first, second = (each.sum() ** 2 / (each @ each) for each in sums)
+    return float(np.sqrt((first + second + 1) / (12 * first * second)))
+
+
+def auc_exceeds_chance(found: Estimate, null_error: float, alpha: float) -> bool:
+    """Whether an AUC is above 0.5, by a one-sided test of size `alpha`.
+
+    The jackknife alone will not do: a thin arm whose rows happen to be alike has a high AUC and a small error at once.
+    """
+    return bool(found.value - 0.5 > -ndtri(alpha) * np.fmax(found.error, null_error))
+
+
+def thinned(weight: np.ndarray, treated: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Which rows to keep, in proportion to their weights, so that those kept need none (rejection sampling)."""
+    largest = np.where(treated, *(np.quantile(weight[arm], 0.99) for arm in (treated, ~treated)))
+    return np.asarray(uniform(keys, Salt.THINNING) * largest < weight)
+
+
+@dataclasses.dataclass(frozen=True)
+class Crosstab:
+    """The units in each level of a column that has several, and how many of them are treated."""
+
+    units: np.ndarray
+    treated: np.ndarray
+
+    @classmethod
+    def of(cls, levels: np.ndarray, treated: np.ndarray) -> "Crosstab":
+        """From one row for each unit. A negative level is a blank."""
+        known = levels >= 0
+        units = np.bincount(levels[known])
+        return cls(units, np.bincount(levels[known], treated[known], len(units)))[units > 1]
+
+    def __getitem__(self, levels: np.ndarray) -> "Crosstab":
+        return Crosstab(self.units[levels], self.treated[levels])
+
+    @property
+    def shares(self) -> np.ndarray:
+        return np.asarray(self.treated / self.units)
+
+    @property
+    def mixed(self) -> np.ndarray:
+        """Which levels have both arms."""
+        return (self.treated > 0) & (self.treated < self.units)
+
+    def shares_differ(self, alpha: float) -> bool:
+        """Whether the treated share depends on the level.
+
+        The evidence is the likelihood ratio of beta-binomial shares to one common share. By Markov's inequality it
+        passes 1 / `alpha` with a chance below `alpha` at any sample size (Wasserman, Ramdas and Balakrishnan 2020),
+        which a chi-square test would not hold in thin cells.
+        """
+        treated, control = self.treated, self.units - self.treated
+        if not treated.any() or not control.any():
+            return False
+        share = treated.sum() / self.units.sum()
+        common = treated.sum() * np.log(share) + control.sum() * np.log1p(-share)
+        priors = [(size * share, size * (1 - share)) for size in CONCENTRATIONS]
+        varying = [
+            (betaln(treated + first, control + second) - betaln(first, second)).sum() for first, second in priors
+        ]
+        return bool(logsumexp(varying) - np.log(len(priors)) - common > -np.log(alpha))
+
+    @property
+    def agreement(self) -> float:
+        """Fleiss's kappa: 1 if the units of a level are always in one arm, and 0 if as often as by chance."""
+        control = self.units - self.treated
+        by_chance = ratio(self.treated.sum() * control.sum(), self.units.sum())
+        return float(1 - ratio((self.treated * control / (self.units - 1)).sum(), by_chance))
+
+
+def design_effect(levels: np.ndarray, outcome: np.ndarray, rate: float) -> Estimate:
+    """How many times the variance of a mean outcome grows if the levels are clusters, from a sample at this `rate`.
+
+    The error is that which holds if they are not.
+    """
+    levels, errors = levels[levels >= 0], (outcome - outcome.mean())[levels >= 0]
+    sums, squares = np.bincount(levels, errors), np.bincount(levels, errors**2)
+    excess, variance = (sums**2 - squares).sum(), 2 * (squares @ squares - (errors**4).sum())
+    scale = rate * squares.sum()
+    return Estimate(1 + ratio(excess, scale), ratio(np.sqrt(max(variance, 0)), scale))
+
+
+def confounding(levels: np.ndarray, treated: np.ndarray, outcome: np.ndarray) -> float:
+    """How far the difference in means is from the one within levels, which a regression with fixed effects gives."""
+    levels = levels + 1
+    within = treated - ratio(np.bincount(levels, treated), np.bincount(levels))[levels]
+    return float(outcome[treated].mean() - outcome[~treated].mean() - ratio(within @ outcome, within @ within))
 
 
 def treated_only_share(levels: np.ndarray, treated: np.ndarray, weight: np.ndarray, alpha: float) -> float:

@@ -7,8 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from liftline.stats.bins import bin_of
-from liftline.stats.effects import OutcomeSums, Strata
-from liftline.stats.intervals import BUCKETS, ratio, replicates
+from liftline.stats.effects import OutcomeSums
+from liftline.stats.intervals import BUCKETS, Estimate, ratio, replicates, welch_degrees
+from liftline.stats.moments import Moments
+from liftline.stats.skewness import skew_corrected
+from liftline.stats.strata import ShareShifts
 
 CURVE_BINS = 1000
 CONTROL, TREATED = 0, 1
@@ -31,9 +34,9 @@ class CurveSums:
         bucket: np.ndarray,
         mass: np.ndarray | None = None,
         propensity: np.ndarray | None = None,
-        strata: tuple[np.ndarray, Strata] | None = None,
+        strata: tuple[np.ndarray, ShareShifts] | None = None,
     ) -> "CurveSums":
-        """`strata` is each row's stratum, and the `Strata` of these two arms."""
+        """`strata` is each row's place among the large strata, or past them, and the shifts of these two arms."""
         bins, score_bin = len(edges) + 1, bin_of(score, edges)
 
         def by(group: np.ndarray, groups: int) -> OutcomeSums:
@@ -44,9 +47,9 @@ class CurveSums:
         sums = by(bucket, BUCKETS)
         if strata:
             stratum, design = strata
-            by_stratum = by(stratum, design.shares.shape[1])
+            by_stratum = by(stratum, design.shifts.shape[1] + 1)
             weight, total = (
-                np.stack([design.allowed_for(side, mine[:, side], theirs[:, side]) for side in (CONTROL, TREATED)], 1)
+                np.stack([design.allowed_for(side, mine[:, side], theirs[:-1, side]) for side in (CONTROL, TREATED)], 1)
                 for mine, theirs in ((sums.weight, by_stratum.weight), (sums.total, by_stratum.total))
             )
             sums = OutcomeSums(sums.rows, sums.mass, weight, total)
@@ -62,7 +65,9 @@ class Curve:
     Arrays are indexed by [replicate, ..., point]: replicate 0 is the whole, the rest each lack one bucket.
     """
 
-    def __init__(self, sums: CurveSums) -> None:
+    def __init__(self, sums: CurveSums, outcome: Moments | None = None, binary: bool = False) -> None:
+        """The `outcome`'s moments in all arms correct the intervals for its skewness."""
+        self._outcome, self._largest = outcome or Moments(), 1.0 if binary else math.inf
         used, filled = sums.by_bucket.rows.any(axis=(1, 2)), sums.by_bucket.rows.any(axis=(0, 1))
         self.rows, self.mass, self.weight, self.total = (
             _running(replicates(array[..., filled], used)) for array in sums.by_bucket.arrays
@@ -100,10 +105,34 @@ class Curve:
             *(self._at(sums, stop) - self._at(sums, start) for sums in (self.total, self.weight, self.rows))
         )
 
-    def imbalance(self, start: float, stop: float) -> float:
-        """How much more one outcome weighs among the treated than in control, between two fractions."""
-        each = ratio(1, (self._at(self.rows, stop) - self._at(self.rows, start))[0])
-        return float(each[TREATED] - each[CONTROL])
+    def estimate(self, figures: np.ndarray) -> Estimate:
+        """The interval of a figure of the whole curve."""
+        return Estimate.of(figures, welch_degrees(self._by_bucket(self.mass[..., -1])))
+
+    def effect(self, figures: np.ndarray, start: float, stop: float) -> Estimate:
+        """The interval of an effect per row between two fractions."""
+        return self._effect(figures, *(self._at(sums, stop) - self._at(sums, start) for sums in (self.mass, self.rows)))
+
+    def band(self) -> Estimate:
+        """`incremental` with its interval at each point."""
+        effect = self._effect(ratio(self.incremental, self.n[0]), self.mass, self.rows)
+        error, shift = (self.n[0] * np.where(self.n[0] > 0, each, 0) for each in (effect.error, effect.shift))
+        return Estimate(self.incremental[0], error, np.maximum(effect.degrees, 1), shift)
+
+    def tail_weight(self) -> float:
+        """How much more one of the rare outcomes that skew the column weighs among the treated than in control."""
+        each = ratio(1, self.rows[0, :, -1])
+        return self._outcome.lump * float(each[TREATED] - each[CONTROL])
+
+    def _effect(self, figures: np.ndarray, mass: np.ndarray, rows: np.ndarray) -> Estimate:
+        plain = Estimate.of(figures, welch_degrees(self._by_bucket(mass)))
+        pooled = self._outcome.lump, self._outcome.deviation
+        corrected = skew_corrected(plain, *pooled, rows[0, TREATED], rows[0, CONTROL])
+        return corrected.within(-self._largest, self._largest)
+
+    @staticmethod
+    def _by_bucket(replicated: np.ndarray) -> np.ndarray:
+        return np.asarray(replicated[0] - replicated[1:])
 
     def predicted(self, start: float, stop: float) -> float:
         """The mean score between two fractions."""

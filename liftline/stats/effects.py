@@ -1,19 +1,21 @@
-"""Outcome rates and average effects under a design, from sums by resampling bucket."""
+"""Mean outcomes and average treatment effects under a design, from sums by stratum, arm and cluster."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Sequence
 from statistics import NormalDist
 
 import numpy as np
 
 from liftline.stats.intervals import BUCKETS, Estimate, Metric, ratio, replicates
+from liftline.stats.moments import Moments
+from liftline.stats.skewness import newcombe, skew_corrected, wilson
 
 POWER = 0.8
 
 
 @dataclasses.dataclass(frozen=True)
 class OutcomeSums:
-    """One arm's sums, indexed by [bucket] or by [stratum, bucket]."""
+    """Sums of an outcome and its weights, in arrays of one shape."""
 
     rows: np.ndarray
     mass: np.ndarray  # of the row weights
@@ -51,66 +53,180 @@ def inverse_weights(mass: np.ndarray | None, propensity: np.ndarray | None) -> n
 
 
 @dataclasses.dataclass(frozen=True)
-class Strata:
-    """The arms' shares of each stratum, which stand in for propensities.
+class Cells:
+    """A trial's sums, with an entry for each stratum, arm and cluster that has rows.
 
-    They are estimated from the rows, so leaving a bucket out changes them. Intervals that ignored this would
-    count the differences between strata as noise, and be too wide.
+    A cluster is a randomised unit or, in a large trial, a hash bucket of such units.
     """
 
-    shares: np.ndarray  # [arm, stratum]
-    shifts: np.ndarray  # [arm, stratum, bucket]: the relative rise in a row's weight without that bucket
+    stratum: np.ndarray  # numbered from 0, as the next two are
+    arm: np.ndarray  # the control is 0
+    cluster: np.ndarray
+    bucket: np.ndarray  # the cluster's resampling bucket
+    rows: np.ndarray
+    mass: np.ndarray  # these three as in `OutcomeSums`
+    weight: np.ndarray
+    total: np.ndarray
+    squares: np.ndarray  # of the rows' terms of `weight`
+    predicted: np.ndarray  # by [entry, arm]: predicted outcomes, summed by row weight. `total` then sums their errors
 
-    @classmethod
-    def of(cls, arms: list[OutcomeSums]) -> "Strata":
-        weight, mass = np.stack([arm.weight for arm in arms]), np.sum([arm.mass for arm in arms], axis=0)
-        of_arm, of_all = weight.sum(axis=2, keepdims=True), mass.sum(axis=1, keepdims=True)
-        shifts = weight / of_arm - mass / of_all
-        return cls((of_arm / of_all)[..., 0], shifts if len(mass) > 1 else np.zeros_like(shifts))
+    def __getitem__(self, entries: np.ndarray) -> "Cells":
+        return Cells(**{name: column[entries] for name, column in vars(self).items()})
 
-    def pair(self, arm: int) -> "Strata":
-        """Of the control and one treated arm."""
-        return Strata(self.shares[[0, arm]], self.shifts[[0, arm]])
-
-    def pooled(self, arm: int, sums: OutcomeSums) -> OutcomeSums:
-        weight, total = (each / self.shares[arm, :, np.newaxis] for each in (sums.weight, sums.total))
-        reweighted = (self.allowed_for(arm, each.sum(axis=0), each.sum(axis=1)) for each in (weight, total))
-        return OutcomeSums(sums.rows.sum(axis=0), sums.mass.sum(axis=0), *reweighted)
-
-    def allowed_for(self, arm: int, by_bucket: np.ndarray, by_stratum: np.ndarray) -> np.ndarray:
-        """Sums by bucket with the same total, such that leaving one out also re-estimates the shares."""
-        return np.asarray(by_bucket - self.shifts[arm].T @ by_stratum)
+    def by_arm(self, column: np.ndarray | None, strata: int) -> np.ndarray:
+        """A column's sums by [stratum, arm]. None counts the clusters."""
+        arms = self.predicted.shape[1]
+        return np.bincount(self.stratum * arms + self.arm, column, strata * arms).reshape(strata, arms)
 
 
-def adjusted_means(residuals: Mapping[str, OutcomeSums], predicted: Mapping[str, OutcomeSums]) -> dict[str, np.ndarray]:
-    """Each arm's mean prediction over all rows, plus the weighted mean error on its own, for each replicate.
+def effect_metrics(
+    cells: Cells, blocks: np.ndarray, labels: Sequence[str], outcome: Moments, binary: bool
+) -> list[Metric]:
+    """Each arm's mean outcome, and each treated arm's average treatment effect (ATE).
 
-    This is doubly robust: right if either the predictions or the propensities are.
+    An arm is compared with the control in every stratum that has both. `blocks` says which strata are resampled whole.
+    `outcome` describes what `cells.total` sums, and `binary` the outcome itself.
     """
-    used = next(iter(predicted.values())).rows > 0
-    return {arm: predicted[arm].means(used) + residuals[arm].means(used) for arm in residuals}
+    present, metrics = cells.by_arm(None, len(blocks)) > 0, []
+    is_rate = binary and not cells.predicted.any()
+    for arm, label in enumerate(labels):
+        compared = present[:, 0] & present[:, arm]
+        sums = _Stratified(cells if compared.all() else cells[compared[cells.stratum]], blocks, outcome, arm)
+        own, control = np.eye(len(labels))[[arm, 0]]
+        mean, rows = sums.estimate(own), sums.effective_rows(arm)
+        if is_rate:
+            level = mean.with_margins(*wilson(mean, rows, mean.degrees))
+        else:
+            level = skew_corrected(mean, outcome.lump, outcome.deviation, rows, np.inf)
+        metrics.append(Metric("mean_outcome", level.within(0, 1) if binary else level, label))
+        if arm:
+            plain, arms = sums.estimate(own - control), ((mean, rows), (sums.estimate(control), sums.effective_rows(0)))
+            if is_rate:
+                effect = newcombe(plain, *arms)
+            else:
+                effect = skew_corrected(plain, outcome.lump, _pooled_deviation(plain, arms), rows, arms[1][1])
+            metrics.append(Metric("effect", effect.within(-1, 1) if binary else effect, label))
+            metrics.append(Metric("smallest_detectable", Estimate(detectable(effect)), label))
+    return sorted(metrics, key=lambda each: each.metric != "mean_outcome")
 
 
 def detectable(estimate: Estimate) -> float:
     """The smallest true effect for which the interval would exclude zero in `POWER` of such trials."""
-    return estimate.margin() - estimate.shift + NormalDist().inv_cdf(POWER) * estimate.error
+    return float(estimate.margin() - estimate.shift + NormalDist().inv_cdf(POWER) * estimate.error)
 
 
-def size_metrics(arms: Mapping[str, OutcomeSums]) -> list[Metric]:
-    rows = {arm: int(sums.rows.sum()) for arm, sums in arms.items()}
-    return [
-        Metric(name, Estimate(value), arm)
-        for arm, count in rows.items()
-        for name, value in (("rows", count), ("share", count / sum(rows.values())))
-    ]
+def _pooled_deviation(difference: Estimate, arms: Sequence[tuple[Estimate, float]]) -> float:
+    """The standard deviation of a row's outcome in both arms together, less what pairs or strata take out."""
+    variances, rows = np.array([(mean.error**2, count) for mean, count in arms]).T
+    return float(np.sqrt(rows**2 @ variances / rows.sum() * np.nan_to_num(ratio(difference.error**2, variances.sum()))))
 
 
-def effect_metrics(means: Mapping[str, np.ndarray], arms: Mapping[str, OutcomeSums], lump: float) -> list[Metric]:
-    """From each arm's mean outcome in each replicate. The first arm is the control. See `Moments.lump`."""
-    control, *treated = means
-    lumps = {arm: lump / sums.rows.sum() for arm, sums in arms.items()}
-    metrics = [Metric("mean_outcome", Estimate.of(figures).lumpy(lumps[arm]), arm) for arm, figures in means.items()]
-    for arm in treated:
-        found = Estimate.of(means[arm] - means[control]).lumpy(lumps[arm] - lumps[control])
-        metrics += [Metric("effect", found, arm), Metric("smallest_detectable", Estimate(detectable(found)), arm)]
-    return metrics
+class _Stratified:
+    """Contrasts of the arms' means, averaged over strata by their size: sum_s N_s / N * sum_a sign_a * mean_sa.
+
+    N_s counts the rows of the control and the treated `arm`, so an arm's effect does not depend on which others there
+    are. For the control alone it counts all rows.
+
+    With propensities the means are Hajek's. With predictions, each is the mean prediction in the stratum plus the
+    weighted mean error in the arm, which is augmented inverse propensity weighting (AIPW).
+
+    The variance is the cluster jackknife's, scaled to be unbiased and given Satterthwaite degrees of freedom under a
+    working model, as by Bell and McCaffrey (2002) and Hansen (2025). That model has the intraclass correlation of the
+    data (Imbens and Kolesar 2016). For single rows this is Welch's variance. A stratum that is resampled whole, such
+    as a matched pair, counts as one observation of the contrast, which gives the paired t-test. Both kinds of strata
+    may occur together (Pashley and Miratrix 2021).
+    """
+
+    def __init__(self, cells: Cells, blocks: np.ndarray, outcome: Moments, arm: int) -> None:
+        self._cells, self._blocks, strata = cells, blocks, len(blocks)
+        self._cell = cells.stratum * cells.predicted.shape[1] + cells.arm
+        self._weight, self._clusters = cells.by_arm(cells.weight, strata), cells.by_arm(None, strata)
+        self._mean = np.nan_to_num(ratio(cells.by_arm(cells.total, strata), self._weight))
+        self._mass = np.bincount(cells.stratum, cells.mass, strata)
+        counted = cells.mass * ((cells.arm == 0) | (cells.arm == arm)) if arm else cells.mass
+        self._cell_share = counted / counted.sum()
+        self._share = np.bincount(cells.stratum, counted, strata) / counted.sum()
+        self._leverage = cells.weight / self._weight.ravel()[self._cell]
+        self._residual = cells.total - cells.weight * self._mean.ravel()[self._cell]
+        # What a row's weighted outcome adds to its arm's mean over all strata.
+        self._scale = self._share[cells.stratum] / self._weight.ravel()[self._cell]
+        correlation = self._intraclass_correlation(outcome.deviation**2)
+        self._working = self._scale**2 * ((1 - correlation) * cells.squares + correlation * cells.weight**2)
+
+    def effective_rows(self, arm: int) -> float:
+        """How many independent rows of equal weight an arm's mean is worth under the working model."""
+        return float(1 / self._working[self._cells.arm == arm].sum())
+
+    def estimate(self, signs: np.ndarray) -> Estimate:
+        """The contrast with these `signs`, one for each arm."""
+        cells, strata, sign = self._cells, len(self._blocks), signs[self._cells.arm]
+        predicted = cells.predicted @ signs
+        mean_predicted = np.nan_to_num(ratio(np.bincount(cells.stratum, predicted, strata), self._mass))
+        by_stratum = self._mean @ signs + mean_predicted
+        value = self._share @ by_stratum
+        whole = (self._blocks | (self._clusters[:, signs != 0] == 1).any(axis=1)) & (self._mass > 0)
+        if (self._share[whole] == 1).any():
+            return Estimate(value)  # a single observation has no variance to go by
+
+        working = self._working * sign**2
+        stratum_working = np.bincount(cells.stratum, working, strata)
+        inner = np.flatnonzero(~whole[cells.stratum] & (sign != 0))
+        by_cluster = _jackknife(self._cell[inner], self._leverage[inner], working[inner])
+        by_block = _jackknife(np.zeros(whole.sum(), int), self._share[whole], stratum_working[whole], working.sum())
+
+        # Which units were drawn matters too, as far as the predictions and the strata's contrasts differ.
+        share, of_stratum = self._cell_share * ~whole[cells.stratum], cells.mass / self._mass[cells.stratum]
+        deviation = (self._share * ~whole)[cells.stratum] * of_stratum / np.sqrt(1 - of_stratum + 1e-12)
+        deviation *= predicted / cells.mass - mean_predicted[cells.stratum]
+        within = (sign * self._scale * self._residual)[inner] * by_cluster.factor
+        noise = np.nan_to_num(ratio(np.bincount(cells.stratum[inner], within**2, strata), self._share**2))
+        between = share * (by_stratum - value)[cells.stratum]
+        if between.any():
+            chance = share**2 @ (noise * (1 - self._share))[cells.stratum]
+            deviation += between * np.sqrt(max(1 - chance / (between @ between), 0))
+        deviation[inner] += within
+
+        deviations = np.append(
+            np.bincount(cells.cluster, deviation), (self._share * (by_stratum - value))[whole] * by_block.factor
+        )
+        count = np.count_nonzero(np.bincount(cells.cluster[inner])) + whole.sum()
+        degrees = working.sum() ** 2 / (by_cluster.squares + by_block.squares)
+        return Estimate(value, np.sqrt(deviations @ deviations), np.clip(degrees, 1, max(count - 1, 1)))
+
+    def _intraclass_correlation(self, variance: float) -> float:
+        """A moment estimate, from how much more the clusters' sums vary than those of independent rows would."""
+        cells, known = self._cells, self._clusters.ravel()[self._cell] > 1
+        excess = (self._residual[known] ** 2 / (1 - self._leverage[known])).sum() - variance * cells.squares[
+            known
+        ].sum()
+        pairs = variance * (cells.weight**2 - cells.squares)[known & (cells.rows > 1)].sum()
+        return float(np.clip(excess / pairs, 0, 1)) if pairs > 0 else 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class _Jackknife:
+    factor: np.ndarray  # turns each residual into a deviation, whose squares add up to an unbiased variance
+    squares: float  # half the variance of that variance
+
+
+def _jackknife(
+    mean: np.ndarray, leverage: np.ndarray, variance: np.ndarray, mean_variance: float | None = None
+) -> _Jackknife:
+    """The leave-one-out variance of weighted means, were their terms independent and normal with this `variance`.
+
+    `mean` numbers the mean to which each term belongs. A `mean_variance` is that of a mean with further terms.
+    """
+
+    def summed(terms: np.ndarray) -> np.ndarray:
+        return np.bincount(mean, terms)
+
+    own = summed(variance)
+    # The residuals' covariance is diag(variance) + leverage cross' + cross leverage'.
+    cross = leverage * (own[mean] if mean_variance is None else mean_variance) / 2 - variance
+    left_out = 1 / (1 - leverage) ** 2
+    trace = summed(left_out * (variance + 2 * leverage * cross))
+    trace_of_square = summed(left_out**2 * variance * (variance + 4 * leverage * cross)) + 2 * (
+        summed(left_out * leverage**2) * summed(left_out * cross**2) + summed(left_out * leverage * cross) ** 2
+    )
+    scale = np.nan_to_num(ratio(own, trace))
+    return _Jackknife(np.sqrt(scale[mean] * left_out), float(scale**2 @ trace_of_square))

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from liftline import disclosure
 from liftline.stats import curve_metrics
 from liftline.stats.curve import CONTROL, TREATED, Curve, CurveSums
 from liftline.stats.intervals import Estimate, Metric
+from liftline.stats.moments import Moments
 
 MEASURES: tuple[curve_metrics.Measure, ...] = (
     curve_metrics.gain,
@@ -25,25 +27,27 @@ class Evaluation:
     curves: list[dict[str, Any]]  # for each arm and model, the columns of curve.csv
 
 
-def evaluate(sums: Mapping[tuple[str, str], CurveSums], lump: float = 0.0) -> Evaluation:
-    """Evaluate each (arm, model), and compare the models of one arm on the same rows. See `Moments.lump`."""
-    metrics, curves, gains = [], [], {}
+def evaluate(
+    sums: Mapping[tuple[str, str], CurveSums], outcome: Moments | None = None, binary: bool = False
+) -> Evaluation:
+    """Evaluate each (arm, model), and compare the models of one arm on the same rows. See `Curve` for the rest."""
+    metrics, curves, gains, degrees = [], [], {}, {}
     for (arm, model), curve_sums in sums.items():
-        curve = Curve(curve_sums)
-        gains[arm, model] = curve.gain()
+        curve = Curve(curve_sums, outcome, binary)
+        gains[arm, model], degrees[arm] = curve.gain(), curve.estimate(curve.gain()).degrees
         for measure in MEASURES:
-            metrics += [Metric(name, estimate, arm, model, part) for name, part, estimate in measure(curve, lump)]
+            metrics += [Metric(name, estimate, arm, model, part) for name, part, estimate in measure(curve)]
         curves.append({"arm": arm, "model": model, **_points(curve)})
     for (arm, first), (other_arm, second) in itertools.combinations(gains, 2):
         if arm == other_arm:
-            difference = Estimate.of(gains[arm, first] - gains[arm, second])
+            difference = Estimate.of(gains[arm, first] - gains[arm, second], degrees[arm])
             metrics.append(Metric("gain_difference", difference, arm, f"{first} - {second}"))
     return Evaluation(metrics, curves)
 
 
 def _points(curve: Curve) -> dict[str, np.ndarray]:
-    incremental = Estimate.of(curve.incremental)
-    return {
+    incremental = curve.band()
+    columns = {
         "fraction": curve.fraction[0],
         "n": curve.n[0],
         "incremental": incremental.value,
@@ -57,3 +61,21 @@ def _points(curve: Curve) -> dict[str, np.ndarray]:
         "control_weight": curve.weight[0, CONTROL],
         "qini": curve.qini[0],
     }
+    shown = _far_apart(curve.rows[0])
+    return {name: column[shown] for name, column in columns.items()}
+
+
+def _far_apart(rows: np.ndarray) -> list[int]:
+    """The points to show, from the running numbers of rows by [arm, point]. Two close ones would give outcomes away.
+
+    A curve of only a few rows keeps them all, since the arms' means tell as much.
+    """
+    total, fewest = rows.sum(axis=0), disclosure.FEWEST_UNITS
+    if total[-1] < 2 * fewest:
+        return list(range(len(total)))
+    started = (rows >= np.minimum(fewest, rows[:, -1:] / 4)).all(axis=0)
+    shown = [0]
+    for point in np.flatnonzero(started & (total <= total[-1] - fewest)).tolist():
+        if total[point] - total[shown[-1]] >= fewest:
+            shown.append(point)
+    return [*shown, len(total) - 1]

@@ -4,6 +4,7 @@ Stored runs depend on these values: changing a constant changes every split.
 """
 
 import enum
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -17,6 +18,7 @@ class Salt(enum.IntEnum):
     FOLD = 4
     TIE = 5
     HOLDBACK = 6
+    THINNING = 7
 
 
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -64,6 +66,13 @@ def text_keys(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         longer = left > 8
         unfinished, position, left = unfinished[longer], position[longer] + 8, left[longer] - 8
     return keys
+
+
+def label_keys(labels: Iterable[str]) -> np.ndarray:
+    """The `text_keys` of Python strings."""
+    encoded = [label.encode() for label in labels]
+    offsets = np.cumulative_sum(np.array([len(label) for label in encoded], np.int64), include_initial=True)
+    return text_keys(np.frombuffer(b"".join(encoded), np.uint8), offsets)
 
 
 def uniform(keys: np.ndarray, salt: Salt) -> np.ndarray:

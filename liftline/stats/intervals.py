@@ -10,6 +10,7 @@ from statistics import NormalDist
 from typing import Any
 
 import numpy as np
+from scipy.special import stdtrit
 
 from liftline.stats.hashing import Salt, mix
 
@@ -33,23 +34,18 @@ def ratio(numerator: Any, denominator: Any) -> np.ndarray:
     return np.asarray(numerator / np.where(denominator == 0, np.nan, denominator))
 
 
-def t_quantile(probability: float, degrees: int) -> float:
-    """Student's t quantile: exact for 1 and 2 degrees of freedom, a Cornish-Fisher series above."""
-    if degrees < 1:
-        return math.nan
-    if degrees == 1:
-        return math.tan(math.pi * (probability - 0.5))
-    if degrees == 2:
-        return (2 * probability - 1) / math.sqrt(2 * probability * (1 - probability))
-    z = NormalDist().inv_cdf(probability)
-    terms = (
-        z,
-        (z**3 + z) / 4,
-        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
-        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
-        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
-    )
-    return sum(term / degrees**power for power, term in enumerate(terms))
+def t_quantile(probability: float, degrees: Any) -> Any:
+    """Student's t quantile, or NaN below one degree of freedom."""
+    return stdtrit(np.where(np.less(degrees, 1), np.nan, degrees), probability)
+
+
+def welch_degrees(mass: np.ndarray) -> Any:
+    """The Welch-Satterthwaite degrees of freedom of a difference in means, from row weights by [bucket, arm, ...].
+
+    An arm counts for Kish's effective number of its buckets, so the thinner arm and the largest clusters decide.
+    """
+    count = np.maximum(ratio(mass.sum(axis=0) ** 2, np.square(mass, dtype=float).sum(axis=0)), 2)
+    return np.nan_to_num((1 / count).sum(axis=0) ** 2 / (1 / (count**2 * (count - 1))).sum(axis=0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,25 +54,23 @@ class Estimate:
 
     value: Any
     error: Any = math.nan
-    degrees: int = 0
-    shift: float = 0.0  # of the interval's middle from the value
+    degrees: Any = 0.0
+    shift: Any = 0.0  # of the interval's middle from the value
 
     def __post_init__(self) -> None:
-        for name in (
-            "value",
-            "error",
-        ):  # a single figure is a plain float, which JSON's null stands for if NaN
+        # A single figure is a plain float, which JSON's null stands for if NaN.
+        for name in ("value", "error", "degrees", "shift"):
             if np.ndim(figure := getattr(self, name)) == 0:
                 object.__setattr__(self, name, math.nan if figure is None else float(figure))
 
     @classmethod
-    def of(cls, figures: np.ndarray) -> "Estimate":
-        """From a figure that was computed on each of the `replicates`."""
+    def of(cls, figures: np.ndarray, degrees: Any = math.inf) -> "Estimate":
+        """From a figure that was computed on each of the `replicates`, with at most so many `degrees` of freedom."""
         value, left_out = figures[0], figures[1:]
         count = len(left_out)
         if count < 2:
             return cls(value, value * np.nan)
-        return cls(value, np.sqrt((count - 1) * left_out.var(axis=0)), count - 1)
+        return cls(value, np.sqrt((count - 1) * left_out.var(axis=0)), np.minimum(count - 1, degrees))
 
     def margin(self, alpha: float = ALPHA) -> Any:
         """Half the width of the interval that misses with chance `alpha`."""
@@ -92,6 +86,16 @@ class Estimate:
     @property
     def high(self) -> Any:
         return self.bounds()[1]
+
+    def with_margins(self, below: Any, above: Any) -> "Estimate":
+        """The same value, with a 95% interval that reaches so far below and above it."""
+        error = (below + above) / 2 / t_quantile(1 - ALPHA / 2, self.degrees)
+        return dataclasses.replace(self, error=error, shift=(above - below) / 2)
+
+    def within(self, least: float, most: float) -> "Estimate":
+        """The same value, with its 95% interval cut to what is possible."""
+        low, high = np.clip(self.bounds(), np.minimum(least, self.value), np.maximum(most, self.value))
+        return self.with_margins(self.value - low, high - self.value)
 
     def lumpy(self, lump: float, shifted: bool = True) -> "Estimate":
         """Allow for rare outcomes, each of which would move the figure by `lump`.

@@ -24,10 +24,10 @@ def run(out: str, execution: Execution) -> Result:
     with job.writing(study.OUTPUTS, job.follows(job.record.command)):
         summary = study.run_in(job, run_options)
         scored = storage.read_parquet(job.path("scores"))
-        predicted = scored.sort_by(summary.trial.id)["uplift"].to_numpy()
-        test = Units.of(trial.table.to_batches()[0], summary.trial).split(summary.trial) == Split.TEST
+        predicted = scored.sort_by(summary.checks.trial.id)["uplift"].to_numpy()
+        test = Units.of(trial.table.to_batches()[0], summary.checks.trial).split(summary.checks.trial) == Split.TEST
         truth = {"true_effect": trial.uplift.mean(), **_truth(predicted[test], trial.uplift[test])}
-        metrics = [Metric(name, Estimate(value), summary.trial.arms[0]) for name, value in truth.items()]
+        metrics = [Metric(name, Estimate(value), summary.checks.trial.arms[0]) for name, value in truth.items()]
         dataclasses.replace(summary, metrics=summary.metrics + metrics).write(job)
     return Result(out)
 

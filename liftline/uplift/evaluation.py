@@ -18,7 +18,8 @@ def evaluate(options: settings.Evaluate) -> Result:
         Preview.of(table, [*trial.columns, *scores])
         with job.stage("evaluate"):
             evaluated = uplift_evaluate.run(job.engine, table, trial, {name: name for name in scores})
-        outcomes, tested = evaluated.outcomes, evaluated.evaluation
-        job.record.rows = outcomes.rows
-        Summary(outcomes.trial, outcomes.binary, outcomes.metrics + tested.metrics, curves=tested.curves).write(job)
+        checks, tested = evaluated.checks, evaluated.evaluation
+        assert checks
+        job.record.rows = checks.rows
+        Summary(checks, tested.metrics, tested.curves, own_model=False).write(job)
     return Result(options.out)

@@ -3,16 +3,18 @@
 import dataclasses
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 
 import pyarrow.compute as pc
 
 from liftline.errors import UsageError, listed, suggestion
 from liftline.job import Job
+from liftline.schemas.checks import Check
 from liftline.schemas.features import Feature, Kind
 from liftline.schemas.trial import Trial
 from liftline.transforms.columns import values
 from liftline.transforms.columns.feature_values import feature_values
-from liftline.transforms.formats.names import loose
+from liftline.transforms.formats.names import fold, loose
 from liftline.transforms.tables.preview import Preview
 from liftline.transforms.tables.table import Table
 from liftline.transforms.uplift.units import Units
@@ -25,12 +27,33 @@ ID_NAME = re.compile(r"(?i:(^|[\s_.-])(id|uid|uuid|key))$|[a-z]I[dD]$")
 def trial_of(options: TrialLog, first_test_file: int | None = None) -> Trial:
     shared = {field.name for field in dataclasses.fields(Trial)} & vars(options).keys()
     given = {name: getattr(options, name) for name in shared if getattr(options, name) != ""}
-    trial = Trial(**given, first_test_file=first_test_file)
+    if options.cluster and loose(options.cluster) == loose(options.id or ""):
+        del given["cluster"]
+    trial = Trial(**given | {"allocation": _allocation(options.allocation)}, first_test_file=first_test_file)
     if len({loose(name) for name in trial.columns}) < len(trial.columns):
         raise UsageError(f"One column has two roles among {listed(trial.columns)}. Name a different one for each.")
     if sum(map(bool, (trial.strata, trial.propensity, trial.observational))) > 1:
         raise UsageError("Declare one design: --strata, --propensity or --observational.")
+    checks = [check.option for check in Check]
+    for name in (each.partition(":")[0].casefold() for each in trial.accept):
+        if name not in checks:
+            raise UsageError(f"--accept {name!r} is no check.{suggestion(name, checks)} They are {listed(checks)}.")
     return trial
+
+
+def _allocation(entries: Sequence[str]) -> tuple[tuple[str, float], ...]:
+    """Shares such as 0.5, 50% or 1/3. Only their ratios count."""
+    shares = {}
+    for entry in entries:
+        arm, _, text = entry.rpartition("=")
+        try:
+            share = float(Fraction(text.removesuffix("%"))) / (100 if text.endswith("%") else 1)
+        except (ValueError, ZeroDivisionError, OverflowError):
+            share = 0.0
+        if not arm or share <= 0 or fold(arm) in map(fold, shares):
+            raise UsageError(f"--allocation cannot take {entry!r}. Give each arm once, as in control=0.1,mail=0.9.")
+        shares[arm] = share
+    return tuple(shares.items())
 
 
 def open_study(job: Job, options: Study, keep: bool = False) -> tuple[Table, Trial, list[Feature]]:
@@ -90,5 +113,7 @@ def _feature_names(table: Table, options: Study, trial: Trial) -> list[str]:
     names = table.expand(options.features, reserved)
     for name in names:
         if loose(name) in map(loose, reserved):
-            raise UsageError(f"{name!r} is the treatment, outcome, id or propensity. Leave it out of --features.")
+            raise UsageError(
+                f"{name!r} is the treatment, outcome, id, cluster or propensity. Leave it out of --features."
+            )
     return names

@@ -16,11 +16,19 @@ class TrialLog(Output):
     control: str = option("The label of the control arm.", "LABEL")
     outcome: str = option("The column that holds the outcome: 0 and 1, yes and no, or an amount.", "COL")
     id: str | None = option(ID_HELP, "COL", None)
+    cluster: str | None = option(
+        "The column of the unit that was randomised, such as a store, if not --id.", "COL", None
+    )
+    crossover: bool = option("Rows were randomised singly, so an id may be in several arms.", default=False)
     arms: Names = option("The treated arms to use, if not all.", "A,B", ())
     blank_outcome: Literal["stop", "zero", "drop"] = option("What a blank outcome means.", default="stop")
     weight: str | None = option("The column of sampling weights. Each row is still one observation.", "COL", None)
-    strata: str | None = option("The column of groups within which all rows had the same chances.", "COL", None)
+    strata: str | None = option(
+        "The column of groups, such as days or pairs, whose rows had the same chances.", "COL", None
+    )
     propensity: str | None = option("The column with each row's chance of the arm that it received.", "COL", None)
+    allocation: Names = option("The planned share of each arm. A run stops if the log is off.", "ARM=SHARE,...", ())
+    accept: Names = option("Checks to overrule, as their messages name them. The verdict says so.", "CHECK,...", ())
 
 
 @settings
@@ -29,7 +37,6 @@ class Study(TrialLog):
     categorical: Names = option("Features whose numbers are labels, such as store numbers.", "A,B", ())
     test: Data = option("Test rows of your own, instead of a quarter of DATA.", "DATA", None)
     observational: bool = option("Nothing was randomised: estimate the chances from the features.", default=False)
-    crossover: bool = option("Rows were randomised singly, so an id may be in several arms.", default=False)
 
 
 @settings
@@ -65,7 +72,7 @@ class Target(Score):
     value: str = option("What one unit of the outcome is worth.", "X|COL")
     cost: Names = option("What each arm costs a unit. Without ARM=, all cost that.", "ARM=X|COL", ())
     budget: float | None = option(
-        "The most to spend. Without a limit, whoever pays is treated.", "X", None, least=0, most=1e12
+        "The most to spend. Without a limit, whoever pays is treated.", "X", None, least=0, most=1e18
     )
     count: int | None = option("The most units to treat, instead of a budget.", "N", None, least=0, most=10**12)
     leave_out: Names = option("Arms not to offer.", "A,B", ())

@@ -11,7 +11,8 @@ from liftline.result import Result
 from liftline.schemas.checks import Checks
 from liftline.schemas.prepared import MANIFEST, Epoch, Manifest
 from liftline.stats.groups import Grouping
-from liftline.stored import from_json, to_json
+from liftline.stats.intervals import Metric
+from liftline.stored import FORMAT_VERSION, from_json, to_json
 from liftline.transforms.tables.table import Table
 from liftline.transforms.uplift.identity import Identity
 from liftline.transforms.uplift.model_card import read_card
@@ -42,7 +43,7 @@ def check(options: settings.Study) -> Result:
     job = Job("uplift check", options.out, options)
     with job.writing((*SUMMARY, CHECKS)):
         _, checks = _check(job, options)
-        Summary(checks.trial, checks.binary, checks.metrics, checks).write(job)
+        Summary(checks).write(job)
     result = Result(options.out)
     checks.raise_if_stopped(f" See {result.report}.")
     return result
@@ -52,7 +53,7 @@ def prepare(options: settings.Prepare) -> Result:
     job = Job("uplift prepare", options.out, options)
     with job.writing(OUTPUTS, job.follows("uplift check", settings.Study)):
         _, checks = _prepare(job, options, keep=True)
-        Summary(checks.trial, checks.binary, checks.metrics, checks).write(job)
+        Summary(checks).write(job)
     return Result(options.out)
 
 
@@ -70,7 +71,8 @@ def _check(job: Job, options: settings.Study, keep: bool = False) -> tuple[Table
     table, trial, features = open_study(job, options, keep)
     Identity.of(table, trial.id, table.expand(getattr(options, "keep", ())), score_columns(trial.labels))
     earlier = job.folder.earlier
-    if earlier and job.follows("uplift check", settings.Study) and earlier.inputs == list(table.files):
+    same = earlier and earlier.format_version == FORMAT_VERSION and earlier.inputs == list(table.files)
+    if earlier and same and job.follows("uplift check", settings.Study):
         checks, job.record.timings = _stored_checks(job), earlier.timings
     else:
         with job.stage("check"):
@@ -97,7 +99,10 @@ def _train(job: Job, table: Table, checks: Checks, source: str, options: setting
     identity = Identity.of(table, trial.id, table.expand(options.keep), score_columns(trial.labels))
     manifest = from_json(Manifest, storage.read(storage.join(source, MANIFEST)), source)
     if untested := [arm for arm, rows in zip(trial.labels, manifest.rows["test"], strict=True) if not rows]:
-        raise UsageError(f"There are too few rows to judge a model: no test row is in {listed(untested)}. Give more.")
+        raise UsageError(
+            f"There are too few {'clusters' if trial.cluster else 'rows'} to judge a model: no test row is in "
+            f"{listed(untested)}. Give more, or leave a stray arm out by naming the others with --arms."
+        )
     history = job.train(source, options, list[Epoch])
     means = (each for each in checks.metrics if each.metric in ("mean_outcome", "raw_mean"))
     name = MODEL_NAME if options.model in TWO_TOWERS else options.model
@@ -109,14 +114,24 @@ def _train(job: Job, table: Table, checks: Checks, source: str, options: setting
         found = uplift_finish.run(job.engine, table, checks, identity, folders, models, grouping)
     note_scored(job, found.totals)
     write_reference(model, found.totals.profile)
-    if trial.observational:
-        checks = dataclasses.replace(checks, findings=[*checks.findings, found.adjustment.overlap(checks)])
-        checks.raise_if_stopped()
+    adjusted, findings = found.adjustment.conclude(checks)
+    checks = dataclasses.replace(checks, findings=[*checks.findings, *findings])
+    checks.raise_if_stopped()
     with job.stage("explain"):
         explained = found.groups.explain(model, name, grouping)
-    metrics = checks.metrics + found.adjustment.metrics(checks) + found.tested.metrics + explained.metrics
+    metrics = adjusted + found.tested.metrics + _no_surer(explained.metrics, found.tested.metrics)
     losses = [dataclasses.asdict(epoch) for epoch in history]
-    return Summary(trial, checks.binary, metrics, checks, found.tested.curves, losses, explained.traits)
+    return Summary(checks, metrics, found.tested.curves, losses, explained.traits)
+
+
+def _no_surer(groups: list[Metric], curves: list[Metric]) -> list[Metric]:
+    """The groups' figures with at most the degrees of freedom of their arm's curve, which follow the thinner arm."""
+    degrees = {each.arm: each.estimate.degrees for each in curves if each.metric == "gain"}
+    return [
+        dataclasses.replace(each, estimate=dataclasses.replace(each.estimate, degrees=least))
+        for each in groups
+        for least in [min(each.estimate.degrees, degrees[each.arm])]
+    ]
 
 
 def _stored_checks(job: Job) -> Checks:

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from liftline import Feature, Kind, Trial, UsageError
+from liftline import Feature, Kind, Trial
 from liftline.stats.curve import Curve
 from liftline.stats.intervals import Estimate
 from liftline.transforms.uplift import evaluate
@@ -34,19 +34,20 @@ def uneven(rows, seed=0):
 def effect(batch, **design):
     trial = dataclasses.replace(TRIAL, **design)
     return next(
-        each.estimate for each in Tally.of(Units.of(batch, trial)).settle(trial).metrics if each.metric == "effect"
+        each.estimate for each in Tally.of(Units.of(batch, trial)).settle(trial).metrics() if each.metric == "effect"
     )
 
 
 def curve(batch, **design):
     trial, models = dataclasses.replace(TRIAL, **design), {"m": "score"}
+    trial = Tally.of(Units.of(batch, trial)).settle(trial).trial  # which spares the checks
     plan = evaluate._plan(evaluate._survey(batch, trial, models), trial, models)
     return Curve(evaluate._curve_sums(batch, plan)["T", "m"])
 
 
 def check(batch, **design):
     trial, features = dataclasses.replace(TRIAL, **design), [Feature("score", Kind.NUMBER)]
-    return conclude(survey(batch, trial, features), trial, features)
+    return conclude(survey(batch.select([*trial.columns, "score"]), trial, features), trial, features)
 
 
 def test_case_6_strata_undo_the_bias_of_pooling():
@@ -96,8 +97,7 @@ def test_uneven_assignment_stops_unless_a_design_explains_it():
 
 def test_the_probability_of_being_treated_is_not_taken_for_a_propensity():
     batch = uneven(8000).filter(uneven(8000)["region"].cast(pa.bool_()))
-    with pytest.raises(UsageError, match="probability of being treated"):
-        check(batch, propensity="p_treated")
+    assert "probability of being treated" in check(batch, propensity="p_treated").stops[0]
 
 
 def test_a_stratum_that_lacks_an_arm_is_left_out_and_counted():

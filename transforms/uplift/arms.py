@@ -1,32 +1,25 @@
 """The tally of a trial's arms and outcomes, and what must hold of it before anything else is computed."""
 
 import dataclasses
-import itertools
 
 import numpy as np
 
-from liftline.errors import UsageError, suggestion
-from liftline.schemas.trial import Trial
-from liftline.stats.effects import OutcomeSums, Strata, effect_metrics, size_metrics
-from liftline.stats.intervals import BUCKETS, Estimate, Metric, buckets, replicates
+from liftline.errors import UsageError, listed, suggestion
+from liftline.schemas.trial import Lookup, Trial
+from liftline.stats import strata
+from liftline.stats.effects import Cells, effect_metrics
+from liftline.stats.hashing import label_keys
+from liftline.stats.intervals import Estimate, Metric
 from liftline.stats.moments import Moments
 from liftline.transforms.formats.names import fold
 from liftline.transforms.sums import Summary
-from liftline.transforms.uplift.units import OF_THE_ARM_RECEIVED, Units, refuse_many_labels
+from liftline.transforms.uplift.cells import ARM, CellTable
+from liftline.transforms.uplift.units import Units, refuse_many_labels
 
-FALSE_STOP = 0.001  # the chance that one kind of check stops a sound trial
-STOP_WEIGHT_GAP = 0.05
 STOP_UNUSABLE_STRATA = 0.5
-NO_ARM = {
-    "NA",
-    "#N/A",
-    "NaN",
-    "nan",
-    "<NA>",
-    "NULL",
-    "null",
-    "\\N",
-}  # how programs write a blank, unless --arms names it
+# How programs write a blank, unless --arms names it.
+NO_ARM = {"NA", "#N/A", "NaN", "nan", "<NA>", "NULL", "null", "\\N"}
+TRUTH_VALUES = ({"1", "true", "yes"}, {"0", "false", "no"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,90 +27,108 @@ class Outcomes:
     """What the tally says, once the labels are settled."""
 
     trial: Trial  # with the arms spelled as in the data, and their shares
-    metrics: list[Metric]
     binary: bool
     rows: dict[str, int]  # read, used, and left out for each reason
-    strata: Strata
-    arms: dict[str, OutcomeSums]
+    label_counts: dict[str, int]  # of all rows that were read
+    strata: np.ndarray  # the key of each usable one
+    cells: Cells  # of those strata
     moments: Moments  # of the outcome in all arms
+
+    @property
+    def blocks(self) -> np.ndarray:
+        return self.trial.blocks[self.strata][:, 0] > 0
+
+    def by_arm(self, column: np.ndarray) -> np.ndarray:
+        """The sums of one of the cells' columns."""
+        return np.bincount(self.cells.arm, column, len(self.trial.labels))
+
+    def metrics(self, binary: bool | None = None) -> list[Metric]:
+        """The arms' sizes, mean outcomes and effects. For a tally of errors, say if the outcome is `binary`."""
+        rows, labels = self.by_arm(self.cells.rows), self.trial.labels
+        sizes = [
+            Metric(name, Estimate(value), arm)
+            for arm, count in zip(labels, rows, strict=True)
+            for name, value in (("rows", count), ("share", count / rows.sum()))
+        ]
+        binary = self.binary if binary is None else binary
+        return sizes + effect_metrics(self.cells, self.blocks, labels, self.moments, binary)
 
 
 @dataclasses.dataclass(frozen=True)
 class Tally(Summary):
     label_counts: dict[str, int]
-    cells: dict[tuple[str, str], OutcomeSums]  # by (arm, stratum)
+    table: CellTable
     blank_outcomes: int
     non_binary: int
     moments: Moments
 
     @classmethod
-    def of(cls, units: Units) -> "Tally":
-        names = list(itertools.product(units.arm.names, units.stratum.names))
-        cell = (units.arm.codes.astype(int) * len(units.stratum.names) + units.stratum.codes) * BUCKETS
-        sums = OutcomeSums.of(
-            cell + buckets(units.keys), units.outcome, units.weight, units.logged, len(names) * BUCKETS
-        )
-        by_name = zip(names, *(array.reshape(-1, BUCKETS) for array in sums.arrays), strict=True)
-        cells = {name: OutcomeSums(*arrays) for name, *arrays in by_name if arrays[0].any()}
-        non_binary = np.count_nonzero((units.outcome != 0) & (units.outcome != 1))
-        return cls(units.label_counts, cells, units.blank_outcomes, int(non_binary), Moments.of(units.outcome))
+    def of(cls, units: Units, predicted: np.ndarray | None = None) -> "Tally":
+        """See `CellTable.of` for `predicted`."""
+        non_binary = int(np.count_nonzero((units.outcome != 0) & (units.outcome != 1)))
+        table = CellTable.of(units, predicted)
+        return cls(units.label_counts, table, units.blank_outcomes, non_binary, Moments.of(units.outcome))
+
+    def rows_of(self, arm: str) -> int:
+        """How many rows of an arm were tallied, in usable strata or not."""
+        table = self.table.table
+        return int(table["rows"].to_numpy() @ (table[ARM].to_numpy() == label_keys([arm])))
 
     def settle(self, trial: Trial) -> Outcomes:
-        trial = settled(trial, self.label_counts)
-        names = self._usable_strata(trial)
-        by_stratum = [
-            OutcomeSums(*map(np.stack, zip(*(self.cells[arm, name].arrays for name in names), strict=True)))
-            for arm in trial.labels
-        ]
-        strata = Strata.of(by_stratum)
-        arms = {arm: strata.pooled(number, by_stratum[number]) for number, arm in enumerate(trial.labels)}
-        read, in_arms = sum(self.label_counts.values()), sum(self.label_counts[arm] for arm in trial.labels)
-        used, tallied = (sum(int(sums.rows.sum()) for sums in each.values()) for each in (arms, self.cells))
+        """Settle the labels and the strata, unless these are the rows of a `trial` that is settled already."""
+        given, trial = trial, trial if trial.shares else settled(trial, self.label_counts)
+        table = self.table.compacted()
+        keys, cells = table.cells(trial.labels)
+        tallied = int(cells.rows.sum())
+        if not given.shares:
+            usable = _usable_strata(cells.by_arm(None, len(keys)) > 0, trial)
+            all_keys, keys, cells = keys, keys[usable], cells[usable[cells.stratum]]
+            cells = dataclasses.replace(cells, stratum=(usable.cumsum() - 1)[cells.stratum])
+            shares, blocks = np.zeros((len(usable), len(trial.labels))), np.zeros((len(usable), 1))
+            shares[usable] = strata.shares_of(cells, len(keys))
+            # A block must hold its units whole, which it cannot if they have rows in several strata.
+            if not (table.is_exact and _spans_strata(cells)):
+                blocks[usable, 0] = strata.blocks_of(cells, len(keys))
+            trial = dataclasses.replace(trial, shares=_lookup(all_keys, shares), blocks=_lookup(all_keys, blocks))
+        read, used = sum(self.label_counts.values()), int(cells.rows.sum())
         if tallied - used > STOP_UNUSABLE_STRATA * tallied:
-            raise UsageError(f"Most rows are in strata of {trial.strata!r} that lack an arm. Use coarser strata.")
+            raise UsageError(f"Most rows are in strata of {trial.strata!r} that lack an arm. {_coarser(trial)}")
         rows = {
             "read": read,
             "used": used,
-            "other_arms": read - in_arms,
+            "other_arms": read - sum(self.label_counts.get(arm, 0) for arm in trial.labels),
             "blank_outcome": self.blank_outcomes,
             "in_strata_lacking_an_arm": tallied - used,
         }
-        shares = dict(zip(names, map(tuple, strata.shares.T.tolist()), strict=True))
-        filled = np.sum([sums.rows for sums in arms.values()], axis=0) > 0
-        means = {arm: sums.means(filled) for arm, sums in arms.items()}
-        metrics = size_metrics(arms) + effect_metrics(means, arms, self.moments.lump)
-        trial = dataclasses.replace(trial, shares=shares)
-        return Outcomes(trial, metrics, not self.non_binary, rows, strata, arms, self.moments)
+        return Outcomes(trial, not self.non_binary, rows, self.label_counts, keys, cells, self.moments)
 
-    def check_propensities(self, trial: Trial) -> None:
-        """In each arm, the inverse propensities must add up to about the number of rows in the whole log."""
-        if not trial.propensity:
-            return
-        mass = np.sum([sums.mass for sums in self.cells.values()], axis=0)
-        filled, kept = mass > 0, sum(int(sums.rows.sum()) for sums in self.cells.values())
-        read = sum(self.label_counts.values())
-        whole = read / sum(self.label_counts[arm] for arm in trial.labels)
-        for arm in trial.labels:
-            covered = Estimate.of(replicates(self.cells[arm, ""].weight, filled) / replicates(mass, filled) / whole)
-            # A log of the arms in use may carry their chances among themselves, or among all arms.
-            gap = min(abs(covered.value - 1), abs(covered.value - 1 / whole))
-            if gap - covered.margin(FALSE_STOP / len(trial.labels)) > STOP_WEIGHT_GAP:
-                raise UsageError(
-                    f"The weights 1/{trial.propensity} of the arm {arm!r} add up to {covered.value:.2f} times the "
-                    f"{round(kept * whole):,} rows, but should match them. {OF_THE_ARM_RECEIVED} "
-                    "Every row must also have had some chance of every arm."
-                )
 
-    def _usable_strata(self, trial: Trial) -> list[str]:
-        """Only a stratum with every arm says anything about the effects."""
-        names = sorted({name for _, name in self.cells})
-        refuse_many_labels(len(names), "--strata", trial.strata)
-        usable = [name for name in names if all((arm, name) in self.cells for arm in trial.labels)]
-        if not usable and trial.strata:
-            raise UsageError(f"No stratum of {trial.strata!r} has rows of every arm. Use coarser strata.")
-        if not usable:
+def _usable_strata(present: np.ndarray, trial: Trial) -> np.ndarray:
+    """Which strata have the control and a treated arm, from the arms that are `present` in each."""
+    refuse_many_labels(len(present), "--strata", trial.strata)
+    compared = present[:, :1] & present[:, 1:]
+    if lacking := [arm for arm, anywhere in zip(trial.arms, compared.any(axis=0), strict=True) if not anywhere]:
+        if not trial.strata:
             raise UsageError("Every outcome of one arm is blank, so it cannot be compared.")
-        return usable
+        fix = _coarser(trial) if len(lacking) == len(trial.arms) else "Name the other arms with --arms."
+        raise UsageError(f"No stratum of {trial.strata!r} has rows of both {listed(lacking)} and the control. {fix}")
+    return np.asarray(compared.any(axis=1))
+
+
+def _coarser(trial: Trial) -> str:
+    return f"Use coarser strata or, if each {trial.strata!r} was given one arm, name it with --cluster instead."
+
+
+def _spans_strata(cells: Cells) -> bool:
+    """Whether more than a hundredth of the cells belong to a cluster that is in another stratum too."""
+    one_stratum = np.zeros(cells.cluster.max() + 1, int)
+    one_stratum[cells.cluster] = cells.stratum
+    return bool(np.mean(one_stratum[cells.cluster] != cells.stratum) > 0.01)
+
+
+def _lookup(keys: np.ndarray, rows: np.ndarray) -> Lookup:
+    """With the median row as its default, which is that of most strata if they are alike."""
+    return Lookup.of(keys, rows, np.median(rows, axis=0))
 
 
 def settled(trial: Trial, counts: dict[str, int]) -> Trial:
@@ -126,6 +137,8 @@ def settled(trial: Trial, counts: dict[str, int]) -> Trial:
     found = ", ".join(f"{repr(label) if label else '(blank)'}: {counts[label]:,}" for label in sorted(counts))
     rows = f"The rows by label in {trial.treatment!r} are {found}."
     labels = sorted(label for label in counts if label)
+    if any(len(alike.intersection(map(fold, labels))) > 1 for alike in TRUTH_VALUES):
+        raise UsageError(f"Some labels are two spellings of one truth value. {rows} Spell each arm one way.")
 
     def spelled(wanted: str, option: str) -> str:
         matches = [label for label in labels if fold(label).rstrip(".") == fold(wanted).rstrip(".")]
@@ -146,4 +159,7 @@ def settled(trial: Trial, counts: dict[str, int]) -> Trial:
         raise UsageError(
             f"Some rows have no arm. {rows} Fill them in, or name the treated arms with --arms to leave the rest out."
         )
-    return dataclasses.replace(trial, control=control, arms=tuple(arms))
+    allocation = tuple((spelled(arm, "--allocation"), share) for arm, share in trial.allocation)
+    if allocation and (unplanned := {control, *arms} - dict(allocation).keys()):
+        raise UsageError(f"--allocation has no share for {listed(sorted(unplanned))}. Give one for every arm.")
+    return dataclasses.replace(trial, control=control, arms=tuple(arms), allocation=allocation)

@@ -4,33 +4,33 @@ import dataclasses
 from collections.abc import Sequence
 
 import apache_beam as beam
+import numpy as np
 import pyarrow as pa
 
 from liftline.errors import UsageError
-from liftline.schemas.checks import Checks
+from liftline.schemas.checks import Check, Checks, Finding
 from liftline.schemas.features import Feature
-from liftline.schemas.trial import Split, Trial
+from liftline.schemas.trial import Lookup, Split, Trial
 from liftline.stats.effects import inverse_weights
-from liftline.stats.hashing import pair_keys
 from liftline.stats.intervals import Metric
 from liftline.stats.moments import Moments
-from liftline.transforms.columns import values
 from liftline.transforms.columns.feature_values import feature_values
-from liftline.transforms.columns.places import ROW
-from liftline.transforms.sample import Sample
+from liftline.transforms.sample import COUNT, CountedSample, Sample
 from liftline.transforms.sums import Summarise, Summary
-from liftline.transforms.uplift import findings
-from liftline.transforms.uplift.arms import Tally
+from liftline.transforms.uplift import assignment, findings, other_columns
+from liftline.transforms.uplift.arms import Outcomes, Tally
 from liftline.transforms.uplift.profiles import feature_sums, profile
-from liftline.transforms.uplift.units import Units
+from liftline.transforms.uplift.samples import KEY, LOGGED, OUTCOME, PERSON, STRATUM, WEIGHT, Comparison
+from liftline.transforms.uplift.units import Units, dealt, unit_keys
 
 SAMPLED_ROWS = 100_000  # of each arm; fewer where that would pass SAMPLED_VALUES
 SAMPLED_VALUES = 4_000_000
 SAMPLED_IDS = 500_000
+MOST_DEALT = 200  # units of an arm. A hash splits more than that evenly enough
 
 
 class CheckTrial(beam.PTransform):
-    """From record batches to one `Checks`."""
+    """From record batches to one `Checks`. It looks at all their columns, also those that have no role."""
 
     def __init__(self, trial: Trial, features: Sequence[Feature]) -> None:
         super().__init__()
@@ -47,61 +47,140 @@ class Survey(Summary):
     present: dict[tuple[str, str], int]  # by (arm, feature)
     moments: dict[tuple[str, str], Moments]
     rows: dict[str, Sample]  # by arm, so that a small arm is sampled as well as a large one
-    ids: dict[str, Sample]
+    units: dict[str, Sample]  # likewise: the distinct clusters or ids
 
 
 def survey(batch: pa.RecordBatch, trial: Trial, features: Sequence[Feature]) -> Survey:
-    units = Units.of(batch, trial)
+    """Sum up and sample a batch. Its columns that have no role are sampled too."""
+    return surveyed(Units.of(batch, trial), trial, features)
+
+
+def surveyed(units: Units, trial: Trial, features: Sequence[Feature]) -> Survey:
+    """`survey`, of a batch that is read already."""
     columns = {feature.name: feature_values(units.batch, feature) for feature in features}
-    row_keys = units.keys  # rows are sampled singly, so that one busy id cannot fill the sample
-    if trial.id and ROW in batch.schema.names:
-        row_keys = pair_keys(units.keys, values.position_keys(units.batch))
-    is_test, weight = units.split(trial) == Split.TEST, inverse_weights(units.weight, units.logged)
+    row_keys, weight = units.row_keys(trial), inverse_weights(units.weight, units.logged)
+    design = {
+        KEY: units.keys,
+        STRATUM: units.stratum.keys[units.stratum.codes],
+        OUTCOME: units.outcome,
+        WEIGHT: np.ones(len(row_keys), np.float32) if weight is None else weight,
+        PERSON: (unit_keys(units.batch, trial.id) if trial.id else row_keys) if trial.cluster else units.keys,
+    } | ({} if units.logged is None else {LOGGED: units.logged})
+    rows = pa.record_batch(design | columns | other_columns.to_sample(units.batch, [*trial.columns, *columns]))
+    is_test = units.split(trial) == Split.TEST if trial.first_test_file is not None else np.zeros(len(rows), bool)
     limit = min(SAMPLED_ROWS, SAMPLED_VALUES // len(features))
     found = Survey(Tally.of(units), {}, {}, {}, {})
-    for label, rows in units.arm.groups():
-        of_arm, keys = {name: column.take(rows) for name, column in columns.items()}, units.keys[rows]
+    for label, indices in units.arm.groups():
+        of_arm = dict(zip(rows.schema.names, rows.take(indices).columns, strict=True))
         for feature in features:
             found.present[label, feature.name], found.moments[label, feature.name] = feature_sums(of_arm[feature.name])
-        design = {findings.KEY: keys, findings.STRATUM: units.stratum[rows].arrow()}
-        design[findings.OUTCOME] = units.outcome[rows]
-        design |= {} if weight is None else {findings.WEIGHT: weight[rows]}
-        found.rows[label] = Sample.of(design | of_arm, row_keys[rows], limit)
-        if trial.id:
-            ids = {findings.KEY: keys, findings.IS_TEST: is_test[rows]}
-            found.ids[label] = Sample.of(ids, keys, SAMPLED_IDS)
+        found.rows[label] = Sample.of(of_arm, row_keys[indices], limit)
+        if trial.unit:
+            about = {KEY: of_arm[KEY], STRATUM: of_arm[STRATUM], findings.IS_TEST: is_test[indices]}
+            found.units[label] = CountedSample.of(about, units.keys[indices], SAMPLED_IDS)
     return found
 
 
 def conclude(total: Survey | None, trial: Trial, features: Sequence[Feature]) -> Checks:
+    """Settle the design, estimate the average effects and run every check."""
     if total is None:
         raise UsageError("There are no rows to check.")
-    outcomes = total.tally.settle(trial)
-    trial = outcomes.trial
-    total.tally.check_propensities(trial)
-    samples = {label: total.rows[label].rows() for label in trial.labels}
-    tallied = {
-        arm: sum(int(sums.rows.sum()) for (label, _), sums in total.tally.cells.items() if label == arm)
-        for arm in samples
-    }
+    return checked(total, total.tally.settle(trial), features)
+
+
+def checked(total: Survey, outcomes: Outcomes, features: Sequence[Feature], are_scores: bool = False) -> Checks:
+    """`conclude`, once the tally is settled. `are_scores` words the findings for scores in the features' place."""
+    trial, metrics = outcomes.trial, outcomes.metrics()
+    samples = {arm: dataclasses.replace(each := total.rows[arm].trimmed(), held=each.rows()) for arm in trial.labels}
+    tables, pairs = (
+        {arm: each.held for arm, each in samples.items()},
+        [Comparison.of(samples, arm, trial) for arm in trial.arms],
+    )
     profiles = [
-        profile(
-            feature, arm, tallied[arm], total.present[arm, feature.name], total.moments[arm, feature.name], samples[arm]
-        )
+        profile(feature, arm, total.tally.rows_of(arm), total.present[key], total.moments[key], tables[arm])
         for feature in features
         for arm in trial.labels
+        for key in [(arm, feature.name)]
     ]
     incomplete = {each.feature for each in profiles if each.missing}
     features = tuple(dataclasses.replace(each, flag_missing=each.name in incomplete) for each in features)
-    found, aucs = findings.of_features(samples, features, trial)
-    found += findings.of_unlikely_features(samples, features) + findings.of_outcome(outcomes)
-    of_ids, rows_a_unit = findings.of_ids([total.ids[arm] for arm in trial.labels], trial) if trial.id else ([], 1.0)
-    rows = outcomes.rows | {"sampled": sum(map(len, samples.values()))}
-    mean_weight = float(sum(sums.mass.sum() for sums in outcomes.arms.values())) / rows["used"]
-    metrics = _unadjusted(outcomes.metrics) if trial.observational else outcomes.metrics
+    errors = {each.arm: each.estimate.error for each in metrics if each.metric == "effect"}
+    assigned = [assignment.of_columns(pair, features, errors[pair.arm]) for pair in pairs]
+    of_features, aucs = findings.of_features(pairs, features, are_scores)
+    units = _Units.of(total, outcomes)
+    found = [
+        *{(each.check, each.column): each for of_arm in assigned[::-1] for each in of_arm.findings}.values(),
+        *([assignment.of_propensities(outcomes, pairs)] if trial.propensity else []),
+        *of_features,
+        *assignment.of_allocation(outcomes, units.counts),
+        *([] if are_scores else findings.of_unlikely_features(tables, features)),
+        *(each for each in findings.of_outcome(outcomes) if not are_scores or each.level != "stop"),
+        *findings.of_effects(metrics, trial),
+        *units.findings,
+    ]
+    rows = outcomes.rows | {"sampled": sum(map(len, tables.values()))}
     return Checks(
-        trial, features, outcomes.binary, rows, metrics + aucs, found + of_ids, profiles, mean_weight, rows_a_unit
+        dataclasses.replace(trial, dealt=units.dealt),
+        features,
+        outcomes.binary,
+        rows,
+        (_unadjusted(metrics) if trial.observational else metrics) + aucs,
+        _causes([each.reviewed(trial.accept) for each in found]),
+        profiles,
+        float(outcomes.cells.mass.sum()) / rows["used"],
+        units.rows_each,
+        tuple(dict.fromkeys(name for of_arm in assigned for name in of_arm.taken_as_later)),
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Units:
+    """What the sample of clusters or ids shows."""
+
+    findings: list[Finding]
+    counts: np.ndarray  # of the independent draws that went to each arm, or in proportion to them
+    rows_each: float  # of the typical row's unit
+    dealt: Lookup
+
+    @classmethod
+    def of(cls, total: Survey, outcomes: Outcomes) -> "_Units":
+        trial, cells = outcomes.trial, outcomes.cells
+        effective = outcomes.by_arm(cells.mass)
+        if trial.weight:  # Kish's effective number of rows
+            effective *= cells.weight.sum() ** 2 / cells.squares.sum() / effective.sum()
+        if not trial.unit:
+            return cls([], effective, 1.0, trial.dealt)
+        samples = [total.units[arm].trimmed() for arm in trial.labels]
+        rate = min(sample.rate for sample in samples)
+        by_arm = [sample.below(rate) for sample in samples]
+        rows = pa.concat_tables(by_arm)
+        sizes = np.bincount(np.unique(rows[KEY].to_numpy(), return_inverse=True)[1], rows[COUNT].to_numpy())
+        rows_each = float(sizes @ sizes / sizes.sum())
+        found = findings.of_ids(by_arm, rate < 1, trial)
+        if rows_each == 1 or trial.crossover:
+            return cls(found, effective / rows_each, rows_each, trial.dealt)
+        counts = effective / rows_each if trial.weight else np.array([len(arm[KEY].unique()) for arm in by_arm], float)
+        return cls(found, counts, rows_each, _dealt([sample.held for sample in samples], trial))
+
+
+def _dealt(by_arm: Sequence[pa.Table], trial: Trial) -> Lookup:
+    """The split of the arms that have few units, and of the blocks if those are few."""
+    groups, in_blocks = [], []
+    for units in by_arm:
+        strata, free = units[STRATUM].to_numpy(), ~units[findings.IS_TEST].to_numpy()
+        is_block = trial.blocks[strata][:, 0] > 0
+        in_blocks.append(strata[is_block & free])
+        groups.append(np.unique(units[KEY].to_numpy()[~is_block & free]))
+    few = [group for group in (*groups, np.unique(np.concatenate(in_blocks))) if 0 < len(group) <= MOST_DEALT]
+    return dealt(few, with_test=trial.first_test_file is None) if few else trial.dealt
+
+
+def _causes(found: list[Finding]) -> list[Finding]:
+    """Without the findings that merely follow from undeclared clusters or wrong propensities, and would mislead."""
+    if not any(each.check in (Check.CLUSTERS, Check.PROPENSITIES) and each.level == "stop" for each in found):
+        return found
+    following = Check.RANDOMISATION, Check.AFTER_TREATMENT, Check.ALLOCATION, Check.SHARES
+    return [each for each in found if each.check not in following]
 
 
 def _unadjusted(metrics: list[Metric]) -> list[Metric]:

@@ -7,20 +7,14 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from liftline.schemas.checks import Checks, Finding
+from liftline.schemas.checks import Checks
 from liftline.schemas.features import Kind
 from liftline.schemas.trial import Split, Trial
-from liftline.stats.effects import OutcomeSums, adjusted_means, effect_metrics
-from liftline.stats.intervals import Metric, buckets
 from liftline.transforms.columns import values
-from liftline.transforms.sums import Summary
-from liftline.transforms.uplift.arms import Tally
+from liftline.transforms.uplift.adjustment import Adjustment, prediction_errors
 from liftline.transforms.uplift.held_out import ARM, COLUMN, LOGGED, OUTCOME, ROBUST, STRATUM, UNIT, WEIGHT
 from liftline.transforms.uplift.score import Scored
 from liftline.transforms.uplift.units import Units
-
-LEAST_PROPENSITY = 0.02  # an estimate below this is raised to it, and counts as a lack of overlap
-WARN_NO_OVERLAP, STOP_NO_OVERLAP = 0.05, 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,25 +38,20 @@ class Fitted:
         arm = units.arm.numbered(checks.trial.labels)
         return cls(checks.trial, units, scored, arm, test, estimated["outcomes"][units.rows], propensities)
 
-    def own(self, by_arm: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(by_arm, self.arm[:, np.newaxis], 1)[:, 0].astype(np.float64)
-
     @functools.cached_property
     def errors(self) -> Units:
-        """The units with the prediction's error as their outcome, and any estimated propensity as if logged."""
-        units = dataclasses.replace(self.units, outcome=self.units.outcome - self.own(self.outcomes))
-        if self.propensities is None:
-            return units
-        return dataclasses.replace(units, logged=np.maximum(self.own(self.propensities), LEAST_PROPENSITY))
+        return prediction_errors(self.units, self.trial, self.outcomes, self.propensities)
 
     @functools.cached_property
     def robust(self) -> np.ndarray:
         """For each [test row, arm], a noisy outcome whose mean is right if the predictions or propensities are."""
-        errors = self.errors
+        errors, test = self.errors, self.test
         chance = errors.propensity(self.trial) if self.propensities is None else errors.logged
-        robust = self.outcomes[self.test].astype(np.float64)
-        robust[np.arange(len(self.test)), self.arm[self.test]] += (errors.outcome / chance)[self.test]
-        return robust
+        corrections = np.zeros((len(test), len(self.trial.labels)))
+        corrections[np.arange(len(test)), self.arm[test]] = (errors.outcome / chance)[test]
+        if self.trial.strata:  # where a stratum lacks an arm, that arm's effect is left as predicted
+            corrections = np.where(errors.shares(self.trial)[test] > 0, corrections, corrections[:, :1])
+        return np.asarray(self.outcomes[test] + corrections)
 
 
 def held_out_rows(fitted: Fitted, checks: Checks, kept: Mapping[str, pa.DataType]) -> pa.RecordBatch | None:
@@ -72,7 +61,8 @@ def held_out_rows(fitted: Fitted, checks: Checks, kept: Mapping[str, pa.DataType
     design = {WEIGHT: units.weight, LOGGED: units.logged}
     numeric = [feature.name for feature in checks.features if feature.kind is Kind.NUMBER]
     columns = {
-        UNIT: (units.keys[test] >> np.uint64(5)).view(np.int64),  # short enough to be keyed as a number
+        # Short enough to be keyed as a number.
+        UNIT: (units.resampled_keys(checks.trial)[test] >> np.uint64(5)).view(np.int64),
         ARM: units.arm[test].arrow(),
         STRATUM: units.stratum[test].arrow(),
         OUTCOME: units.outcome[test],
@@ -87,35 +77,6 @@ def held_out_rows(fitted: Fitted, checks: Checks, kept: Mapping[str, pa.DataType
     return pa.record_batch(columns) if len(test) else None
 
 
-@dataclasses.dataclass(frozen=True)
-class Adjustment(Summary):
-    """Sums over all rows for the regression-adjusted effects."""
-
-    errors: Tally
-    predicted: dict[str, OutcomeSums]
-    without_overlap: int
-
-    @classmethod
-    def of(cls, fitted: Fitted, checks: Checks) -> "Adjustment":
-        bucket, weight = buckets(fitted.units.keys), fitted.units.weight
-        by_arm = zip(checks.trial.labels, fitted.outcomes.T, strict=True)
-        predicted = {arm: OutcomeSums.of(bucket, outcomes, weight) for arm, outcomes in by_arm}
-        scarce = 0 if fitted.propensities is None else (fitted.propensities < LEAST_PROPENSITY).any(axis=1).sum()
-        return cls(Tally.of(fitted.errors), predicted, int(scarce))
-
-    def metrics(self, checks: Checks) -> list[Metric]:
-        """Without random assignment these are the only effects there are; with it they stand beside the plain ones."""
-        errors = self.errors.settle(checks.trial)
-        found = effect_metrics(adjusted_means(errors.arms, self.predicted), errors.arms, errors.moments.lump)
-        adjusted = [dataclasses.replace(each, metric="effect_adjusted") for each in found if each.metric == "effect"]
-        return found + adjusted if checks.trial.observational else adjusted
-
-    def overlap(self, checks: Checks) -> Finding:
-        share = self.without_overlap / checks.rows["used"]
-        message = f"{share:.1%} of rows had an estimated chance below {LEAST_PROPENSITY:.0%} of one of the arms."
-        if share > STOP_NO_OVERLAP:
-            fix = "Keep only rows that could have received every arm, and leave out features that came after treatment."
-            return Finding("Overlap", "stop", f"{message} The arms are too unlike to compare. {fix}")
-        if share > WARN_NO_OVERLAP:
-            return Finding("Overlap", "warn", f"{message} For them the effects rest on the model, not on like rows.")
-        return Finding("Overlap", "pass", message)
+def fitted_adjustment(fitted: Fitted, checks: Checks) -> Adjustment:
+    """The batch's sums for the regression-adjusted effects."""
+    return Adjustment.of(fitted.errors, fitted.outcomes, fitted.propensities, checks)

@@ -26,6 +26,7 @@ from liftline.transforms.uplift.transform_context import transform_context
 from liftline.transforms.uplift.units import TRAIN_SHARE, Units
 
 ANALYSED_ROWS = 1_000_000  # scaling and vocabularies come from a hash sample of about this many
+FEWEST_ANALYSED_UNITS = 10_000
 SPLIT = "split"
 PASSED = [
     pa.field(prepared.ARM, pa.large_list(pa.int8())),
@@ -104,7 +105,9 @@ def _with_earlier(given: pa.RecordBatch | Scored, trial: Trial) -> tuple[Units, 
 def _training_sample(batch: pa.RecordBatch, checks: Checks, earlier_arms: int) -> pa.RecordBatch | None:
     units, rate = Units.of(batch, checks.trial), ANALYSED_ROWS / (TRAIN_SHARE * checks.rows["used"])
     split = units.split(checks.trial)
-    chosen = (split == Split.TRAIN) & (uniform(units.keys, Salt.SAMPLE) < rate)
+    # Whole units keep the sample the same in any order of rows, but a few large ones would not stand for the rest.
+    keys = units.keys if checks.rows_a_unit * FEWEST_ANALYSED_UNITS <= ANALYSED_ROWS else units.row_keys(checks.trial)
+    chosen = (split == Split.TRAIN) & (uniform(keys, Salt.SAMPLE) < rate)
     return _inputs(units, np.zeros((len(split), earlier_arms)), split, chosen, checks)
 
 
@@ -121,7 +124,7 @@ def _inputs(
     if not len(rows := np.flatnonzero(chosen)):
         return None
     weight = np.ones(len(split)) if units.weight is None else units.weight / checks.mean_weight
-    columns = units.arm.numbered(trial.labels), units.outcome, weight, units.propensity(trial), units.fold, split
+    columns = units.arm.numbered(trial.labels), units.outcome, weight, units.propensity(trial), units.fold(trial), split
     one_each = pa.array(np.arange(len(rows) + 1))
     passed = [
         pa.LargeListArray.from_arrays(one_each, each[rows].astype(field.type.value_type.to_pandas_dtype()))

@@ -10,8 +10,8 @@ from liftline.schemas.features import Feature, Kind
 from liftline.stats.moments import Moments
 from liftline.transforms.columns import values
 from liftline.transforms.columns.commonest import commonest_values
-from liftline.transforms.uplift.findings import KEY
 from liftline.transforms.uplift.levels import items
+from liftline.transforms.uplift.samples import PERSON
 
 
 def feature_sums(column: pa.Array) -> tuple[int, Moments]:
@@ -27,7 +27,7 @@ def feature_sums(column: pa.Array) -> tuple[int, Moments]:
 
 def profile(feature: Feature, arm: str, rows: int, count: int, moments: Moments, sample: pa.Table) -> Profile:
     """Describe a feature in one arm, of whose `rows` rows `count` have a value, within the disclosure rule."""
-    column, units = sample[feature.name].combine_chunks(), sample[KEY].to_numpy()
+    column, units = sample[feature.name].combine_chunks(), sample[PERSON].to_numpy()
     if feature.is_list:
         lengths = pc.list_value_length(column).to_numpy()
         commonest, numbers = commonest_values(items(column), units.repeat(lengths)), lengths
@@ -37,4 +37,4 @@ def profile(feature: Feature, arm: str, rows: int, count: int, moments: Moments,
     quantiles = disclosure.quantiles(numbers, units)
     shown = disclosure.may_average(numbers, units, moments)
     mean, deviation = (disclosure.mean_shown(moments.mean), moments.deviation) if shown else (None, None)
-    return Profile(feature.name, arm, count, rows - count, mean, deviation, quantiles, commonest)
+    return Profile(feature.name, arm, count, rows - count, mean, deviation, quantiles, commonest, screened=True)

@@ -148,7 +148,7 @@ def _in_case(column: pa.LargeListArray, case: Callable[[pa.Array], pa.Array]) ->
 
 def _folds(rows: int, units: Units, trial: Trial) -> np.ndarray:
     folds = np.full(rows, prepared.NO_FOLD, np.int32)
-    folds[units.rows] = np.where(units.split(trial) == Split.TEST, prepared.NO_FOLD, units.fold)
+    folds[units.rows] = np.where(units.split(trial) == Split.TEST, prepared.NO_FOLD, units.fold(trial))
     return folds
 
 

@@ -1,6 +1,7 @@
 """A batch of a trial's log as arrays: each row's unit key, arm, outcome, weights and split."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,14 +10,14 @@ import pyarrow.compute as pc
 
 from liftline.errors import UsageError
 from liftline.schemas.prepared import FOLDS
-from liftline.schemas.trial import Split, Trial
-from liftline.stats.hashing import Salt, uniform
+from liftline.schemas.trial import Lookup, Split, Trial
+from liftline.stats.hashing import Salt, label_keys, pair_keys, uniform
 from liftline.transforms.columns import values
-from liftline.transforms.columns.places import FILE_NUMBER
+from liftline.transforms.columns.places import FILE_NUMBER, ROW
 from liftline.transforms.formats.names import fold
 
-TRAIN_SHARE, VALIDATION_SHARE = 0.6, 0.15
-MOST_LABELS = {"--treatment": 50, "--strata": 1000}
+TRAIN_SHARE, VALIDATION_SHARE, TEST_SHARE = 0.6, 0.15, 0.25
+MOST_LABELS = {"--treatment": 50, "--strata": 2_000_000}
 OF_THE_ARM_RECEIVED = (
     "--propensity is the probability of the arm that the row received. Other tools mean the probability of "
     "being treated: for those, give control rows one minus it."
@@ -43,6 +44,11 @@ class Labels:
         refuse_many_labels(len(found.dictionary), option, column)
         return cls(found.dictionary.to_pylist(), found.indices.to_numpy())
 
+    @functools.cached_property
+    def keys(self) -> np.ndarray:
+        """The key of each of the `names`."""
+        return label_keys(self.names)
+
     def __getitem__(self, rows: np.ndarray) -> "Labels":
         return Labels(self.names, self.codes[rows])
 
@@ -67,7 +73,7 @@ class Units:
 
     batch: pa.RecordBatch
     rows: np.ndarray  # their indices in the batch that was given
-    keys: np.ndarray
+    keys: np.ndarray  # of the unit that was randomised: the cluster, the id or the row
     arm: Labels
     stratum: Labels
     outcome: np.ndarray
@@ -83,7 +89,7 @@ class Units:
         wanted = {fold(label) for label in trial.labels}
         used = np.array([not trial.arms or fold(label) in wanted for label in arm.names], bool).take(arm.codes)
         if trial.strata and trial.shares:
-            used &= stratum.numbered(list(trial.shares)) >= 0
+            used &= trial.shares[stratum.keys][stratum.codes, arm.numbered(trial.labels)] > 0
         rows = np.flatnonzero(used)
         batch = batch if used.all() else batch.take(rows)
         outcome = values.numbers(batch, trial.outcome)
@@ -100,28 +106,73 @@ class Units:
         logged = _positive(batch, trial.propensity, 1, "above 0 and at most 1", OF_THE_ARM_RECEIVED)
         if len(rows) < len(used):
             arm, stratum = arm[rows], stratum[rows]
-        return cls(
-            batch, rows, unit_keys(batch, trial.id), arm, stratum, outcome, weight, logged, counts, int(blank.sum())
-        )
+        keys = unit_keys(batch, trial.unit, "--cluster" if trial.cluster else "--id")
+        return cls(batch, rows, keys, arm, stratum, outcome, weight, logged, counts, int(blank.sum()))
+
+    def shares(self, trial: Trial) -> np.ndarray:
+        """The settled trial's shares in each row's stratum, by [row, arm]."""
+        assert trial.shares is not None
+        return trial.shares[self.stratum.keys].take(self.stratum.codes, axis=0)
 
     def propensity(self, trial: Trial) -> np.ndarray:
         """Each row's chance of its arm, among the arms in use. The trial must be settled."""
         assert trial.shares is not None
-        table = np.array(list(trial.shares.values()))
-        share = table[self.stratum.numbered(list(trial.shares)), self.arm.numbered(trial.labels)]
+        share = trial.shares[self.stratum.keys][self.stratum.codes, self.arm.numbered(trial.labels)]
         return np.asarray(share if self.logged is None else share * self.logged)
 
-    @property
-    def fold(self) -> np.ndarray:
-        return (uniform(self.keys, Salt.FOLD) * FOLDS).astype(np.int8)
+    def resampled_keys(self, trial: Trial) -> np.ndarray:
+        """The key of what each row is split and resampled with: its block, or else its unit."""
+        is_block = trial.blocks[self.stratum.keys][:, 0] > 0
+        if not is_block.any():
+            return self.keys
+        return np.where(is_block[self.stratum.codes], self.stratum.keys[self.stratum.codes], self.keys)
+
+    def row_keys(self, trial: Trial) -> np.ndarray:
+        """Keys that differ among a unit's rows, so that a few large units cannot fill a sample."""
+        if not trial.unit:
+            return self.keys
+        placed = ROW in self.batch.schema.names
+        return pair_keys(self.keys, values.position_keys(self.batch) if placed else np.arange(len(self.keys)))
+
+    def fold(self, trial: Trial) -> np.ndarray:
+        """Each row's fold, for cross-fitting."""
+        keys = self.resampled_keys(trial)
+        return _unless_dealt((uniform(keys, Salt.FOLD) * FOLDS).astype(np.int8), keys, trial, column=1)
 
     def split(self, trial: Trial) -> np.ndarray:
-        draw = uniform(self.keys, Salt.SPLIT)
+        """Each row's `Split`."""
+        keys = self.resampled_keys(trial)
+        draw = uniform(keys, Salt.SPLIT)
         if trial.first_test_file is None:
-            return (draw >= TRAIN_SHARE).astype(np.int8) + (draw >= TRAIN_SHARE + VALIDATION_SHARE)
-        rest = draw >= TRAIN_SHARE / (TRAIN_SHARE + VALIDATION_SHARE)
+            split = (draw >= TRAIN_SHARE).astype(np.int8) + (draw >= TRAIN_SHARE + VALIDATION_SHARE)
+            return _unless_dealt(split, keys, trial, column=0)
+        rest = _unless_dealt(draw >= TRAIN_SHARE / (TRAIN_SHARE + VALIDATION_SHARE), keys, trial, column=0)
         is_test = self.batch[FILE_NUMBER].to_numpy() >= trial.first_test_file
         return np.where(is_test, Split.TEST, rest).astype(np.int8)
+
+
+def dealt(groups: Sequence[np.ndarray], with_test: bool) -> Lookup:
+    """Deal each group's unit keys to the splits and the folds in turn, so that each gets its share of every group.
+
+    They go in the order of the hash that splits a larger trial, so most land where that would put them.
+    """
+    keys, splits = [], []
+    for group in groups:
+        count = len(group)
+        test = max(round(count * TEST_SHARE), 2 if count >= 5 else min(count - 1, 1)) if with_test else 0
+        validation = max(round(count * VALIDATION_SHARE), 1) if count - test > 1 else 0
+        keys.append(group[np.argsort(uniform(group, Salt.SPLIT))])
+        splits.append(np.repeat(list(Split), [count - test - validation, validation, test]))
+    split = np.concatenate(splits)
+    fold = np.cumsum(split != Split.TEST) % FOLDS
+    return Lookup.of(np.concatenate(keys), np.column_stack([split, fold]), np.array(Trial.dealt.default))
+
+
+def _unless_dealt(by_hash: np.ndarray, keys: np.ndarray, trial: Trial, column: int) -> np.ndarray:
+    if not trial.dealt.keys:
+        return by_hash
+    given = trial.dealt[keys][:, column]
+    return np.where(given < 0, by_hash, given).astype(np.int8)
 
 
 def refuse_many_labels(count: int, option: str, column: str | None) -> None:
@@ -130,12 +181,13 @@ def refuse_many_labels(count: int, option: str, column: str | None) -> None:
         raise UsageError(f"{option} {column!r} has more than {MOST_LABELS[option]:,} labels. {fix}")
 
 
-def unit_keys(batch: pa.RecordBatch, id_column: str | None) -> np.ndarray:
+def unit_keys(batch: pa.RecordBatch, id_column: str | None, option: str = "--id") -> np.ndarray:
+    """The key of each row's value in `id_column`, or without one, of its place."""
     if not id_column:
         return values.position_keys(batch)
     keys = values.keys(batch, id_column)
     blank = keys.is_null().to_numpy(zero_copy_only=False)
-    values.refuse(batch, blank, f"The id {id_column!r} is blank", "Give every row an id, or leave out --id.")
+    values.refuse(batch, blank, f"The id {id_column!r} is blank", f"Give every row one, or leave out {option}.")
     return keys.to_numpy()
 
 

@@ -1,0 +1,86 @@
+"""Intervals for a difference in means where a normal one fails: for rare outcomes, heavy tails and a thin arm.
+
+A thin arm that happens to lack the large outcomes shows a low mean and a low variance at once, so its own standard
+error is smallest just when its mean is furthest off.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from liftline.stats.intervals import ALPHA, Estimate, ratio, t_quantile
+
+SHORTEST_SIDE = 0.85  # of the plain margin. Skewness shortens one side, but is itself too noisy to be trusted further
+
+
+def wilson(rate: Estimate, rows: float, degrees: float) -> tuple[float, float]:
+    """How far Wilson's (1927) score interval reaches below and above a rate.
+
+    It is computed on the effective sample size that the rate's standard error implies (Korn and Graubard 1998), or on
+    `rows` where there is no variance to go by.
+    """
+    share = float(np.clip(rate.value, 0, 1))
+    variance = share * (1 - share)
+    size = variance / rate.error**2 if rate.error > 1e-9 and variance > 1e-12 else rows
+    prior = t_quantile(1 - ALPHA / 2, degrees) ** 2 / size
+    shift, margin = prior * (0.5 - share), np.sqrt(prior * variance + prior**2 / 4)
+    return (margin - shift) / (1 + prior), (margin + shift) / (1 + prior)
+
+
+def newcombe(difference: Estimate, treated: tuple[Estimate, float], control: tuple[Estimate, float]) -> Estimate:
+    """Newcombe's (1998) score interval for a difference of two rates, each given with its effective number of rows.
+
+    The rates may be correlated, as those of matched pairs are.
+    """
+    (treated_below, treated_above), (control_below, control_above) = (
+        wilson(*arm, difference.degrees) for arm in (treated, control)
+    )
+    first, second = treated[0].error, control[0].error
+    correlation = np.nan_to_num(ratio(first**2 + second**2 - difference.error**2, 2 * first * second)).clip(-1, 1)
+
+    def combined(one: float, other: float) -> float:
+        return float(np.sqrt(max(one**2 + other**2 - 2 * correlation * one * other, 0)))
+
+    return difference.with_margins(combined(treated_below, control_above), combined(treated_above, control_below))
+
+
+def skew_corrected(
+    difference: Estimate, lump: float, deviation: float, treated_rows: Any, control_rows: Any
+) -> Estimate:
+    """Correct the interval of a difference in means for the outcome's skewness, as both arms together show it.
+
+    Either arm may have missed the tail. So each side reaches at least as far as the difference would stray if both
+    arms were drawn from the pooled outcomes, as in a permutation test. It never reaches further than a Wilson-type
+    score interval for that arm, so arms that truly differ in variance keep their own. For one mean, give infinitely
+    many `control_rows`. `lump` and `deviation` are those of the pooled outcomes: see `Moments`.
+    """
+    if not lump:
+        return difference
+    quantile, margin = t_quantile(1 - ALPHA / 2, difference.degrees), difference.margin()
+    treated, control = ratio(1, np.asarray(treated_rows, float)), ratio(1, np.asarray(control_rows, float))
+
+    def short_tail(own: Any, other: Any, least_error: Any = 0.0) -> tuple[Any, Any]:
+        """The pooled standard error, and the share of a normal margin by which the `own` arm's mean may fall short."""
+        other = np.minimum(own, other)
+        error = deviation * np.sqrt(own + other)
+        return error, _short_tail(np.nan_to_num(ratio(abs(lump) * (own - other), np.maximum(error, least_error))))
+
+    def side(own: Any, other: Any) -> Any:
+        """The margin toward which the `own` arm's true mean lies in the tail's direction."""
+        error, share = short_tail(own, other)
+        half = quantile**2 * abs(lump) * own / 2
+        pooled = np.minimum(_NORMAL * error * share, np.hypot(margin, half) + half)
+        return np.maximum(pooled, margin * np.maximum(short_tail(other, own, difference.error)[1], SHORTEST_SIDE))
+
+    below, above = side(control, treated), side(treated, control)
+    return difference.with_margins(*((below, above) if lump > 0 else (above, below)))
+
+
+_NORMAL = float(t_quantile(1 - ALPHA / 2, np.inf))
+
+
+def _short_tail(skewness: Any) -> Any:
+    """The 2.5% quantile of the shifted log-normal distribution with this skewness, over that of a normal one."""
+    spread = 2 * np.sinh(np.arcsinh(np.maximum(skewness, 1e-6) / 2) / 3)  # its coefficient of variation
+    sigma = np.sqrt(np.log1p(spread**2))
+    return -np.expm1(-sigma * _NORMAL - sigma**2 / 2) / spread / _NORMAL
