@@ -34,15 +34,13 @@ def _assumptions(checks: Checks) -> str:
     else:
         unit = "row" if trial.crossover or not trial.unit else repr(trial.unit)
         chances = "the same chances for all"
-        if trial.strata or trial.propensity:
-            chances = (
-                f"the same chances within each {trial.strata!r}"
-                if trial.strata
-                else f"the chances in {trial.propensity!r}"
-            )
+        if trial.strata:
+            chances = f"the same chances within each {trial.strata!r}"
+        elif trial.propensity:
+            chances = f"the chances in {trial.propensity!r}"
         text = f"These figures assume that each {unit} was randomised on its own, with {chances}."
     if checks.taken_as_later:
-        text += f" The arms differ in {listed(checks.taken_as_later)}, taken to be recorded after treatment."
+        text += f" The arms differ in {listed(checks.taken_as_later)}, which should be so only if that came after treatment."
     return text
 
 

@@ -130,8 +130,8 @@ class _Stratified:
     With propensities the means are Hajek's. With predictions, each is the mean prediction in the stratum plus the
     weighted mean error in the arm, which is augmented inverse propensity weighting (AIPW).
 
-    The variance is the cluster jackknife's, scaled to be unbiased and given Satterthwaite degrees of freedom under a
-    working model, as by Bell and McCaffrey (2002) and Hansen (2025). That model has the intraclass correlation of the
+    The variance is Bell and McCaffrey's (2002) cluster-robust one (CR2), scaled to be unbiased and given Satterthwaite
+    degrees of freedom under a working model. That model has the intraclass correlation of the
     data (Imbens and Kolesar 2016). For single rows this is Welch's variance. A stratum that is resampled whole, such
     as a matched pair, counts as one observation of the contrast, which gives the paired t-test. Both kinds of strata
     may occur together (Pashley and Miratrix 2021).
@@ -171,8 +171,8 @@ class _Stratified:
         working = self._working * sign**2
         stratum_working = np.bincount(cells.stratum, working, strata)
         inner = np.flatnonzero(~whole[cells.stratum] & (sign != 0))
-        by_cluster = _jackknife(self._cell[inner], self._leverage[inner], working[inner])
-        by_block = _jackknife(np.zeros(whole.sum(), int), self._share[whole], stratum_working[whole], working.sum())
+        by_cluster = _bias_reduced(self._cell[inner], self._leverage[inner], working[inner])
+        by_block = _bias_reduced(np.zeros(whole.sum(), int), self._share[whole], stratum_working[whole], working.sum())
 
         # Which units were drawn matters too, as far as the predictions and the strata's contrasts differ.
         share, of_stratum = self._cell_share * ~whole[cells.stratum], cells.mass / self._mass[cells.stratum]
@@ -204,15 +204,15 @@ class _Stratified:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Jackknife:
+class _Correction:
     factor: np.ndarray  # turns each residual into a deviation, whose squares add up to an unbiased variance
     squares: float  # half the variance of that variance
 
 
-def _jackknife(
+def _bias_reduced(
     mean: np.ndarray, leverage: np.ndarray, variance: np.ndarray, mean_variance: float | None = None
-) -> _Jackknife:
-    """The leave-one-out variance of weighted means, were their terms independent and normal with this `variance`.
+) -> _Correction:
+    """The CR2 variance of weighted means, were their terms independent and normal with this `variance`.
 
     `mean` numbers the mean to which each term belongs. A `mean_variance` is that of a mean with further terms.
     """
@@ -223,10 +223,10 @@ def _jackknife(
     own = summed(variance)
     # The residuals' covariance is diag(variance) + leverage cross' + cross leverage'.
     cross = leverage * (own[mean] if mean_variance is None else mean_variance) / 2 - variance
-    left_out = 1 / (1 - leverage) ** 2
-    trace = summed(left_out * (variance + 2 * leverage * cross))
-    trace_of_square = summed(left_out**2 * variance * (variance + 4 * leverage * cross)) + 2 * (
-        summed(left_out * leverage**2) * summed(left_out * cross**2) + summed(left_out * leverage * cross) ** 2
+    inflation = 1 / (1 - leverage)
+    trace = summed(inflation * (variance + 2 * leverage * cross))
+    trace_of_square = summed(inflation**2 * variance * (variance + 4 * leverage * cross)) + 2 * (
+        summed(inflation * leverage**2) * summed(inflation * cross**2) + summed(inflation * leverage * cross) ** 2
     )
     scale = np.nan_to_num(ratio(own, trace))
-    return _Jackknife(np.sqrt(scale[mean] * left_out), float(scale**2 @ trace_of_square))
+    return _Correction(np.sqrt(scale[mean] * inflation), float(scale**2 @ trace_of_square))

@@ -10,6 +10,7 @@ import numpy as np
 
 from liftline.stats.intervals import ALPHA, Estimate, ratio, t_quantile
 
+PRIOR_OUTCOMES = 10
 SHORTEST_SIDE = 0.85  # of the plain margin. Skewness shortens one side, but is itself too noisy to be trusted further
 
 
@@ -22,6 +23,9 @@ def wilson(rate: Estimate, rows: float, degrees: float) -> tuple[float, float]:
     share = float(np.clip(rate.value, 0, 1))
     variance = share * (1 - share)
     size = variance / rate.error**2 if rate.error > 1e-9 and variance > 1e-12 else rows
+    # A few outcomes that happen to fall on light rows imply too large a size, so it is shrunk toward `rows`.
+    outcomes = rows * min(share, 1 - share)
+    size = min(size, (outcomes + PRIOR_OUTCOMES) / (outcomes / size + PRIOR_OUTCOMES / rows))
     prior = t_quantile(1 - ALPHA / 2, degrees) ** 2 / size
     shift, margin = prior * (0.5 - share), np.sqrt(prior * variance + prior**2 / 4)
     return (margin - shift) / (1 + prior), (margin + shift) / (1 + prior)

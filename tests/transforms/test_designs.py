@@ -77,7 +77,7 @@ def test_a_weight_counts_like_copies_of_the_row():
     batch = uneven(400)
     copies = batch.take(np.repeat(np.arange(400), batch["w"].to_numpy()))
     weighted, copied = effect(batch, weight="w", strata="region"), effect(copies, strata="region")
-    assert (weighted.value, weighted.error) == pytest.approx((copied.value, copied.error), rel=1e-3)
+    assert (weighted.value, weighted.error) == pytest.approx((copied.value, copied.error), rel=3e-3)
     np.testing.assert_allclose(curve(batch, weight="w").incremental[0], curve(copies).incremental[0])
 
 

@@ -56,14 +56,12 @@ def of_columns(pair: Comparison, features: Sequence[Feature], error: float) -> A
     duplicates = None if pair.trial.unit else _duplicates(pair, features, others, alpha)
     findings, later = [*clusters, *filter(None, [duplicates])], []
     for column in others:
-        if (
-            column.name not in {found.column for found in clusters}
-            and (levels := _uneven(pair, column, alpha)) is not None
-        ):
-            if found := _unequal_shares(pair, column, levels, error):
-                findings.append(found)
-            elif column.role is not Role.FILE:
-                later.append(column.name)
+        if any(found.column == column.name for found in clusters) or (levels := _uneven(pair, column, alpha)) is None:
+            continue
+        if found := _unequal_shares(pair, column, levels, error):
+            findings.append(found)
+        elif column.role is not Role.FILE:
+            later.append(column.name)
     return Assignment(findings, later)
 
 
@@ -94,9 +92,8 @@ def _clusters(pair: Comparison, column: Column, alpha: float) -> Finding | None:
                 f", so its {len(table.units):,} values seem to have been assigned whole, and intervals that take the "
                 f"rows to be independent are too narrow. Name what was assigned: --cluster {shlex.quote(column.name)}."
             )
-            message += (
-                "" if pair.trial.unit else " If it is the id of units with several or duplicate rows, give it as --id."
-            )
+            if not pair.trial.unit:
+                message += " If it is the id of units with several or duplicate rows, give it as --id."
             return Finding(Check.CLUSTERS, "stop", message, column.name)
     return None
 
@@ -142,14 +139,8 @@ def _duplicates(
     rate = np.take(pair.rates, pair.treated.astype(int)).mean()
     for name, keys in {None: alike, **varied}.items():
         table = _crosstab(pair, np.unique(keys, return_inverse=True)[1])
-        others_each = (
-            table.units @ (table.units - 1) / len(pair.unweighted) / np.where(pair.treated, *pair.rates[::-1]).mean()
-        )
-        if (
-            len(table.units) >= FEWEST_REPEATS
-            and 1 + others_each > HARMLESS_DESIGN_EFFECT
-            and _in_one_arm(table, alpha)
-        ):
+        inflation = 1 + table.units @ (table.units - 1) / len(pair.unweighted) / rate  # of the variance, by copies
+        if len(table.units) >= FEWEST_REPEATS and inflation > HARMLESS_DESIGN_EFFECT and _in_one_arm(table, alpha):
             columns = "feature" if name is None else f"feature and in {name!r}"
             message = f"Rows repeat: those that are equal in every {columns} are also in one arm, beyond chance. {fix}"
             return Finding(Check.DUPLICATES, "stop", message)

@@ -91,11 +91,9 @@ def conclude(total: Survey | None, trial: Trial, features: Sequence[Feature]) ->
 def checked(total: Survey, outcomes: Outcomes, features: Sequence[Feature], are_scores: bool = False) -> Checks:
     """`conclude`, once the tally is settled. `are_scores` words the findings for scores in the features' place."""
     trial, metrics = outcomes.trial, outcomes.metrics()
-    samples = {arm: dataclasses.replace(each := total.rows[arm].trimmed(), held=each.rows()) for arm in trial.labels}
-    tables, pairs = (
-        {arm: each.held for arm, each in samples.items()},
-        [Comparison.of(samples, arm, trial) for arm in trial.arms],
-    )
+    samples = {arm: total.rows[arm].trimmed() for arm in trial.labels}
+    tables = {arm: sample.rows() for arm, sample in samples.items()}
+    pairs = [Comparison.of(samples, arm, trial) for arm in trial.arms]
     profiles = [
         profile(feature, arm, total.tally.rows_of(arm), total.present[key], total.moments[key], tables[arm])
         for feature in features

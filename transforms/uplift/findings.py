@@ -37,7 +37,11 @@ def of_features(
         aucs.append(Metric("randomisation_auc", test.auc, pair.arm))
         single = pair.one_each
         for name, row in zip(names, levels, strict=True):
-            share = treated_only_share(row[single], pair.treated[single], pair.weight[single], alpha / len(names))
+            # A number that only the treated have is spread over its bins, each of which may be too rare to tell.
+            share = max(
+                treated_only_share(each[single], pair.treated[single], pair.weight[single], alpha / len(names) / 2)
+                for each in (row, np.minimum(row, 1))
+            )
             if share >= STOP_TREATED_ONLY:
                 late[name] = share
     return [_after_treatment(late, pairs[0].trial, "--score" if are_scores else "--features"), *randomisation], aucs
