@@ -40,7 +40,7 @@ def _assumptions(checks: Checks) -> str:
             chances = f"the chances in {trial.propensity!r}"
         text = f"These figures assume that each {unit} was randomised on its own, with {chances}."
     if checks.taken_as_later:
-        text += f" The arms differ in {listed(checks.taken_as_later)}, which should be so only if that came after treatment."
+        text += f" The arms differ in {listed(checks.taken_as_later)}, taken to have come after treatment."
     return text
 
 

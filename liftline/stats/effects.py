@@ -130,11 +130,10 @@ class _Stratified:
     With propensities the means are Hajek's. With predictions, each is the mean prediction in the stratum plus the
     weighted mean error in the arm, which is augmented inverse propensity weighting (AIPW).
 
-    The variance is Bell and McCaffrey's (2002) cluster-robust one (CR2), scaled to be unbiased and given Satterthwaite
-    degrees of freedom under a working model. That model has the intraclass correlation of the
-    data (Imbens and Kolesar 2016). For single rows this is Welch's variance. A stratum that is resampled whole, such
-    as a matched pair, counts as one observation of the contrast, which gives the paired t-test. Both kinds of strata
-    may occur together (Pashley and Miratrix 2021).
+    The variance is Bell and McCaffrey's (2002) cluster-robust one (CR2). Its Satterthwaite degrees of freedom follow
+    from a working model with the data's intraclass correlation (Imbens and Kolesar 2016). For single rows this is
+    Welch's variance. A stratum that is resampled whole, such as a matched pair, counts as one observation of the
+    contrast, which gives the paired t-test. Both kinds of strata may occur together (Pashley and Miratrix 2021).
     """
 
     def __init__(self, cells: Cells, blocks: np.ndarray, outcome: Moments, arm: int) -> None:
@@ -171,14 +170,14 @@ class _Stratified:
         working = self._working * sign**2
         stratum_working = np.bincount(cells.stratum, working, strata)
         inner = np.flatnonzero(~whole[cells.stratum] & (sign != 0))
-        by_cluster = _bias_reduced(self._cell[inner], self._leverage[inner], working[inner])
-        by_block = _bias_reduced(np.zeros(whole.sum(), int), self._share[whole], stratum_working[whole], working.sum())
+        traces = _traces(self._cell[inner], self._leverage[inner], working[inner])
+        traces += _traces(np.zeros(whole.sum(), int), self._share[whole], stratum_working[whole], working.sum())
 
         # Which units were drawn matters too, as far as the predictions and the strata's contrasts differ.
         share, of_stratum = self._cell_share * ~whole[cells.stratum], cells.mass / self._mass[cells.stratum]
         deviation = (self._share * ~whole)[cells.stratum] * of_stratum / np.sqrt(1 - of_stratum + 1e-12)
         deviation *= predicted / cells.mass - mean_predicted[cells.stratum]
-        within = (sign * self._scale * self._residual)[inner] * by_cluster.factor
+        within = (sign * self._scale * self._residual)[inner] / np.sqrt(1 - self._leverage[inner])
         noise = np.nan_to_num(ratio(np.bincount(cells.stratum[inner], within**2, strata), self._share**2))
         between = share * (by_stratum - value)[cells.stratum]
         if between.any():
@@ -186,11 +185,10 @@ class _Stratified:
             deviation += between * np.sqrt(max(1 - chance / (between @ between), 0))
         deviation[inner] += within
 
-        deviations = np.append(
-            np.bincount(cells.cluster, deviation), (self._share * (by_stratum - value))[whole] * by_block.factor
-        )
+        by_block = (self._share * (by_stratum - value))[whole] / np.sqrt(1 - self._share[whole])
+        deviations = np.append(np.bincount(cells.cluster, deviation), by_block)
         count = np.count_nonzero(np.bincount(cells.cluster[inner])) + whole.sum()
-        degrees = working.sum() ** 2 / (by_cluster.squares + by_block.squares)
+        degrees = traces[0] ** 2 / traces[1]
         return Estimate(value, np.sqrt(deviations @ deviations), np.clip(degrees, 1, max(count - 1, 1)))
 
     def _intraclass_correlation(self, variance: float) -> float:
@@ -203,30 +201,19 @@ class _Stratified:
         return float(np.clip(excess / pairs, 0, 1)) if pairs > 0 else 0.0
 
 
-@dataclasses.dataclass(frozen=True)
-class _Correction:
-    factor: np.ndarray  # turns each residual into a deviation, whose squares add up to an unbiased variance
-    squares: float  # half the variance of that variance
-
-
-def _bias_reduced(
+def _traces(
     mean: np.ndarray, leverage: np.ndarray, variance: np.ndarray, mean_variance: float | None = None
-) -> _Correction:
-    """The CR2 variance of weighted means, were their terms independent and normal with this `variance`.
+) -> np.ndarray:
+    """The expectation of the CR2 variance of weighted means, and half its variance, for independent normal terms.
 
     `mean` numbers the mean to which each term belongs. A `mean_variance` is that of a mean with further terms.
     """
 
     def summed(terms: np.ndarray) -> np.ndarray:
-        return np.bincount(mean, terms)
+        return np.bincount(mean, terms / (1 - leverage))
 
-    own = summed(variance)
     # The residuals' covariance is diag(variance) + leverage cross' + cross leverage'.
-    cross = leverage * (own[mean] if mean_variance is None else mean_variance) / 2 - variance
-    inflation = 1 / (1 - leverage)
-    trace = summed(inflation * (variance + 2 * leverage * cross))
-    trace_of_square = summed(inflation**2 * variance * (variance + 4 * leverage * cross)) + 2 * (
-        summed(inflation * leverage**2) * summed(inflation * cross**2) + summed(inflation * leverage * cross) ** 2
-    )
-    scale = np.nan_to_num(ratio(own, trace))
-    return _Correction(np.sqrt(scale[mean] * inflation), float(scale**2 @ trace_of_square))
+    cross = leverage * (np.bincount(mean, variance)[mean] if mean_variance is None else mean_variance) / 2 - variance
+    diagonal = summed(variance * (variance + 4 * leverage * cross) / (1 - leverage))
+    low_rank = summed(leverage**2) * summed(cross**2) + summed(leverage * cross) ** 2
+    return np.array([summed(variance + 2 * leverage * cross).sum(), (diagonal + 2 * low_rank).sum()])

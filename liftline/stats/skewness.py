@@ -10,6 +10,7 @@ import numpy as np
 
 from liftline.stats.intervals import ALPHA, Estimate, ratio, t_quantile
 
+_NORMAL = float(t_quantile(1 - ALPHA / 2, np.inf))
 PRIOR_OUTCOMES = 10
 SHORTEST_SIDE = 0.85  # of the plain margin. Skewness shortens one side, but is itself too noisy to be trusted further
 
@@ -26,8 +27,8 @@ def wilson(rate: Estimate, rows: float, degrees: float) -> tuple[float, float]:
     # A few outcomes that happen to fall on light rows imply too large a size, so it is shrunk toward `rows`.
     outcomes = rows * min(share, 1 - share)
     size = min(size, (outcomes + PRIOR_OUTCOMES) / (outcomes / size + PRIOR_OUTCOMES / rows))
-    prior = t_quantile(1 - ALPHA / 2, degrees) ** 2 / size
-    shift, margin = prior * (0.5 - share), np.sqrt(prior * variance + prior**2 / 4)
+    prior, plain = _NORMAL**2 / size, t_quantile(1 - ALPHA / 2, degrees) * np.sqrt(variance / size)
+    shift, margin = prior * (0.5 - share), np.hypot(plain, prior / 2)
     return (margin - shift) / (1 + prior), (margin + shift) / (1 + prior)
 
 
@@ -78,9 +79,6 @@ def skew_corrected(
 
     below, above = side(control, treated), side(treated, control)
     return difference.with_margins(*((below, above) if lump > 0 else (above, below)))
-
-
-_NORMAL = float(t_quantile(1 - ALPHA / 2, np.inf))
 
 
 def _short_tail(skewness: Any) -> Any:
