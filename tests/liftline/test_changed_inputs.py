@@ -78,6 +78,7 @@ def test_a_file_that_is_rewritten_in_the_middle_of_a_pass_stops_that_pass(log):
         list(batches)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_replaced_while_it_serves_stops_the_command(tmp_path, after_first_job):
     clicks, options = simulate.clicks(100, 50, 400).table, {"user": "user", "item": "item", "model": "popularity"}
     run = recs.run(clicks, **options, out=tmp_path / "run")
@@ -101,6 +102,7 @@ def test_train_knows_the_prepared_input_by_its_content(log, tmp_path, monkeypatc
         uplift.train(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_check_of_other_bytes_is_not_reused(log, tmp_path):
     first = uplift.check(log, **TRIAL, out=tmp_path / "run").metrics.query("metric == 'effect'").value.item()
     rewrite(log, LOG.replace("T,0", "T,1", 100))
