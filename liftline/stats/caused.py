@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from liftline.stats.intervals import BUCKETS, Estimate, ratio, replicates
+from liftline.stats.intervals import BUCKETS, Estimate, ratio, replicates, welch_degrees
 from liftline.stats.showings import SHOWN, UNSHOWN
 
 STRONGEST_BIAS = 100.0
@@ -46,6 +46,10 @@ class Contrast:
         return ratio(self.sums["weight"].sum(axis=0) ** 2, self.sums["squared"].sum(axis=0))
 
     @property
+    def degrees(self) -> float:
+        return float(welch_degrees(self.sums["weight"]))
+
+    @property
     def effective_users(self) -> float:
         """Kish's effective number of buckets in the thinner arm: about its users, while they are few."""
         weight = self.sums["weight"]
@@ -59,6 +63,7 @@ class Arms:
     rates: np.ndarray  # [replicate, arm]
     sizes: np.ndarray
     scale: np.ndarray | float = 1.0  # for each replicate
+    degrees: float = math.inf
 
     def figures(self, bias: float = 1.0) -> np.ndarray:
         """The effect, if shown pairs were `bias` times as likely as their matches to be bought anyway."""
@@ -70,13 +75,12 @@ class Arms:
         Wilson's would. But `sizes` reflect the heaviest pairs, and the outcomes may all lie among light ones.
         """
         lumps = np.mean(self.scale) * (1 - 2 * np.clip(self.rates[0], 0, 1)) / self.sizes
-        plain = Estimate.of(self.figures(bias))
+        plain = Estimate.of(self.figures(bias), self.degrees)
         lumpy = plain.lumpy(float(lumps[SHOWN] - bias * lumps[UNSHOWN]))
         low, high = min(plain.low, lumpy.low), max(plain.high, lumpy.high)
         if not high > low:
             return lumpy
-        error = lumpy.error * (high - low) / 2 / lumpy.margin()
-        return Estimate(plain.value, error, plain.degrees, (low + high) / 2 - plain.value)
+        return plain.with_margins(plain.value - low, high - plain.value)
 
     def overturning_bias(self) -> float:
         """The `bias` at which the interval first holds zero: 1 if it does already, and under 1 for harm."""
@@ -106,11 +110,9 @@ def allowing_for(estimate: Estimate, change: float, counted: float) -> Estimate:
 
 def clipped(estimate: Estimate, least: float, most: float) -> Estimate:
     """The estimate with its value and its interval cut to the range that the quantity can have."""
-    value, low, high = np.clip([estimate.value, estimate.low, estimate.high], least, most)
-    if (value, low, high) == (estimate.value, estimate.low, estimate.high):
-        return estimate
-    error = estimate.error * ratio((high - low) / 2, estimate.margin())
-    return Estimate(value, error, estimate.degrees, float((low + high) / 2 - value))
+    value = np.clip(estimate.value, least, most)
+    moved = dataclasses.replace(estimate, value=value, shift=estimate.shift + estimate.value - value)
+    return moved.within(least, most) if np.isfinite(estimate.low) else moved
 
 
 def inverse_weights(arm: np.ndarray, propensity: np.ndarray) -> np.ndarray:
@@ -164,7 +166,8 @@ class ListSums:
     def arms(self, used: np.ndarray) -> Arms:
         """Scaled to one list."""
         predicted = np.stack([self.per(name, "overlap", used) for name in ("unshown", "shown")], axis=1)
-        return Arms(doubly_robust(self.errors, predicted, used), self.errors.sizes, self.per("places", "users", used))
+        rates = doubly_robust(self.errors, predicted, used)
+        return Arms(rates, self.errors.sizes, self.per("places", "users", used), self.errors.degrees)
 
     def served_less_judged(self, used: np.ndarray) -> float:
         """Served lists come from a refitted model, lack what was bought, and count in full pairs with little overlap.

@@ -7,7 +7,7 @@ import numpy as np
 
 from liftline.stats.bins import bin_of, rank_edges
 from liftline.stats.budget import NO_ARM, Offers, Steps, ranked, rise
-from liftline.stats.intervals import BUCKETS, Estimate, Metric, ratio, replicates
+from liftline.stats.intervals import BUCKETS, Estimate, Metric, ratio, replicates, welch_degrees
 
 CURVE_POINTS = 41
 LIKENESS_BINS = 20
@@ -35,14 +35,16 @@ class TestedOffers:
         by_row = {name: column[rows] for name, column in vars(self).items() if name != "population"}
         return dataclasses.replace(self, **by_row)
 
-    def can_judge(self, rows: np.ndarray, arms: np.ndarray) -> bool:
-        """Whether the trial has the data for an honest interval on giving `rows` some of the `arms`."""
+    def degrees(self, rows: np.ndarray, arms: np.ndarray) -> float:
+        """The degrees of freedom of the profit from giving `rows` some of the `arms`. NaN if it is not estimable."""
         if len(rows) < FEWEST_TREATED:
-            return False
+            return np.nan
         events = len(rows) - np.unique(self.outcome[rows], return_counts=True)[1].max()
-        in_control, in_arms = rows[self.received[rows] == NO_ARM], rows[np.isin(self.received[rows], arms)]
-        units = min(len(np.unique(self.bucket[side])) for side in (in_control, in_arms))
-        return bool(events >= FEWEST_EVENTS and units >= FEWEST_UNITS)
+        sides = rows[self.received[rows] == NO_ARM], rows[np.isin(self.received[rows], arms)]
+        mass = np.stack([np.bincount(self.bucket[side], self.weight[side], BUCKETS) for side in sides], axis=1)
+        if events < FEWEST_EVENTS or np.count_nonzero(mass, axis=0).min() < FEWEST_UNITS:
+            return np.nan
+        return float(welch_degrees(mass))
 
     def resembling(self, best_profits: np.ndarray) -> "TestedOffers":
         """Reweighted to the population's spread of predicted profits, since a campaign's units are not a trial's."""
@@ -110,35 +112,39 @@ def compare(tested: TestedOffers, arms: list[str], budget: float) -> tuple[list[
         spent = np.cumsum((rise(tested.offers.size, steps) * tested.weight[steps.unit])[order]) * tested.scale
         return order[spent <= spend * (1 + 1e-9)]
 
-    def if_estimable(profit: np.ndarray, steps: Steps, among: np.ndarray | slice) -> np.ndarray:
-        rows, given = np.unique(steps.unit[among]), np.unique(steps.arm[among])
-        return profit if tested.can_judge(rows, given) else profit * np.nan
+    def degrees_of(steps: Steps, among: np.ndarray | slice) -> float:
+        return tested.degrees(np.unique(steps.unit[among]), np.unique(steps.arm[among]))
 
     chosen, curves = taken(steps), {(POLICY, ""): tested.earnings(steps, budgets)}
-    profits = {(POLICY, ""): if_estimable(curves[POLICY, ""][:, here], steps, chosen)}
+    ours, our_degrees = curves[POLICY, ""][:, here], degrees_of(steps, chosen)
+    profits = {(POLICY, ""): (ours, our_degrees)}  # on each replicate, with the degrees of freedom
     for number, arm in enumerate(arms):
         likeliest = tested.likeliest_first(number)
         by_budget = tested.earnings(likeliest, np.append(budgets, np.inf))
-        everybody = if_estimable(by_budget[:, -1], likeliest, slice(None))
-        profits[LIKELIEST, arm] = if_estimable(by_budget[:, here], likeliest, taken(likeliest))
-        profits[RANDOM, arm], profits[EVERYBODY, arm] = everybody * reach[here, number], everybody
+        everybody, degrees = by_budget[:, -1], degrees_of(likeliest, slice(None))
+        profits[LIKELIEST, arm] = by_budget[:, here], degrees_of(likeliest, taken(likeliest))
+        profits[RANDOM, arm] = everybody * reach[here, number], degrees
+        profits[EVERYBODY, arm] = everybody, degrees
         if number == favourite:
             curves |= {(LIKELIEST, arm): by_budget[:, :-1], (RANDOM, arm): np.outer(everybody, reach[:, number])}
-    profits[NOBODY, ""] = np.zeros_like(everybody)
-    metrics = [Metric("profit", Estimate.of(profit), arm, model) for (model, arm), profit in profits.items()]
-    metrics += [
-        Metric("profit_difference", Estimate.of(_lead(profits[POLICY, ""], profit)), arm, f"{POLICY} - {model}")
-        for (model, arm), profit in profits.items()
-        if model != POLICY
-    ]
+    profits[NOBODY, ""] = np.zeros_like(ours), np.inf
+    metrics = [Metric("profit", _estimate(*profit), arm, model) for (model, arm), profit in profits.items()]
+    for (model, arm), (theirs, degrees) in profits.items():
+        if model != POLICY:
+            lead = _estimate(_lead(ours, theirs), np.minimum(our_degrees, degrees))
+            metrics.append(Metric("profit_difference", lead, arm, f"{POLICY} - {model}"))
     expected = rise(tested.offers.profit, steps)[chosen] @ tested.weight[steps.unit[chosen]] * tested.scale
     metrics.append(Metric("expected_profit", Estimate(expected), model=POLICY))
     points = [
         {"arm": arm, "model": model, "budget": budgets, "profit": found.value, "low": found.low, "high": found.high}
         for (model, arm), curve in curves.items()
-        for found in [Estimate.of(curve)]
+        for found in [Estimate.of(curve, np.nan_to_num(profits[model, arm][1], nan=np.inf))]
     ]
     return metrics, points
+
+
+def _estimate(figures: np.ndarray, degrees: float) -> Estimate:
+    return Estimate(np.nan) if np.isnan(degrees) else Estimate.of(figures, degrees)
 
 
 def _lead(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,13 +9,14 @@ from liftline.stats import evaluation
 from liftline.stats.caused import Arms, Contrast, ListSums, allowing_for, clipped, doubly_robust
 from liftline.stats.curve import CurveSums
 from liftline.stats.intervals import Estimate, Metric, ratio
+from liftline.stats.moments import Moments
 from liftline.stats.showings import SHOWN, UNSHOWN
 
 ARM = "shown"
 CURVE_METRICS = ("gain", "gain_difference")
 LEAST_OVERLAP = 0.5  # a figure must describe most of the pairs that it speaks of
 FEWEST_USERS = 10  # effective ones, in each arm of the held-out pairs
-HEIGHTS = ("incremental", "low", "high")  # of a curve
+HEIGHTS = ("incremental", "low", "high", "qini")  # of a curve
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +36,16 @@ class ShowingSums:
 
     def evaluated(self) -> evaluation.Evaluation:
         used = next(iter(self.lists.values())).plain["users"] > 0
-        curves = evaluation.evaluate({(ARM, name): sums for name, sums in self.curves.items()}, lump=1.0)
+        weight, outcomes = (self.showings.sums[name].sum() for name in ("weight", "outcome"))
+        outcome = _moments_of_rate(float(np.clip(ratio(outcomes, weight), 0, 1)))
+        curves = evaluation.evaluate({(ARM, name): sums for name, sums in self.curves.items()}, outcome, binary=True)
         figures = [*self._of_lists(used), *self._of_showings(used)]
         metrics = [Metric(name, estimate, ARM, model) for name, model, estimate in figures]
         of_curves = [each for each in curves.metrics if each.metric in CURVE_METRICS]
         if self._showings_are_comparable:
-            return evaluation.Evaluation(metrics + of_curves, [_within_reach(curve) for curve in curves.curves])
+            return evaluation.Evaluation(metrics + of_curves, curves.curves)
         blanks = [dataclasses.replace(each, estimate=Estimate(np.nan)) for each in of_curves]
-        points = [curve | dict.fromkeys((*HEIGHTS, "qini"), curve["n"] * np.nan) for curve in curves.curves]
+        points = [curve | dict.fromkeys(HEIGHTS, curve["n"] * np.nan) for curve in curves.curves]
         return evaluation.Evaluation(metrics + blanks, points)
 
     @property
@@ -67,14 +69,14 @@ class ShowingSums:
             yield "anyway_per_list", name, Estimate.of(each.rates[:, UNSHOWN] * each.scale)
             yield "overturning_bias", name, Estimate(each.overturning_bias())
         for name, theirs in others:
-            paired = Estimate.of(ours.figures() - theirs.figures())
+            paired = Estimate.of(ours.figures() - theirs.figures(), min(ours.degrees, theirs.degrees))
             difference = allowing_for(paired, changes[first] - changes[name], counted[first] - counted[name])
             yield "caused_per_list_difference", f"{first} - {name}", difference
 
     def _of_showings(self, used: np.ndarray) -> Iterator[tuple[str, str, Estimate]]:
         sums = self.showings
         rates = doubly_robust(sums, sums.means("baseline", used)[:, [SHOWN]], used)
-        arms = _if_comparable(Arms(rates, sums.sizes), self._showings_are_comparable)
+        arms = _if_comparable(Arms(rates, sums.sizes, degrees=sums.degrees), self._showings_are_comparable)
         yield "effect", "", arms.effect()
         yield "mean_outcome", "", Estimate.of(arms.rates[:, SHOWN])
         yield "overturning_bias", "", Estimate(arms.overturning_bias())
@@ -121,9 +123,10 @@ def _if_comparable(arms: Arms, is_comparable: bool) -> Arms:
     return arms if is_comparable else dataclasses.replace(arms, rates=arms.rates * np.nan)
 
 
-def _within_reach(curve: dict[str, Any]) -> dict[str, Any]:
-    """The curve, with n showings adding or taking at most n outcomes."""
-    return curve | {name: np.clip(curve[name], -curve["n"], curve["n"]) for name in HEIGHTS}
+def _moments_of_rate(rate: float) -> Moments:
+    """The moments of one outcome that is 1 with this probability, and else 0."""
+    variance = rate * (1 - rate)
+    return Moments(1, rate, variance, 0, 1, variance * (1 - 2 * rate))
 
 
 def _log_difference(amounts: np.ndarray) -> np.ndarray:
