@@ -15,9 +15,11 @@ from liftline.schemas.prepared import Epoch
 from liftline.settings import Training
 from liftline.stored import from_json
 from liftline.trainer import files
-from liftline.trainer.default import Default
+from liftline.trainer.default import FITTED_SPLITS, Default
 from liftline.trainer.export import Trained, export
-from liftline.trainer.loop import OnEpoch
+from liftline.trainer.feed import Shards
+from liftline.trainer.loop import VALIDATION_ROWS, OnEpoch
+from liftline.trainer.recentring import Recentred
 
 FEWEST_ROWS = 10  # of each arm, in training
 
@@ -34,6 +36,9 @@ def train(source: str, out: str, training: Training) -> list[Epoch]:
 
     model, history = fitted(source, manifest, training, write_log)
     log.close()
+    if manifest.uneven_arms:
+        shards = Shards(*(os.path.join(source, split) for split in FITTED_SPLITS))
+        model = Recentred(model, shards.sample(np.random.default_rng(training.seed), VALIDATION_ROWS))
     export(model, manifest.card, os.path.join(source, prepared.TRANSFORM), os.path.join(out, "model"))
     return history
 

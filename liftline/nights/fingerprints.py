@@ -33,7 +33,7 @@ def hashed_options(settings: Any, ignored: Collection[str] = ()) -> dict[str, An
 
 def of_model(folder: str) -> str:
     """By content, so that a copy is the same model."""
-    return of({name: _digest(storage.join(folder, name)) for name in sorted(storage.sizes(folder))})
+    return of({name: storage.digest(storage.join(folder, name)) for name in sorted(storage.sizes(folder))})
 
 
 def of_files(data: str) -> list[tuple[str, int, float]]:
@@ -44,8 +44,3 @@ def of_files(data: str) -> list[tuple[str, int, float]]:
 def require_same(before: str, after: str) -> None:
     if after != before:
         raise InputChanged("The input changed while it was being read. Run again once it is complete.")
-
-
-def _digest(path: str) -> str:
-    with storage.open_input(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

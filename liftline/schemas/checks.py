@@ -85,6 +85,7 @@ class Checks:
     profiles: list[Profile]
     mean_weight: float
     rows_a_unit: float  # of the typical row's cluster or id
+    uneven_arms: bool = False  # whether some usable stratum lacks a treated arm
     taken_as_later: tuple[str, ...] = ()  # other columns that differ by arm, as those recorded after treatment may
 
     @property

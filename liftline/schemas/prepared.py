@@ -17,6 +17,7 @@ WEIGHT = "weight"  # how many units the row stands for, over the mean of that
 PROPENSITY = "propensity"  # the row's chance of its arm by the design; if observational, only the arm's share
 FOLD, FOLDS = "fold", 20  # a hash of the unit, for cross-fitting
 NO_FOLD = -1  # of a row that no network trained on
+ARMS_OF_STRATUM = "arms_of_stratum"  # only if some stratum lacks an arm: a bit for each arm that the row's has
 EARLIER = "earlier_{}"  # with a warm start: the outcome in that arm, by an earlier model that left the row out
 DENSE = "dense"  # scaled numbers and missing flags
 CODES = "codes"  # a token for each category feature
@@ -55,3 +56,4 @@ class Manifest:
     rows: dict[str, list[int]]  # for each split, by arm
     rows_a_unit: float = 1.0  # of the typical row's id
     warm: bool = False  # whether the shards have `EARLIER` columns
+    uneven_arms: bool = False  # whether they have `ARMS_OF_STRATUM`

@@ -59,12 +59,12 @@ def out_of_range(sketch: Sketch, trained: Sketch) -> bool:
     new, old = _compressed(sketch.nonzero, trained.nonzero)
     middle, reach = np.median(old), math.log(2 * REMOTE) / math.log(2 * _tail_mass(trained.nonzero))
     low, high = middle + reach * (old[0] - middle), middle + reach * (old[-1] - middle)
-    if not sketch.dates:  # a count that is nearly always 1 may still be 4
-        low, high = min(low, middle - math.log(OTHER_UNIT)), max(high, middle + math.log(OTHER_UNIT))
-    else:
-        low, high = low - math.log(1.2), math.inf  # about ten years earlier, or any time later
-    share = float(np.mean((new < low) | (new > high)))
-    return share >= SEVERE and exceeds(share, sketch.nonzero.rows, 0.01)
+    if sketch.dates:  # about ten years earlier, or any time later
+        outside = new < low - math.log(1.2)
+    else:  # a count that is nearly always 1 may still be 4, and real amounts reach down to anything above 0
+        below = np.array(sketch.nonzero.quantiles) < 0 if trained.nonzero.quantiles[0] > 0 else new < low
+        outside = (new > max(high, middle + math.log(OTHER_UNIT))) | (below & (sketch.nonzero.rows >= FEWEST_UNITS))
+    return bool(outside.mean() >= SEVERE) and exceeds(outside.mean(), sketch.nonzero.rows, 0.01)
 
 
 def excludes_zero(trained: Sketch) -> bool:
@@ -90,13 +90,16 @@ def rescaled(sketch: Sketch, trained: Sketch, segment: float = 1.0) -> bool:
     mass, width, whole = _tail_mass(trained.nonzero), _width(new), _width(old)
     least = width * math.exp(-WIDTH_ERROR * math.sqrt(1 / rows + 1 / trained.nonzero.rows))
     divided = trained.nonzero.whole and np.mean(np.mod(sketch.nonzero.quantiles, 1) > 0) > 0.5
-    for beyond, tail in ((np.mean(new > old[-1]), old[-POINTS // 10 :]), (np.mean(new < old[0]), old[: POINTS // 10])):
-        needed = min(max(min(CROWDED * mass / segment, 0.5), CROWDED * mass), 0.9)
-        crowded = beyond >= needed and exceeds(float(beyond), rows, needed / 2)
+    needed = min(max(min(CROWDED * mass / segment, 0.5), CROWDED * mass), 0.9)
+    tails = [(float(np.mean(new > old[-1])), old[::-1])]
+    # Near 0, a real tail may be far wider on a log scale than the whole, and small counts have no other way to be low.
+    if width <= whole / FULL_WIDTH**2 and not (sketch.nonzero.whole and abs(np.median(sketch.nonzero.quantiles)) < 10):
+        tails.append((float(np.mean(new < old[0])), old))
+    for beyond, inwards in tails:
+        crowded = beyond >= needed and exceeds(beyond, rows, needed / 2)
         wide = (width if beyond >= SEVERE else least) >= FULL_WIDTH * whole > 0
         # The low end of a uniform column looks like the whole of it in a larger unit, and so may a power law's top.
-        unlike_tail = least > 1.1 * _width(tail) or divided
-        if crowded and wide and unlike_tail:
+        if crowded and wide and (least > _tail_width(inwards, mass, trained.nonzero.rows) or divided):
             return True
     return False
 
@@ -152,6 +155,13 @@ def _compressed(new: Spread, trained: Spread) -> tuple[np.ndarray, np.ndarray]:
 def _tail_mass(spread: Spread) -> float:
     """The share of the rows beyond the first quantile, or beyond the last."""
     return min(max(0.5 / POINTS, FEWEST_UNITS / spread.rows, spread.clipped), 0.4)
+
+
+def _tail_width(inwards: np.ndarray, mass: float, rows: int) -> float:
+    """Return an upper bound on the interdecile range of an exponential tail, from the quantiles that start at it."""
+    share = min(max(mass, 0.025), 0.125)
+    scale = abs(inwards[int(4 * share * POINTS)] - inwards[int(share * POINTS)]) / math.log(4)
+    return float(math.log(9) * scale * math.exp(2 / math.sqrt(share * rows)))
 
 
 def _width(quantiles: np.ndarray) -> float:

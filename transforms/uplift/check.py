@@ -127,6 +127,7 @@ def checked(total: Survey, outcomes: Outcomes, features: Sequence[Feature], are_
         profiles,
         float(outcomes.cells.mass.sum()) / rows["used"],
         units.rows_each,
+        not outcomes.cells.by_arm(None, len(outcomes.strata)).all(),
         tuple(dict.fromkeys(name for of_arm in assigned for name in of_arm.taken_as_later)),
     )
 

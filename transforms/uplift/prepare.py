@@ -56,9 +56,10 @@ class PrepareTrial(beam.PTransform):
         devices.configure()
         first, second = batches if isinstance(batches, tuple) else (batches, batches)
         trial, features = self._checks.trial, self._checks.features
-        passed = _passed(len(trial.labels) if self._start else 0)
+        earlier_arms = len(trial.labels) if self._start else 0
+        passed = _passed(self._checks, earlier_arms)
         config = adapter_config(features, passed)
-        sample = first | "TrainingSample" >> MapBatches(_training_sample, self._checks, len(passed) - len(PASSED))
+        sample = first | "TrainingSample" >> MapBatches(_training_sample, self._checks, earlier_arms)
         if self._start:
             second = second | "Earlier" >> ScoreUplift(self._start, trial)
         units = second | "Units" >> MapBatches(_with_earlier, trial)
@@ -89,8 +90,10 @@ class PrepareTrial(beam.PTransform):
         )
 
 
-def _passed(earlier_arms: int) -> list[pa.Field]:
-    return PASSED + [pa.field(prepared.EARLIER.format(arm), pa.large_list(pa.float32())) for arm in range(earlier_arms)]
+def _passed(checks: Checks, earlier_arms: int) -> list[pa.Field]:
+    """The columns that go past tf.Transform into the shards."""
+    earlier = [pa.field(prepared.EARLIER.format(arm), pa.large_list(pa.float32())) for arm in range(earlier_arms)]
+    return PASSED + earlier + [pa.field(prepared.ARMS_OF_STRATUM, pa.large_list(pa.int64()))] * checks.uneven_arms
 
 
 def _with_earlier(given: pa.RecordBatch | Scored, trial: Trial) -> tuple[Units, np.ndarray]:
@@ -120,15 +123,16 @@ def _fitted_rows(given: tuple[Units, np.ndarray], checks: Checks) -> pa.RecordBa
 def _inputs(
     units: Units, earlier: np.ndarray, split: np.ndarray, chosen: np.ndarray, checks: Checks
 ) -> pa.RecordBatch | None:
-    trial, features, fields = checks.trial, checks.features, _passed(earlier.shape[1])
+    trial, features, fields = checks.trial, checks.features, _passed(checks, earlier.shape[1])
     if not len(rows := np.flatnonzero(chosen)):
         return None
     weight = np.ones(len(split)) if units.weight is None else units.weight / checks.mean_weight
     columns = units.arm.numbered(trial.labels), units.outcome, weight, units.propensity(trial), units.fold(trial), split
+    bits = [(units.shares(trial) > 0) @ (1 << np.arange(len(trial.labels)))] if checks.uneven_arms else []
     one_each = pa.array(np.arange(len(rows) + 1))
     passed = [
         pa.LargeListArray.from_arrays(one_each, each[rows].astype(field.type.value_type.to_pandas_dtype()))
-        for each, field in zip([*columns, *earlier.T], fields, strict=True)
+        for each, field in zip([*columns, *earlier.T, *bits], fields, strict=True)
     ]
     batch = units.batch.select([feature.name for feature in features]).take(rows)
     schema = adapter_config(features, fields).arrow_schema
@@ -169,7 +173,12 @@ def _write_manifest(
         FORMAT_VERSION, checks.features, trial.labels, trial.outcome, checks.binary, trial.id, trial.observational
     )
     manifest = prepared.Manifest(
-        card, tokens, {split.name.lower(): counts[split].tolist() for split in Split}, checks.rows_a_unit, warm
+        card,
+        tokens,
+        {split.name.lower(): counts[split].tolist() for split in Split},
+        checks.rows_a_unit,
+        warm,
+        checks.uneven_arms,
     )
     storage.write(storage.join(folder, prepared.MANIFEST), to_json(manifest))
     storage.remove(temporary)
