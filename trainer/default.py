@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from scipy.special import chdtri
 
 from liftline.schemas import prepared
 from liftline.trainer import loop, team
@@ -23,6 +24,7 @@ STEPS_AN_EPOCH, PATIENCE_STEPS = 48, 250
 MEMBERS, FEWER_MEMBERS, FEWER_FROM_ROWS = 5, 2, 300_000  # each divides the number of folds
 WIDE_ROWS, WIDE_VALUES, ROUNDS = 600_000, 30_000_000, 11  # the wide path's sample is held in memory
 WIDE_UP_TO_ROWS = 1_500_000  # beyond, the towers know more than a path fitted to that sample could
+FEW_UNITS = 10_000
 FITTED_SPLITS = ("train", "validation")
 
 
@@ -53,7 +55,8 @@ class Default:
         history = loop.fit(self.network, self._shards, self._sample, plan, self._random, on_epoch)
         if not team.current().is_chief:  # the rest takes no gradient steps
             return history
-        if self._rows <= WIDE_UP_TO_ROWS:
+        # The towers take rows to be independent, so with few clusters only the wide path knows how far to trust them.
+        if self._rows <= max(WIDE_UP_TO_ROWS, FEW_UNITS * self._manifest.rows_a_unit):
             self._fit_wide()
         if self._manifest.card.observational:
             self._fit_leftover()
@@ -136,7 +139,12 @@ class Default:
 
 
 def _design_effect(errors: np.ndarray, arm: np.ndarray, fold: np.ndarray, rows_a_unit: float) -> float:
-    """How many rows are worth one independent row. A unit's rows share a fold, so the folds' sums show it."""
+    """How many rows are worth one independent row. A unit's rows share a fold, so the folds' sums show it.
+
+    A few clusters often show too little of it, so what they show is raised to its upper 90% confidence bound.
+    """
     centred = errors - (np.bincount(arm, errors) / np.maximum(np.bincount(arm), 1))[arm]
     sums = np.bincount(arm.astype(int) * prepared.FOLDS + fold, centred)
-    return float(np.clip(sums @ sums / max(centred @ centred, 1e-12), 1, rows_a_unit))
+    count, arms = np.count_nonzero(sums), len(np.unique(arm))
+    excess = max(sums @ sums / max(centred @ centred, 1e-12) - 1, 0)
+    return float(min(1 + excess * count / chdtri(max(count - arms, 1), 0.9), rows_a_unit))

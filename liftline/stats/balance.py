@@ -154,7 +154,7 @@ def treated_only_share(levels: np.ndarray, treated: np.ndarray, weight: np.ndarr
     rows, control_rows = np.bincount(levels), np.bincount(levels[~treated], minlength=levels.max() + 1)
     # Control rows are scarcest where their weight is largest, so that sets how many draws they are worth.
     draws = weight[~treated].sum() / weight[~treated].max(initial=1e-12)
-    chance_of_none = (1 - np.bincount(levels, weight) / weight.sum()) ** draws
+    chance_of_none = np.maximum(1 - np.bincount(levels, weight) / weight.sum(), 0) ** draws
     certain = (control_rows == 0) & (chance_of_none < alpha / len(rows))
     return float(rows[certain].sum() / max(treated.sum(), 1))
 

@@ -216,4 +216,4 @@ def _traces(
     cross = leverage * (np.bincount(mean, variance)[mean] if mean_variance is None else mean_variance) / 2 - variance
     diagonal = summed(variance * (variance + 4 * leverage * cross) / (1 - leverage))
     low_rank = summed(leverage**2) * summed(cross**2) + summed(leverage * cross) ** 2
-    return np.array([summed(variance + 2 * leverage * cross).sum(), (diagonal + 2 * low_rank).sum()])
+    return np.array([summed(variance + 2 * leverage * cross).sum(), (diagonal + 2 * low_rank).sum()], float)

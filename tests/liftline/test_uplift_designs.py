@@ -3,7 +3,11 @@ import pandas as pd
 import pytest
 
 from liftline import UsageError, simulate, uplift
+from liftline.transforms.uplift import prepare
+from liftline.transforms.uplift.adjustment import Adjustment, prediction_errors
+from liftline.transforms.uplift.units import Units
 from support import figure
+from trials import batch_of, checks_of, log_of
 
 OPTIONS = {"treatment": "arm", "control": "C", "outcome": "y", "features": "x*"}
 
@@ -68,3 +72,51 @@ def test_a_confounder_with_many_levels_is_not_taken_for_an_effect(tmp_path):
     result = uplift.run(log, **OPTIONS, categorical="x", observational=True, out=tmp_path)
     assert figure(result, "raw_difference").value > 0.7
     assert abs(figure(result, "effect").value) < 0.1 and abs(result.scores.uplift.mean()) < 0.15
+
+
+def test_a_trial_of_few_large_clusters_is_scaled_on_all_of_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(prepare, "ANALYSED_ROWS", 1000)  # fewer than one store has
+    random, store = np.random.default_rng(0), np.arange(45_000) % 30
+    outlet, treated = store < 14, store % 2 == 0
+    log = pd.DataFrame({"store": store, "arm": np.where(treated, "T", "C"), "x_outlet": outlet * 1.0})
+    log["y"] = random.random(len(log)) < 0.2 + 0.1 * outlet * treated
+    result = uplift.run(log, **OPTIONS, cluster="store", keep="x_outlet", out=tmp_path)
+    assert result.scores.groupby("x_outlet").uplift.mean().tolist() == pytest.approx([0, 0.1], abs=0.03)
+    assert "each 'store' was randomised" in result.verdict
+
+
+def test_an_arm_that_ended_early_is_not_credited_with_the_drift(tmp_path):
+    random, rows = np.random.default_rng(0), 6000
+    quarter = random.integers(4, size=rows)
+    arm = np.array(["C", "T", "early"])[random.integers(np.where(quarter < 2, 3, 2))]
+    y = quarter + (arm != "C") + random.normal(size=rows)
+    log = pd.DataFrame({"arm": arm, "quarter": quarter, "y": y, "x": random.normal(size=rows)})
+    result = uplift.run(log, **OPTIONS, strata="quarter", out=tmp_path)
+    for label in ("T", "early"):
+        found = [figure(result, name, arm=label).value for name in ("effect", "effect_adjusted", "uplift_at_100")]
+        assert [*found, result.scores[f"uplift_{label}"].mean()] == pytest.approx([1] * 4, abs=0.4)  # 0 by pooling
+
+
+def test_a_stray_arm_is_refused_with_the_way_to_leave_it_out(tmp_path):
+    log = pd.DataFrame({"arm": ["C", "T"] * 200 + ["undefined"], "y": np.arange(401) % 3, "x": np.arange(401) % 7})
+    with pytest.raises(UsageError, match=r"'undefined'.*--arms"):
+        uplift.run(log, **OPTIONS, out=tmp_path)
+
+
+@pytest.mark.parametrize("categorical", [True, False])
+def test_what_a_model_leaves_of_a_confounder_with_thin_levels_is_taken_out(categorical):
+    random, rows, found = np.random.default_rng(0), 3000, []
+    for _ in range(20):
+        store = random.integers(1000, size=rows)
+        level = random.normal(size=1000)[store]
+        treated = random.random(rows) < 1 / (1 + np.exp(-level))
+        log = log_of(
+            treated, level + 0.5 * treated + random.normal(size=rows), x=store.astype(str) if categorical else store
+        )
+        checks, nothing = checks_of(log, observational=True), np.zeros((rows, 2))
+        errors = prediction_errors(Units.of(batch_of(log), checks.trial), checks.trial, nothing, nothing + 0.5)
+        metrics, findings = Adjustment.of(errors, nothing, nothing + 0.5, checks).conclude(checks)
+        found.append(next(each.estimate for each in metrics if each.metric == "effect"))
+        assert categorical != any("--categorical" in each.message for each in findings if each.level == "stop")
+    assert np.mean([each.value for each in found]) == pytest.approx(0.5, abs=0.05)  # 1.3 without it
+    assert np.mean([each.error for each in found]) == pytest.approx(np.std([each.value for each in found]), rel=0.5)

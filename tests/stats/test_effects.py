@@ -18,7 +18,7 @@ def estimate(ids, treated, outcome):
 
 @pytest.mark.parametrize("degrees", [1, 2, 3, 5, 30, 255])
 def test_t_quantile_matches_scipy(degrees):
-    assert t_quantile(0.975, degrees) == pytest.approx(stats.t.ppf(0.975, degrees), rel=2e-3)
+    assert t_quantile(0.975, degrees) == pytest.approx(stats.t.ppf(0.975, degrees), rel=1e-9)
 
 
 def test_the_interval_is_close_to_welchs():
