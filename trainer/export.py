@@ -1,7 +1,7 @@
 """Save a trained network, behind its preprocessing, as one SavedModel that takes raw columns."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -52,6 +52,13 @@ def export(trained: Trained, card: prepared.ModelCard, transform: str, folder: s
         uplifts = {name: each - baseline for name, each in zip(card.uplift_columns.values(), treated, strict=True)}
         return uplifts | {"baseline": baseline} | unseen | outputs
 
+    save(model, predict, specs, card, folder)
+
+
+def save(
+    model: tf.Module, predict: Callable[..., Any], specs: Mapping[str, Any], card: prepared.ModelCard, folder: str
+) -> None:
+    """Write a SavedModel and its card. `predict` takes the columns of `specs`, and the rows' folds if cross-fitted."""
     model.__call__ = tf.function(lambda columns: predict(columns), input_signature=[specs], autograph=False)
     model.cross_fitted = tf.function(predict, input_signature=[specs, tf.TensorSpec([None], tf.int32)], autograph=False)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)

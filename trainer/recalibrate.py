@@ -7,9 +7,7 @@ import tensorflow as tf
 
 from liftline.schemas import prepared
 from liftline.stats.promotion import LevelShift
-from liftline.stored import to_json
-from liftline.trainer import files
-from liftline.trainer.export import OUTCOMES, _signature
+from liftline.trainer.export import OUTCOMES, save
 
 
 def recalibrate(source: str, folder: str, card: prepared.ModelCard, shift: LevelShift) -> None:
@@ -37,8 +35,4 @@ def recalibrate(source: str, folder: str, card: prepared.ModelCard, shift: Level
         return outputs | {name: uplifts[:, arm] for arm, name in enumerate(names)}
 
     (specs,), _ = model.network.__call__.concrete_functions[0].structured_input_signature
-    model.__call__ = tf.function(lambda columns: predict(columns), input_signature=[specs], autograph=False)
-    model.cross_fitted = tf.function(predict, input_signature=[specs, tf.TensorSpec([None], tf.int32)], autograph=False)
-    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(model, folder, signatures=_signature(model, specs), options=options)
-    files.write(to_json(card), folder, prepared.MODEL_CARD)
+    save(model, predict, specs, card, folder)
