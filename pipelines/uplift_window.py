@@ -22,7 +22,7 @@ from liftline.transforms.tables.write import WriteParquet
 from liftline.transforms.uplift import stand_ins, window
 from liftline.transforms.uplift.score import ScoreUplift
 from liftline.transforms.uplift.units import unit_keys
-from liftline.transforms.uplift.window import ARM, JUDGED, KEY, WEIGHT, Log, Tally
+from liftline.transforms.uplift.window import ARM, CLUSTER, JUDGED, KEY, WEIGHT, Log, Tally
 
 # Inside the window's folder. The first two make the trial, and the others are copies on which models are compared.
 FITTED, TEST, JUDGED_ROWS, OTHERS = "trial/fitted", "trial/test", "judged", "others"
@@ -127,6 +127,8 @@ def _conclude(tally: Tally, kept: Kept | None, tonight: Sample | None, card: Mod
         units = stand_ins.shifted(units, card, shift).append_column(
             WEIGHT, pa.repeat(kept.weight / kept.rows, len(units))
         )
+        if CLUSTER in kept.sample.held.column_names:  # each stands alone
+            units = units.append_column(CLUSTER, units[KEY].cast(pa.string()))
         rows = stand_ins.in_every_arm(units, card)
         for name, source in ((FITTED, rows), (TEST, rows), (OTHERS, units)):
             for part in _only(source, name):

@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 
 from liftline import disclosure, gates, options, storage
 from liftline.errors import UsageError, listed, suggestion
+from liftline.folder import run_of
 from liftline.job import model_folder
 from liftline.nights.settings import JobFile, Nightly, Retrain
 from liftline.reading import Reading
 from liftline.schemas.prepared import MODEL_CARD
+from liftline.schemas.record import RECORD
 from liftline.settings import Execution
 
 S = TypeVar("S")
@@ -64,10 +66,12 @@ class Schedule:
         return model_folder(self.file.model, self.file.job.split()[0])
 
     def storable(self, message: str) -> str:
-        """Withhold whatever an error quotes, unless the job file or the model names it: it may be a cell or an id."""
+        """Withhold whatever an error quotes, unless the job file or the run names it: it may be a cell or an id."""
         known = repr(self)
         with contextlib.suppress(OSError, UsageError):
-            known += storage.read(storage.join(self.model_folder(), MODEL_CARD)).decode(errors="replace")
+            model = self.model_folder()
+            for path in (storage.join(model, MODEL_CARD), storage.join(run_of(model), RECORD)):
+                known += storage.read(path).decode(errors="replace")
 
         def shown(quoted: re.Match[str]) -> str:
             named = any(mark + quoted[2] + mark in known for mark in "'\"") or not quoted[2]

@@ -58,6 +58,8 @@ class Retrain(Placement):
     control: str | None = option("The label of the control arm.", "LABEL", None)
     outcome: str | None = option("The column that holds the outcome.", "COL", None)
     id: str | None = option("The column that names the unit.", "COL", None)
+    cluster: str | None = option("The column of the unit that was randomised, if not the id. '' for none.", "COL", None)
+    accept: Names = option("Checks of `uplift run` to overrule on the window, besides the run's.", "CHECK,...", ())
     weight: str | None = option("The column of sampling weights.", "COL", None)
     strata: str | None = option("If randomised: the column of groups whose rows had the same chances.", "COL", None)
     propensity: str | None = option("The column with each row's chance of the arm that it received.", "COL", None)

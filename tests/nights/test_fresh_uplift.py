@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -240,3 +241,25 @@ def test_a_window_with_strata_weights_and_maps_and_one_in_cents(tmp_path):
     assert shop.decision(3)["state"] == "promoted" and abs(shop.served().uplift.mean() - 2) < 0.3
     shop.night(2, rollback=True)
     assert shop.latest.startswith(date(3)) and abs(shop.served().uplift.mean() - 1) < 0.5
+
+
+@pytest.mark.slow
+def test_a_retraining_inherits_the_runs_clusters(tmp_path):
+    def world(seed, stores, more=0):
+        random = np.random.default_rng(seed)
+        store, mailed = np.repeat(np.arange(stores), 6), np.repeat(random.random(stores) < 0.5, 6)
+        x, arm = random.normal(size=len(store)), np.where(mailed, "mail", "none")
+        spend = random.normal(size=stores)[store] + mailed * (1 + x + more) + random.normal(size=len(store))
+        return pd.DataFrame({"id": np.arange(len(store)), "store": store, "x": x, "arm": arm, "spend": spend})
+
+    options = {"treatment": "arm", "control": "none", "outcome": "spend", "id": "id", "cluster": "store"}
+    run = liftline.uplift.run(world(1, 1200), **options, features="x", out=tmp_path / "run")
+    shop = Mailer(tmp_path, run.folder).retrain(randomised=True, days=1, every=1)
+    logs = world(2, 1200, 1).drop(columns="store"), world(3, 200, 1), world(4, 1600, 1).query("x > -0.5")
+    for day, log in enumerate(logs, 1):
+        shop.deliver(day, pa.Table.from_pandas(world(10 + day, 500)[["id", "x"]]))
+        shop.log(day, log)
+        shop.night(day)
+    assert "lacks 'store'" in shop.decision(1)["reason"]
+    assert re.search(r"only \d\d held-out units", shop.decision(2)["reason"])
+    assert shop.decision(3)["state"] == "promoted" and shop.decision(3)["figures"]["uncovered"] > 0.2

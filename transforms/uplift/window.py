@@ -20,6 +20,7 @@ from liftline.transforms.uplift.units import TRAIN_SHARE, VALIDATION_SHARE, Labe
 
 # A window's rows have the model's features, outcome and id, and these.
 ARM, CHANCE, WEIGHT = "arm received", "chance of the arm", "row weight"
+CLUSTER = "randomised unit"  # if the log has clusters
 KEY, OFFERED, JUDGED = "liftline.key", "liftline.offered", "liftline.judged"
 ANY_ARM = 0  # as `OFFERED`, which otherwise numbers the one treated arm that a row might have received
 
@@ -46,7 +47,7 @@ class Log:
         chance = values.numbers(batch, self.trial.propensity) if self.trial.propensity else np.zeros(len(batch))
         certain = np.isnan(chance) | (chance == 1)
         units = Units.of(batch.filter(~certain), self.trial)
-        if not self.trial.id:
+        if not self.trial.unit:
             files = np.array(self.file_keys, np.uint64)[units.batch[FILE_NUMBER].to_numpy()]
             units = dataclasses.replace(units, keys=pair_keys(files, units.batch[ROW].to_numpy()))
         return units, int(certain.sum())
@@ -110,6 +111,8 @@ def window_rows(batch: pa.RecordBatch, log: Log, tally: Tally) -> Iterator[pa.Re
         OFFERED: offered.astype(np.int8),
         JUDGED: is_test(units.keys) & np.array(log.fresh)[units.batch[FILE_NUMBER].to_numpy()],
     }
+    if log.trial.cluster:
+        rows[CLUSTER] = values.unchanged(units.batch, log.trial.cluster, pa.string())
     if len(kept := pa.record_batch(rows).filter(~np.isnan(chance))):
         yield kept
 

@@ -4,7 +4,7 @@ import dataclasses
 import datetime
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -63,7 +63,13 @@ class Candidate:
         for name in (field.name for field in options.fields(Training)):
             given[name] = earlier.settings.get(name) if earlier and retrain[name] is None else retrain[name]
         trial = {"treatment": window.ARM, "control": card.labels[0], "arms": card.labels[1:], "outcome": card.outcome}
-        design = {"id": card.id, "propensity": window.CHANCE, "weight": window.WEIGHT, "crossover": True}
+        design: dict[str, Any] = {
+            "id": card.id,
+            "propensity": window.CHANCE,
+            "weight": window.WEIGHT,
+            "crossover": True,
+        }
+        design["accept"] = (*(earlier.settings.get("accept", ()) if earlier else ()), *retrain["accept"])
         features = {
             "features": [each.name for each in card.features],
             "categorical": [each.name for each in card.features if each.is_categorical],
@@ -80,10 +86,16 @@ class Candidate:
         fitted, test, judged, others = (storage.join(folder, name) for name in (FITTED, TEST, JUDGED_ROWS, OTHERS))
         if "drift" not in self.schedule.file.accept:
             trial_log.refuse_other_unit(Table.at(judged), log.card)
-        # By id, the run holds out the same units by itself.
-        data = {"data": fitted.rpartition("/")[0]} if log.card.id else {"data": fitted, "test": test}
+        # By id or cluster, the run holds out the same units by itself.
+        by_unit = {"data": fitted.rpartition("/")[0], "cluster": log.trial.cluster and window.CLUSTER}
+        data = by_unit if log.card.id or log.trial.cluster else {"data": fitted, "test": test}
         inputs = list(job.record.inputs)
-        study.run_in(job, dataclasses.replace(settings, **data)).write(job)  # type: ignore[arg-type]
+        try:
+            study.run_in(job, dataclasses.replace(settings, **data)).write(job)  # type: ignore[arg-type]
+        except UsageError as error:
+            if "--accept" not in str(error):
+                raise
+            raise UsageError(f"{error} For a retraining, `accept` goes in [nightly.retrain].") from error
         job.record.inputs = inputs
         _inherit_spellings(job.path(MODEL), log.card)
         with job.stage("compare"):

@@ -60,21 +60,30 @@ def log_of(
     assigned = unless_feature("arm") if propensity else None
     if not (treatment := column("treatment", earlier.get("treatment"), assigned)):
         raise UsageError("The log lacks the run's column of arms. Name it with `treatment` in [nightly.retrain].")
+    id_column, cluster = retrain.id or card.id, earlier.get("cluster") if retrain.cluster is None else retrain.cluster
+    if cluster and loose(cluster) not in header:
+        raise UsageError(
+            f"The log lacks {cluster!r}, the unit that was randomised. Add it or, if a holdback drew units singly, "
+            'say `cluster = ""` in [nightly.retrain].'
+        )
     trial = Trial(
         treatment,
         retrain.control or card.labels[0],
         retrain.outcome or card.outcome,
-        retrain.id or card.id,
+        id_column,
         card.labels[1:],
         retrain.blank_outcome or earlier.get("blank_outcome", "stop"),
         column("weight", earlier.get("weight")),
         None if propensity else retrain.strata or earlier.get("strata"),
         propensity,
+        cluster=cluster if cluster and loose(cluster) != loose(id_column or "") else None,
     )
     offered = column("offered", unless_feature("offered")) if propensity and len(card.labels) > 2 else None
     # Ids keep a unit out of training for good. Without them, only rows that came after the current model are sure.
-    since = current.renewal.date if current.renewal and not card.id else datetime.date.min
-    by_id = card.id and not earlier.get("test")
+    since = current.renewal.date if current.renewal and not (card.id or trial.cluster) else datetime.date.min
+    by_id = card.id and not (
+        trial.cluster or any(map(earlier.get, ("test", "cluster", "strata")))
+    )  # else not split by id alone
     read = {file.path for file in run.inputs} if run and not by_id else set()
     root = retrain.data.partition("{")[0]  # left out of the keys, so that a log may move
     return Log(
