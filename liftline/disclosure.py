@@ -58,6 +58,11 @@ def may_average(numbers: np.ndarray, units: np.ndarray, whole: Moments | None = 
     return not dwarfed and enough(units[numbers != np.quantile(numbers, 0.5, method="nearest")])
 
 
+def dominated(sums: np.ndarray, *extremes: float) -> np.ndarray:
+    """Which sums are within a thousandth of a column's minimum or maximum, and so would spell it."""
+    return np.isclose(sums[..., np.newaxis], [each for each in extremes if each], rtol=1e-3, atol=0).any(axis=-1)
+
+
 def mean_shown(mean: float) -> float:
     """A mean as a summary gives it. A long one is rounded, since the mean of a run of ids is another of those ids."""
     return rounded(mean) if abs(mean) >= SHORTEST_ID else mean

@@ -146,5 +146,5 @@ def _design_effect(errors: np.ndarray, arm: np.ndarray, fold: np.ndarray, rows_a
     centred = errors - (np.bincount(arm, errors) / np.maximum(np.bincount(arm), 1))[arm]
     sums = np.bincount(arm.astype(int) * prepared.FOLDS + fold, centred)
     count, arms = np.count_nonzero(sums), len(np.unique(arm))
-    excess = max(sums @ sums / max(centred @ centred, 1e-12) - 1, 0)
+    excess = max(float(sums @ sums / max(centred @ centred, 1e-12)) - 1, 0)
     return float(min(1 + excess * count / chdtri(max(count - arms, 1), 0.9), rows_a_unit))

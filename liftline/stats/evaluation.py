@@ -37,7 +37,7 @@ def evaluate(
         gains[arm, model], degrees[arm] = curve.gain(), curve.estimate(curve.gain()).degrees
         for measure in MEASURES:
             metrics += [Metric(name, estimate, arm, model, part) for name, part, estimate in measure(curve)]
-        curves.append({"arm": arm, "model": model, **_points(curve)})
+        curves.append({"arm": arm, "model": model, **_points(curve, None if binary else outcome)})
     for (arm, first), (other_arm, second) in itertools.combinations(gains, 2):
         if arm == other_arm:
             difference = Estimate.of(gains[arm, first] - gains[arm, second], degrees[arm])
@@ -45,8 +45,11 @@ def evaluate(
     return Evaluation(metrics, curves)
 
 
-def _points(curve: Curve) -> dict[str, np.ndarray]:
-    incremental = curve.band()
+def _points(curve: Curve, amounts: Moments | None) -> dict[str, np.ndarray]:
+    """The columns of curve.csv. A sum that is all but one extreme of the `amounts` is left blank."""
+    incremental, total = curve.band(), curve.total[0]
+    if amounts and curve.rows[0, :, -1].sum() >= 2 * disclosure.FEWEST_UNITS:
+        total = np.where(disclosure.dominated(total, amounts.low, amounts.high), np.nan, total)
     columns = {
         "fraction": curve.fraction[0],
         "n": curve.n[0],
@@ -55,8 +58,8 @@ def _points(curve: Curve) -> dict[str, np.ndarray]:
         "high": incremental.high,
         "treated_n": curve.rows[0, TREATED],
         "control_n": curve.rows[0, CONTROL],
-        "treated_sum": curve.total[0, TREATED],
-        "control_sum": curve.total[0, CONTROL],
+        "treated_sum": total[TREATED],
+        "control_sum": total[CONTROL],
         "treated_weight": curve.weight[0, TREATED],
         "control_weight": curve.weight[0, CONTROL],
         "qini": curve.qini[0],

@@ -29,7 +29,8 @@ def trial_of(options: TrialLog, first_test_file: int | None = None) -> Trial:
     given = {name: getattr(options, name) for name in shared if getattr(options, name) != ""}
     if options.cluster and loose(options.cluster) == loose(options.id or ""):
         del given["cluster"]
-    trial = Trial(**given | {"allocation": _allocation(options.allocation)}, first_test_file=first_test_file)
+    given["allocation"] = _allocation(options.allocation)
+    trial = Trial(**given, first_test_file=first_test_file)
     if len({loose(name) for name in trial.columns}) < len(trial.columns):
         raise UsageError(f"One column has two roles among {listed(trial.columns)}. Name a different one for each.")
     if sum(map(bool, (trial.strata, trial.propensity, trial.observational))) > 1:
@@ -43,7 +44,7 @@ def trial_of(options: TrialLog, first_test_file: int | None = None) -> Trial:
 
 def _allocation(entries: Sequence[str]) -> tuple[tuple[str, float], ...]:
     """Shares such as 0.5, 50% or 1/3. Only their ratios count."""
-    shares = {}
+    shares: dict[str, float] = {}
     for entry in entries:
         arm, _, text = entry.rpartition("=")
         try:

@@ -137,7 +137,7 @@ def _duplicates(
     )
     varied = {name: pair_keys(alike, levels) for name, levels in rest.items() if _is_varied(levels, pair.treated)}
     rate = np.take(pair.rates, pair.treated.astype(int)).mean()
-    for name, keys in {None: alike, **varied}.items():
+    for name, keys in [(None, alike), *varied.items()]:
         table = _crosstab(pair, np.unique(keys, return_inverse=True)[1])
         inflation = 1 + table.units @ (table.units - 1) / len(pair.unweighted) / rate  # of the variance, by copies
         if len(table.units) >= FEWEST_REPEATS and inflation > HARMLESS_DESIGN_EFFECT and _in_one_arm(table, alpha):

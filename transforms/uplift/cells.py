@@ -43,15 +43,14 @@ class CellTable:
         )
         squares = sums.rows if weight is None else np.bincount(cell, weight**2, len(codes))
         columns = dict(zip(SUMS, (*sums.arrays, squares), strict=True))
-        for arm, outcomes in enumerate(() if predicted is None else predicted.T):
+        for number, outcomes in enumerate(() if predicted is None else predicted.T):
             weighted = outcomes if units.weight is None else outcomes * units.weight
-            columns[PREDICTED.format(arm)] = np.bincount(cell, weighted, len(codes))
+            columns[PREDICTED.format(number)] = np.bincount(cell, weighted, len(codes))
         filled = np.flatnonzero(sums.rows)
         stratum, arm = np.divmod(codes[filled] // (mask + 1), max(arms, 1))
         keys = {STRATUM: units.stratum.keys[stratum], ARM: units.arm.keys[arm], CLUSTER: codes[filled] & mask}
-        return cls(
-            pa.table(keys | {name: sums[filled].astype(float) for name, sums in columns.items()}), mask, len(arm)
-        )
+        table = pa.table(keys | {name: column[filled].astype(float) for name, column in columns.items()})
+        return cls(table, mask, len(table))
 
     def __add__(self, other: "CellTable") -> "CellTable":
         coarser = max(self, other, key=lambda each: (-each.mask, each.distinct))
