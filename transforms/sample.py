@@ -59,5 +59,5 @@ class CountedSample(Sample):
     def trimmed(self) -> Sample:
         names = [name for name in self.held.schema.names if name != COUNT]
         counted = self.held.group_by(names, use_threads=False).aggregate([(COUNT, "sum")])
-        held = counted.rename_columns([*names, COUNT]).select(self.held.schema.names)
+        held = counted.rename_columns([*names, COUNT]).select(self.held.schema.names).combine_chunks()
         return Sample.trimmed(dataclasses.replace(self, held=held))

@@ -70,8 +70,8 @@ def text_keys(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 def label_keys(labels: Iterable[str]) -> np.ndarray:
     """The `text_keys` of Python strings."""
-    encoded = [label.encode() for label in labels]
-    offsets = np.cumulative_sum(np.array([len(label) for label in encoded], np.int64), include_initial=True)
+    encoded = list(map(str.encode, labels))
+    offsets = np.cumulative_sum(np.fromiter(map(len, encoded), np.int64), include_initial=True)
     return text_keys(np.frombuffer(b"".join(encoded), np.uint8), offsets)
 
 

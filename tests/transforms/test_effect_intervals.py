@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from statsmodels.stats.proportion import confint_proportions_2indep
 
 from liftline.errors import UsageError
 from liftline.schemas.checks import Checks
-from liftline.schemas.trial import Split
+from liftline.schemas.trial import Split, Trial
 from liftline.stats import strata
 from liftline.stats.evaluation import evaluate
 from liftline.stats.moments import Moments
@@ -123,6 +124,12 @@ def test_strata_beyond_the_largest_count_as_one_observation_each(monkeypatch):
     within = effect_of(log, strata="day")
     monkeypatch.setattr(strata, "MOST_LARGE", 10)
     assert effect_of(log, strata="day").error == pytest.approx(within.error, rel=0.3)
+
+
+def test_the_tally_of_many_pairs_travels_in_proportion_to_them():
+    log = log_of(np.arange(200_000) % 2 == 0, 0.0, pair=np.arange(200_000) // 2)
+    table = cells.CellTable.of(Units.of(batch_of(log), Trial("arm", "C", "y", strata="pair"))).compacted()
+    assert len(pickle.dumps(table)) < 100 * len(log)
 
 
 def test_too_many_cells_are_refused(monkeypatch):

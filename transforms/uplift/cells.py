@@ -72,7 +72,8 @@ class CellTable:
                 "The strata are both too many and too large to tally. Use coarser ones, or give each row's chance "
                 "with --propensity."
             )
-        return CellTable(table, mask, len(table))
+        # The chunks are slices of one buffer, which each would take along whole to another worker.
+        return CellTable(table.combine_chunks(), mask, len(table))
 
     @property
     def is_exact(self) -> bool:

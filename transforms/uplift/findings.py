@@ -107,7 +107,7 @@ def of_ids(by_arm: Sequence[pa.Table], sampled: bool, trial: Trial) -> list[Find
     rows_each = np.bincount(np.unique(keys, return_inverse=True)[1], rows[COUNT].to_numpy())
     arms_each = np.unique(np.concatenate([arm[KEY].unique() for arm in by_arm]), return_counts=True)[1]
     repeated, shared = int((rows_each > 1).sum()), int((arms_each > 1).sum())
-    leaked = len(np.intersect1d(keys[is_test], keys[~is_test]))
+    leaked = len(np.intersect1d(keys[is_test], keys[~is_test])) if is_test.any() else 0
     ids = f"{len(rows_each):,} {'sampled ' if sampled else ''}{'clusters' if trial.cluster else 'ids'}"
     repeats = f"{repeated:,} of {ids} have several rows. Each stays in one split and counts as one unit."
     found = [Finding("Repeated ids", "pass", repeats if repeated else f"None of {ids} is repeated.")]
