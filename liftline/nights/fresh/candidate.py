@@ -91,7 +91,7 @@ class Candidate:
         data = by_unit if log.card.id or log.trial.cluster else {"data": fitted, "test": test}
         inputs = list(job.record.inputs)
         try:
-            study.run_in(job, dataclasses.replace(settings, **data)).write(job)  # type: ignore[arg-type]
+            study.run_in(job, dataclasses.replace(settings, **data)).write(job)
         except UsageError as error:
             if "--accept" not in str(error):
                 raise
