@@ -23,6 +23,7 @@ DESIGNS = (
     "repeated ids",
     "logged propensities",
     "thinned and weighted",
+    "buckets of a hash",
 )
 
 
@@ -53,8 +54,12 @@ def sound_trial(design: str, seed: int) -> tuple[pa.RecordBatch, Trial]:
         "opened": (arm > 0) & (random.random(rows) < 0.3),
         "creative": np.where(arm > 0, random.choice(["red", "green", "blue"], rows), "none"),
         "bought_on": pa.array(date + random.integers(np.where(arm > 0, 2, 9)), mask=~bought),
+        "order_state": np.where(bought, "paid", "none"),
+        "visits": random.poisson(1 + 0.1 * (arm > 0) + bought),
         "revenue": bought * random.lognormal(3, 1, rows).round(2),
     }
+    if design == "buckets of a hash":
+        columns["digits"] = 10 * arm + random.integers(10, size=rows)
     declared = {"id": "id" if units < rows or seed % 2 else None} | options
     batch = pa.record_batch(
         columns | {"liftline.file_number": np.zeros(rows, int), "liftline.row": columns["id"] + np.arange(rows)}

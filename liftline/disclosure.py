@@ -60,7 +60,8 @@ def may_average(numbers: np.ndarray, units: np.ndarray, whole: Moments | None = 
 
 def dominated(sums: np.ndarray, *extremes: float) -> np.ndarray:
     """Which sums are within a thousandth of a column's minimum or maximum, and so would spell it."""
-    return np.isclose(sums[..., np.newaxis], [each for each in extremes if each], rtol=1e-3, atol=0).any(axis=-1)
+    close = np.isclose(sums[..., np.newaxis], [each for each in extremes if each], rtol=1e-3, atol=0)
+    return np.asarray(close.any(axis=-1))
 
 
 def mean_shown(mean: float) -> float:

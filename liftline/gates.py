@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import numpy as np
 
 from liftline import disclosure
-from liftline.errors import UsageError, listed, suggestion
+from liftline.errors import listed
 from liftline.schemas.checks import Finding
 from liftline.schemas.gates import GATES
 from liftline.stats import segments
@@ -21,12 +21,6 @@ SURE = 5.0  # standard deviations
 FEWEST_ROWS = 30  # below this, equal scores may be chance
 RECASED = 0.01  # the share of rows whose category may be in another letter case, beyond that of the reference
 TOLD_REASONS = 5
-
-
-def check_names(accept: Iterable[str]) -> None:
-    """Raise for a name in `--accept` that is no gate."""
-    for name in sorted(set(accept) - set(GATES)):
-        raise UsageError(f"There is no gate {name!r} to accept.{suggestion(name, GATES)} They are {listed(GATES)}.")
 
 
 def accepting(findings: Iterable[Finding], accept: Collection[str]) -> list[Finding]:

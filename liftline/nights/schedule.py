@@ -6,12 +6,13 @@ import datetime
 import re
 from typing import Any, TypeVar
 
-from liftline import disclosure, gates, options, storage
+from liftline import disclosure, options, storage
 from liftline.errors import UsageError, listed, suggestion
 from liftline.folder import run_of
 from liftline.job import model_folder
 from liftline.nights.settings import JobFile, Nightly, Retrain
 from liftline.reading import Reading
+from liftline.schemas.gates import check_names
 from liftline.schemas.prepared import MODEL_CARD
 from liftline.schemas.record import RECORD
 from liftline.settings import Execution
@@ -43,7 +44,7 @@ class Schedule:
             raise UsageError(f"[nightly] in {given.job_file} lacks {listed(missing)}.")
         file = options.build(JobFile, {name: table.pop(name) for name in own if name in table})
         file = dataclasses.replace(file, accept=file.accept + given.accept, out=storage.absolute(file.out))
-        gates.check_names(file.accept)
+        check_names(file.accept)
         if DATE.search(file.out):
             raise UsageError("`out` cannot hold {date}: Liftline makes a folder for each date inside it.")
         stored = vars(options.build(Execution, {name: table.pop(name) for name in shared if name in table}))

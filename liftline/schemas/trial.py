@@ -89,6 +89,7 @@ class Trial:
     # propensity, or 1, times its factor is its chance of its arm among the arms in use. 0 leaves the arm out there.
     shares: Annotated[Lookup | None, pydantic.BeforeValidator(_from_format_1)] = None
     blocks: Lookup = Lookup((0.0,))  # by the same key: 1 if the stratum stays whole, as a matched pair does
+    nested: bool = True  # whether each unit lies in one stratum
     dealt: Lookup = Lookup((-1.0, -1.0))  # by unit key: the split and the fold, where too few units for a hash to do
 
     @property

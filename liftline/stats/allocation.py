@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import betainc
 
+from liftline.stats.intervals import t_quantile
+
 # The usual shares of the control or of the treated. 45% is not among them: a 50% arm that lost rows is likelier.
 ROUND_SHARES = (0.5, 0.4, 1 / 3, 0.3, 0.25, 0.2, 1 / 6, 0.15, 0.125, 0.1, 0.05, 0.03, 0.025, 0.02, 0.01, 0.005, 0.001)
 NEAR = 0.2  # relative to an arm's planned share
@@ -15,6 +17,16 @@ def mismatched(units: np.ndarray, shares: np.ndarray, alpha: float) -> bool:
     rest = units.sum() - units
     at_most, at_least = betainc(rest, units + 1, 1 - shares), betainc(units, rest + 1, shares)
     return bool(2 * np.fmin(at_most, at_least).min() < alpha / (len(units) if len(units) > 2 else 1))
+
+
+def sizes_differ(first: np.ndarray, second: np.ndarray, alpha: float) -> bool:
+    """Whether two arms' clusters differ in size, by a conservative t-test of the logarithms."""
+    if (degrees := min(len(first), len(second)) - 1) < 1:
+        return False
+    logs = np.log(first), np.log(second)
+    # Sizes are counts, so they vary at least as Poisson counts do.
+    variance = max(*(each.var(ddof=1) for each in logs), 1 / first.mean()) * (1 / len(first) + 1 / len(second))
+    return bool(abs(logs[0].mean() - logs[1].mean()) > t_quantile(1 - alpha / 2, degrees) * np.sqrt(variance))
 
 
 def is_round(units: np.ndarray, alpha: float) -> bool:

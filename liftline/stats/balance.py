@@ -6,7 +6,7 @@ Features arrive as `levels[feature, row]`: small integers that stand for a bin o
 import dataclasses
 
 import numpy as np
-from scipy.special import betaln, logsumexp, ndtri
+from scipy.special import betaln, chdtrc, logsumexp, ndtri
 
 from liftline.stats.bins import bin_of, rank_edges
 from liftline.stats.curve import CONTROL, TREATED
@@ -137,6 +137,21 @@ def design_effect(levels: np.ndarray, outcome: np.ndarray, rate: float) -> Estim
     excess, variance = (sums**2 - squares).sum(), 2 * (squares @ squares - (errors**4).sum())
     scale = rate * squares.sum()
     return Estimate(1 + ratio(excess, scale), ratio(np.sqrt(max(variance, 0)), scale))
+
+
+def levels_differ(levels: np.ndarray, outcome: np.ndarray) -> float:
+    """The Kruskal-Wallis p-value for the outcome's being alike in all levels, or NaN if there is only one."""
+    levels, outcome = levels[levels >= 0], outcome[levels >= 0]
+    _, value, ties = np.unique(outcome, return_inverse=True, return_counts=True)
+    ranks = (ties.cumsum() - ties / 2)[value] - len(outcome) / 2
+    rows = np.bincount(levels)
+    if (degrees := np.count_nonzero(rows) - 1) < 1 or len(ties) < 2:
+        return np.nan
+    statistic = (np.bincount(levels, ranks)[rows > 0] ** 2 / rows[rows > 0]).sum() / ranks.var(ddof=1)
+    # A rare outcome gives the statistic a longer tail than chi-square has.
+    kurtosis = max((ranks**4).mean() / ranks.var() ** 2 - 3, 0)
+    scale = 1 + kurtosis * (1 / rows[rows > 0]).sum() / degrees / 2
+    return float(chdtrc(degrees / scale, statistic / scale))
 
 
 def confounding(levels: np.ndarray, treated: np.ndarray, outcome: np.ndarray) -> float:

@@ -9,8 +9,7 @@ import numpy as np
 from liftline.stats.bins import bin_of
 from liftline.stats.effects import OutcomeSums
 from liftline.stats.intervals import BUCKETS, Estimate, ratio, replicates, welch_degrees
-from liftline.stats.moments import Moments
-from liftline.stats.skewness import skew_corrected
+from liftline.stats.skewness import Tail, skew_corrected
 from liftline.stats.strata import ShareShifts
 
 CURVE_BINS = 1000
@@ -65,9 +64,9 @@ class Curve:
     Arrays are indexed by [replicate, ..., point]: replicate 0 is the whole, the rest each lack one bucket.
     """
 
-    def __init__(self, sums: CurveSums, outcome: Moments | None = None, binary: bool = False) -> None:
-        """The `outcome`'s moments in all arms correct the intervals for its skewness."""
-        self._outcome, self._largest = outcome or Moments(), 1.0 if binary else math.inf
+    def __init__(self, sums: CurveSums, tail: Tail | None = None, binary: bool = False) -> None:
+        """The outcome's `tail` corrects the intervals for its skewness."""
+        self._tail, self._largest = tail or Tail(), 1.0 if binary else math.inf
         used, filled = sums.by_bucket.rows.any(axis=(1, 2)), sums.by_bucket.rows.any(axis=(0, 1))
         self.rows, self.mass, self.weight, self.total = (
             _running(replicates(array[..., filled], used)) for array in sums.by_bucket.arrays
@@ -111,23 +110,23 @@ class Curve:
 
     def effect(self, figures: np.ndarray, start: float, stop: float) -> Estimate:
         """The interval of an effect per row between two fractions."""
-        return self._effect(figures, *(self._at(sums, stop) - self._at(sums, start) for sums in (self.mass, self.rows)))
+        return self._effect(figures, self._at(self.mass, stop) - self._at(self.mass, start))
 
     def band(self) -> Estimate:
         """`incremental` with its interval at each point."""
-        effect = self._effect(ratio(self.incremental, self.n[0]), self.mass, self.rows)
+        effect = self._effect(ratio(self.incremental, self.n[0]), self.mass)
         error, shift = (self.n[0] * np.where(self.n[0] > 0, each, 0) for each in (effect.error, effect.shift))
         return Estimate(self.incremental[0], error, np.maximum(effect.degrees, 1), shift)
 
-    def tail_weight(self) -> float:
+    def imbalance(self) -> float:
         """How much more one of the rare outcomes that skew the column weighs among the treated than in control."""
-        each = ratio(1, self.rows[0, :, -1])
-        return self._outcome.lump * float(each[TREATED] - each[CONTROL])
+        each = ratio(self._tail.weight, self.mass[0, :, -1])
+        return self._tail.lump * float(each[TREATED] - each[CONTROL])
 
-    def _effect(self, figures: np.ndarray, mass: np.ndarray, rows: np.ndarray) -> Estimate:
+    def _effect(self, figures: np.ndarray, mass: np.ndarray) -> Estimate:
         plain = Estimate.of(figures, welch_degrees(self._by_bucket(mass)))
-        pooled = self._outcome.lump, self._outcome.deviation
-        corrected = skew_corrected(plain, *pooled, rows[0, TREATED], rows[0, CONTROL])
+        rows = mass[0] / self._tail.weight
+        corrected = skew_corrected(plain, self._tail, rows[TREATED], rows[CONTROL])
         return corrected.within(-self._largest, self._largest)
 
     @staticmethod

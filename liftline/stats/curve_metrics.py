@@ -17,7 +17,7 @@ Measure = Callable[[Curve], Figures]
 
 def gain(curve: Curve) -> Figures:
     # An outcome moves the gain by up to half of what it moves the effect, in a direction set by its rank.
-    yield "gain", "all", curve.estimate(curve.gain()).lumpy(curve.tail_weight() / 2, shifted=False)
+    yield "gain", "all", curve.estimate(curve.gain()).lumpy(curve.imbalance() / 2, shifted=False)
 
 
 def areas(curve: Curve) -> Figures:

@@ -6,9 +6,9 @@ from statistics import NormalDist
 
 import numpy as np
 
-from liftline.stats.intervals import BUCKETS, Estimate, Metric, ratio, replicates
+from liftline.stats.intervals import BUCKETS, Estimate, Metric, ratio, replicates, welch_degrees
 from liftline.stats.moments import Moments
-from liftline.stats.skewness import newcombe, skew_corrected, wilson
+from liftline.stats.skewness import Tail, newcombe, skew_corrected, wilson
 
 POWER = 0.8
 
@@ -79,32 +79,41 @@ class Cells:
         return np.bincount(self.stratum * arms + self.arm, column, strata * arms).reshape(strata, arms)
 
 
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """How a trial's strata and weights bear on its variance."""
+
+    blocks: np.ndarray  # which strata are resampled whole
+    nested: bool  # whether each cluster lies in one stratum
+    thinning: float  # how many times heavier the typical row's sampling weight is than that of the rows in the tail
+
+
 def effect_metrics(
-    cells: Cells, blocks: np.ndarray, labels: Sequence[str], outcome: Moments, binary: bool
+    cells: Cells, design: Design, labels: Sequence[str], outcome: Moments, frequencies: np.ndarray, binary: bool
 ) -> list[Metric]:
     """Each arm's mean outcome, and each treated arm's average treatment effect (ATE).
 
-    An arm is compared with the control in every stratum that has both. `blocks` says which strata are resampled whole.
-    `outcome` describes what `cells.total` sums, and `binary` the outcome itself.
+    An arm is compared with the control in every stratum that has both. `outcome` describes what `cells.total` sums, and
+    `binary` the outcome itself. `frequencies` are by arm, as in `Tail`.
     """
-    present, metrics = cells.by_arm(None, len(blocks)) > 0, []
+    present, metrics = cells.by_arm(None, len(design.blocks)) > 0, []
     is_rate = binary and not cells.predicted.any()
     for arm, label in enumerate(labels):
         compared = present[:, 0] & present[:, arm]
-        sums = _Stratified(cells if compared.all() else cells[compared[cells.stratum]], blocks, outcome, arm)
+        sums = _Stratified(cells if compared.all() else cells[compared[cells.stratum]], design, outcome, arm)
         own, control = np.eye(len(labels))[[arm, 0]]
         mean, rows = sums.estimate(own), sums.effective_rows(arm)
-        if is_rate:
-            level = mean.with_margins(*wilson(mean, rows, mean.degrees))
-        else:
-            level = skew_corrected(mean, outcome.lump, outcome.deviation, rows, np.inf)
+        tail = Tail(outcome.lump, outcome.deviation, frequencies=(frequencies[arm], frequencies[0]))
+        level = (
+            mean.with_margins(*wilson(mean, rows, mean.degrees))
+            if is_rate
+            else skew_corrected(mean, tail, rows, np.inf)
+        )
         metrics.append(Metric("mean_outcome", level.within(0, 1) if binary else level, label))
         if arm:
             plain, arms = sums.estimate(own - control), ((mean, rows), (sums.estimate(control), sums.effective_rows(0)))
-            if is_rate:
-                effect = newcombe(plain, *arms)
-            else:
-                effect = skew_corrected(plain, outcome.lump, _pooled_deviation(plain, arms), rows, arms[1][1])
+            tail = dataclasses.replace(tail, deviation=_pooled_deviation(plain, arms))
+            effect = newcombe(plain, *arms) if is_rate else skew_corrected(plain, tail, rows, arms[1][1])
             metrics.append(Metric("effect", effect.within(-1, 1) if binary else effect, label))
             metrics.append(Metric("smallest_detectable", Estimate(detectable(effect)), label))
     return sorted(metrics, key=lambda each: each.metric != "mean_outcome")
@@ -136,8 +145,8 @@ class _Stratified:
     contrast, which gives the paired t-test. Both kinds of strata may occur together (Pashley and Miratrix 2021).
     """
 
-    def __init__(self, cells: Cells, blocks: np.ndarray, outcome: Moments, arm: int) -> None:
-        self._cells, self._blocks, strata = cells, blocks, len(blocks)
+    def __init__(self, cells: Cells, design: Design, outcome: Moments, arm: int) -> None:
+        self._cells, self._design, strata = cells, design, len(design.blocks)
         self._cell = cells.stratum * cells.predicted.shape[1] + cells.arm
         self._weight, self._clusters = cells.by_arm(cells.weight, strata), cells.by_arm(None, strata)
         self._mean = np.nan_to_num(ratio(cells.by_arm(cells.total, strata), self._weight))
@@ -154,16 +163,17 @@ class _Stratified:
 
     def effective_rows(self, arm: int) -> float:
         """How many independent rows of equal weight an arm's mean is worth under the working model."""
-        return float(1 / self._working[self._cells.arm == arm].sum())
+        return float(self._design.thinning / self._working[self._cells.arm == arm].sum())
 
     def estimate(self, signs: np.ndarray) -> Estimate:
         """The contrast with these `signs`, one for each arm."""
-        cells, strata, sign = self._cells, len(self._blocks), signs[self._cells.arm]
-        predicted = cells.predicted @ signs
-        mean_predicted = np.nan_to_num(ratio(np.bincount(cells.stratum, predicted, strata), self._mass))
-        by_stratum = self._mean @ signs + mean_predicted
+        cells, strata, sign = self._cells, len(self._design.blocks), signs[self._cells.arm]
+        by_stratum = self._mean @ signs + self._mean_predicted(signs)
         value = self._share @ by_stratum
-        whole = (self._blocks | (self._clusters[:, signs != 0] == 1).any(axis=1)) & (self._mass > 0)
+        single = (self._clusters == 1) & (signs != 0)
+        if not self._design.nested:
+            return self._crossed(value, signs, by_stratum, single)
+        whole = (self._design.blocks | single.any(axis=1)) & (self._mass > 0)
         if (self._share[whole] == 1).any():
             return Estimate(value)  # a single observation has no variance to go by
 
@@ -174,9 +184,7 @@ class _Stratified:
         traces += _traces(np.zeros(whole.sum(), int), self._share[whole], stratum_working[whole], working.sum())
 
         # Which units were drawn matters too, as far as the predictions and the strata's contrasts differ.
-        share, of_stratum = self._cell_share * ~whole[cells.stratum], cells.mass / self._mass[cells.stratum]
-        deviation = (self._share * ~whole)[cells.stratum] * of_stratum / np.sqrt(1 - of_stratum + 1e-12)
-        deviation *= predicted / cells.mass - mean_predicted[cells.stratum]
+        share, deviation = np.array([self._cell_share, self._predicted_deviation(signs)]) * ~whole[cells.stratum]
         within = (sign * self._scale * self._residual)[inner] / np.sqrt(1 - self._leverage[inner])
         noise = np.nan_to_num(ratio(np.bincount(cells.stratum[inner], within**2, strata), self._share**2))
         between = share * (by_stratum - value)[cells.stratum]
@@ -190,6 +198,43 @@ class _Stratified:
         count = np.count_nonzero(np.bincount(cells.cluster[inner])) + whole.sum()
         degrees = traces[0] ** 2 / traces[1]
         return Estimate(value, np.sqrt(deviations @ deviations), np.clip(degrees, 1, max(count - 1, 1)))
+
+    def _crossed(self, value: float, signs: np.ndarray, by_stratum: np.ndarray, single: np.ndarray) -> Estimate:
+        """The interval where clusters have rows in several strata, as stores have in days.
+
+        A cluster's deviations are summed over its strata, and the degrees of freedom follow each arm's clusters.
+        """
+        cells, sign = self._cells, signs[self._cells.arm]
+        mass = np.stack(
+            [
+                np.bincount(cells.cluster, self._scale * cells.weight * (cells.arm == arm))
+                for arm in np.flatnonzero(signs)
+            ],
+            1,
+        )
+        if np.count_nonzero(mass, axis=0).min() < 2:
+            return Estimate(value)
+        deviation = sign * self._scale * self._residual / np.sqrt(np.maximum(1 - self._leverage, 1e-12))
+        # An arm's only cluster in a stratum has no residual there, so it answers for that stratum's contrast.
+        thin = (single.sum(axis=1) > 0)[cells.stratum]
+        alone = thin & (single.argmax(axis=1)[cells.stratum] == cells.arm)
+        gap = (by_stratum - value)[cells.stratum]
+        leverage = mass.max(axis=1)[cells.cluster]
+        deviation = np.where(alone, self._share[cells.stratum] * gap / np.sqrt(1 - leverage), deviation)
+        deviation += self._cell_share * gap * ~thin + self._predicted_deviation(signs)
+        deviations = np.bincount(cells.cluster, deviation)
+        return Estimate(value, np.sqrt(deviations @ deviations), np.minimum(welch_degrees(mass), len(mass) - 1))
+
+    def _mean_predicted(self, signs: np.ndarray) -> np.ndarray:
+        totals = np.bincount(self._cells.stratum, self._cells.predicted @ signs, len(self._mass))
+        return np.asarray(np.nan_to_num(ratio(totals, self._mass)))
+
+    def _predicted_deviation(self, signs: np.ndarray) -> np.ndarray:
+        """What each cell's predictions add to the contrast, beyond those of an average cell of its stratum."""
+        cells = self._cells
+        share = cells.mass / self._mass[cells.stratum]
+        gap = cells.predicted @ signs / cells.mass - self._mean_predicted(signs)[cells.stratum]
+        return np.asarray(self._share[cells.stratum] * share * gap / np.sqrt(1 - share + 1e-12))
 
     def _intraclass_correlation(self, variance: float) -> float:
         """A moment estimate, from how much more the clusters' sums vary than those of independent rows would."""

@@ -12,6 +12,7 @@ from liftline.stats import curve_metrics
 from liftline.stats.curve import CONTROL, TREATED, Curve, CurveSums
 from liftline.stats.intervals import Estimate, Metric
 from liftline.stats.moments import Moments
+from liftline.stats.skewness import Tail
 
 MEASURES: tuple[curve_metrics.Measure, ...] = (
     curve_metrics.gain,
@@ -28,12 +29,19 @@ class Evaluation:
 
 
 def evaluate(
-    sums: Mapping[tuple[str, str], CurveSums], outcome: Moments | None = None, binary: bool = False
+    sums: Mapping[tuple[str, str], CurveSums],
+    outcome: Moments | None = None,
+    binary: bool = False,
+    tail_weight: float = 1.0,
 ) -> Evaluation:
-    """Evaluate each (arm, model), and compare the models of one arm on the same rows. See `Curve` for the rest."""
+    """Evaluate each (arm, model), and compare the models of one arm on the same rows.
+
+    The `outcome`'s weighted moments and the `tail_weight` correct the intervals for skewness: see `Tail`.
+    """
+    tail = Tail(outcome.lump, outcome.deviation, tail_weight) if outcome else None
     metrics, curves, gains, degrees = [], [], {}, {}
     for (arm, model), curve_sums in sums.items():
-        curve = Curve(curve_sums, outcome, binary)
+        curve = Curve(curve_sums, tail, binary)
         gains[arm, model], degrees[arm] = curve.gain(), curve.estimate(curve.gain()).degrees
         for measure in MEASURES:
             metrics += [Metric(name, estimate, arm, model, part) for name, part, estimate in measure(curve)]

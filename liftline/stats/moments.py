@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Moments:
-    count: int = 0
+    count: float = 0  # or the sum of the weights
     mean: float = 0.0
     squares: float = 0.0  # about the mean, so that a large offset cannot cancel the spread
     low: float = math.inf
@@ -26,6 +26,15 @@ class Moments:
         present -= mean
         squared = np.square(present)
         return cls(len(present), mean, float(squared.sum()), low, high, float(np.einsum("i,i", squared, present)))
+
+    @classmethod
+    def weighted(cls, values: np.ndarray, weight: np.ndarray) -> "Moments":
+        """The moments of the population for which finite `values` with these sampling weights stand."""
+        if not len(values):
+            return cls()
+        mean = float(np.average(values, weights=weight))
+        squares, cubes = (float(weight @ (values - mean) ** power) for power in (2, 3))
+        return cls(float(weight.sum()), mean, squares, float(values.min()), float(values.max()), cubes)
 
     def __add__(self, other: "Moments") -> "Moments":
         count = self.count + other.count

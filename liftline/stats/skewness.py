@@ -4,6 +4,7 @@ A thin arm that happens to lack the large outcomes shows a low mean and a low va
 error is smallest just when its mean is furthest off.
 """
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,17 @@ from liftline.stats.intervals import ALPHA, Estimate, ratio, t_quantile
 _NORMAL = float(t_quantile(1 - ALPHA / 2, np.inf))
 PRIOR_OUTCOMES = 10
 SHORTEST_SIDE = 0.85  # of the plain margin. Skewness shortens one side, but is itself too noisy to be trusted further
+
+
+@dataclasses.dataclass(frozen=True)
+class Tail:
+    """What the corrections need to know of an outcome in all arms together."""
+
+    lump: float = 0.0  # these two as in `Moments`
+    deviation: float = 0.0
+    weight: float = 1.0  # the typical sampling weight of the rows in the tail, which is low if the others were thinned
+    # For the treated and the control: how many times as often as in both its outcome is not zero, and at least 1.
+    frequencies: tuple[float, float] = (1.0, 1.0)
 
 
 def wilson(rate: Estimate, rows: float, degrees: float) -> tuple[float, float]:
@@ -49,17 +61,15 @@ def newcombe(difference: Estimate, treated: tuple[Estimate, float], control: tup
     return difference.with_margins(combined(treated_below, control_above), combined(treated_above, control_below))
 
 
-def skew_corrected(
-    difference: Estimate, lump: float, deviation: float, treated_rows: Any, control_rows: Any
-) -> Estimate:
+def skew_corrected(difference: Estimate, tail: Tail, treated_rows: Any, control_rows: Any) -> Estimate:
     """Correct the interval of a difference in means for the outcome's skewness, as both arms together show it.
 
     Either arm may have missed the tail. So each side reaches at least as far as the difference would stray if both
     arms were drawn from the pooled outcomes, as in a permutation test. It never reaches further than a Wilson-type
     score interval for that arm, so arms that truly differ in variance keep their own. For one mean, give infinitely
-    many `control_rows`. `lump` and `deviation` are those of the pooled outcomes: see `Moments`.
+    many `control_rows`.
     """
-    if not lump:
+    if not (lump := tail.lump):
         return difference
     quantile, margin = t_quantile(1 - ALPHA / 2, difference.degrees), difference.margin()
     treated, control = ratio(1, np.asarray(treated_rows, float)), ratio(1, np.asarray(control_rows, float))
@@ -67,17 +77,17 @@ def skew_corrected(
     def short_tail(own: Any, other: Any, least_error: Any = 0.0) -> tuple[Any, Any]:
         """The pooled standard error, and the share of a normal margin by which the `own` arm's mean may fall short."""
         other = np.minimum(own, other)
-        error = deviation * np.sqrt(own + other)
+        error = tail.deviation * np.sqrt(own + other)
         return error, _short_tail(np.nan_to_num(ratio(abs(lump) * (own - other), np.maximum(error, least_error))))
 
-    def side(own: Any, other: Any) -> Any:
+    def side(own: Any, other: Any, frequency: float) -> Any:
         """The margin toward which the `own` arm's true mean lies in the tail's direction."""
         error, share = short_tail(own, other)
         half = quantile**2 * abs(lump) * own / 2
-        pooled = np.minimum(_NORMAL * error * share, np.hypot(margin, half) + half)
+        pooled = np.minimum(_NORMAL * error * share * frequency, np.hypot(margin, half) + half)
         return np.maximum(pooled, margin * np.maximum(short_tail(other, own, difference.error)[1], SHORTEST_SIDE))
 
-    below, above = side(control, treated), side(treated, control)
+    below, above = side(control, treated, tail.frequencies[1]), side(treated, control, tail.frequencies[0])
     return difference.with_margins(*((below, above) if lump > 0 else (above, below)))
 
 

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from liftline.errors import UsageError, listed, suggestion
 from liftline.job import Job
-from liftline.schemas.checks import Check
 from liftline.schemas.features import Feature, Kind
+from liftline.schemas.gates import CHECKS, check_names
 from liftline.schemas.trial import Trial
 from liftline.transforms.columns import values
 from liftline.transforms.columns.feature_values import feature_values
@@ -35,10 +35,7 @@ def trial_of(options: TrialLog, first_test_file: int | None = None) -> Trial:
         raise UsageError(f"One column has two roles among {listed(trial.columns)}. Name a different one for each.")
     if sum(map(bool, (trial.strata, trial.propensity, trial.observational))) > 1:
         raise UsageError("Declare one design: --strata, --propensity or --observational.")
-    checks = [check.option for check in Check]
-    for name in (each.partition(":")[0].casefold() for each in trial.accept):
-        if name not in checks:
-            raise UsageError(f"--accept {name!r} is no check.{suggestion(name, checks)} They are {listed(checks)}.")
+    check_names(trial.accept, CHECKS)
     return trial
 
 

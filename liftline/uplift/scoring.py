@@ -7,6 +7,7 @@ from liftline import gates
 from liftline.errors import UsageError
 from liftline.job import Job
 from liftline.result import Result
+from liftline.schemas.gates import check_names
 from liftline.schemas.prepared import ModelCard
 from liftline.stats.drift import Profile
 from liftline.transforms.formats.names import fold
@@ -57,7 +58,7 @@ def apply_gates(job: Job, options: settings.Score, profile: Profile | None) -> N
 
 def open_rows(job: Job, options: settings.Score) -> tuple[str, ModelCard, Table]:
     """The model's folder and card, and the rows to score."""
-    gates.check_names(options.accept)
+    check_names(options.accept)
     model = job.model_of(options.run)
     card = read_card(model)
     columns = [*filter(None, [card.id]), *(feature.name for feature in card.features)]

@@ -59,6 +59,12 @@ def seconds(day):
         ("stamp", lambda day: seconds(day).strftime("%Y-%m-%dT%H:%M:%SZ")),
         ("event_ts", lambda day: seconds(day).astype("datetime64[ms]").astype("int64")),
         ("key", lambda day: DAYS[day].strftime("%Y%m%d").astype(int)),
+        ("created", lambda day: seconds(day).astype("datetime64[s]").astype("int64")),
+        ("access", lambda day: seconds(day).strftime("%d/%b/%Y:%H:%M:%S +0000")),
+        ("sent_date", lambda day: 46_000 + day),
+        ("day_of_test", lambda day: day),
+        ("campaign_id", lambda day: 100 + day // 7),
+        ("date", lambda day: np.where(day < 6, None, DAYS[day].strftime("%Y-%m-%d"))),
         ("Week", lambda day: day // 7),
         ("wave", lambda day: np.where(day < 10, "first", "second")),
         ("countryCode", lambda day: np.array(["de", "fr", "it", "pl"])[day // 5]),
@@ -85,7 +91,28 @@ def test_a_ramp_over_partitions_or_files_stops(ramp, tmp_path):
         uplift.check(tmp_path / "log", **COLUMNS, features="x", out=tmp_path / "out")
 
 
-def test_unequal_shares_along_unknown_text_never_pass(ramp):
+def test_a_ramp_in_a_record_or_from_a_control_only_start_stops(ramp):
+    log, day = ramp
+    assert "'context.date'" in checks_of(log.assign(context=[{"date": each} for each in DAYS[day].date])).stops[0]
+    log = log.assign(arm=log.arm.where(day >= 5, "C"))
+    assert checks_of({f"{week}.csv": log[day // 5 == week] for week in range(4)}).stops
+
+
+def test_arms_that_ran_at_different_times_are_not_told_to_cluster_by_date(ramp):
+    (stop,) = checks_of(ramp[0].assign(arm=np.where(ramp[1] < 10, "C", "T"), date=DAYS[ramp[1]])).stops
+    assert "different times" in stop and "--cluster" not in stop
+
+
+def test_arms_that_differ_in_many_other_columns_are_no_trial(sound, random):
+    wealth = random.normal(size=ROWS) + (sound.arm == "T")
+    log = sound.assign(y=wealth, **{name: wealth + random.normal(size=ROWS) for name in "abcd"})
+    assert "no randomised trial" in checks_of(log).stops[0]
+
+
+def test_unequal_shares_along_unknown_columns_never_pass(ramp):
+    assert levels_of(checks_of(ramp[0].assign(customer=ramp[1] * 1000 + np.arange(ROWS) % 1000)))[
+        "unequal-shares:customer"
+    ]
     assert levels_of(checks_of(ramp[0].assign(source=np.array(list("abcd"))[ramp[1] // 5])))["unequal-shares:source"]
 
 
@@ -102,6 +129,10 @@ def test_columns_from_after_the_treatment_pass_and_are_named_in_the_verdict(soun
         coupon=np.where(treated, random.choice(list("abcdefgh"), ROWS), "none"),
         bought_on=pd.Series(DAYS[day]).where(sound.y),
         sent_at=pd.Series(seconds(day)).where(treated),
+        order_state=np.where(sound.y, "paid", "none"),
+        purchase_date=np.where(sound.y, DAYS[day].strftime("%Y-%m-%d"), "9999-12-31"),
+        batch=treated * random.integers(1, 5, ROWS),
+        embedding=sound.x.astype("float16"),
         visits=random.poisson(1 + treated),
         notes=[b"\xff\xfe"] * ROWS,
     )
@@ -122,15 +153,24 @@ def test_clusters_that_were_not_declared_stop(name, spelled, stores):
 
 
 def test_small_or_contaminated_clusters_stop_also_in_a_sample(random, monkeypatch):
-    monkeypatch.setattr(check, "SAMPLED_ROWS", 600)
+    monkeypatch.setattr(check, "SAMPLED_ROWS", 1500)
     home = np.arange(ROWS) // 3
     treated = (random.random(ROWS) < 0.5)[home] ^ (random.random(ROWS) < 0.01)
     log = log_of(treated, random.normal(size=ROWS)[home] + random.normal(size=ROWS), x=0, address=home)
     assert "--cluster address" in checks_of(log).stops[0]
 
 
-def test_assignment_by_buckets_of_a_hash_passes(sound, random):
-    assert not levels_of(checks_of(sound.assign(bucket=random.integers(50, size=ROWS) + 50 * (sound.arm == "T"))))
+@pytest.mark.parametrize(("name", "treated"), [("pilot", 1), ("pilot", 11), ("country", 6)])
+def test_clusters_stop_however_few_an_arm_has(name, treated, stores):
+    log, store = stores
+    labels = np.where(store < 6, "de", "fr") if name == "country" else np.char.add("R", store.astype(str))
+    assert (
+        f"--cluster {name}" in checks_of(log.assign(arm=np.where(store < treated, "T", "C"), **{name: labels})).stops[0]
+    )
+
+
+def test_assignment_by_buckets_of_a_hash_is_not_stopped(sound, random):
+    assert not checks_of(sound.assign(digits=random.integers(50, size=ROWS) + 50 * (sound.arm == "T"))).stops
 
 
 def test_a_few_large_clusters_are_all_seen_in_the_sample_of_ids(stores, monkeypatch):
@@ -150,10 +190,16 @@ def test_duplicate_rows_stop_wherever_the_rows_vary(varied, share, sound, random
     assert levels_of(checks_of(pd.concat([log, log.sample(frac=share, random_state=0)])))["duplicate-rows"] == "stop"
 
 
-def test_rows_that_vary_little_stop_only_if_all_are_doubled(sound, random):
+def test_rows_that_vary_little_stop_only_if_most_are_doubled(sound, random):
     log = sound.assign(x=random.integers(18, 80, ROWS))
     assert not levels_of(checks_of(log))
-    assert "2 times" in checks_of(pd.concat([log, log])).stops[0]
+    for copies in (log, log[:-10], log[log.arm == "T"]):
+        assert "2 times" in checks_of(pd.concat([log, copies])).stops[0]
+
+
+def test_copies_of_the_buyers_alone_stop(sound, random):
+    log = sound.assign(y=random.random(ROWS) < 0.03)
+    assert levels_of(checks_of(pd.concat([log, log[log.y]])))["duplicate-rows"] == "stop"
 
 
 @pytest.mark.parametrize("plan", [{"C": 0.5, "T": 0.5}, {"C": 0.2, "T": 0.8}, {"C": 1 / 3, "T": 1 / 3, "U": 1 / 3}])
@@ -167,9 +213,15 @@ def test_lost_rows_are_a_sample_ratio_mismatch(plan, random):
 
 
 def test_the_allocation_counts_clusters_and_not_their_rows(random):
-    store = np.repeat(np.arange(20), np.where(np.arange(20) % 2, 100, 130))
+    store = np.repeat(np.arange(20), [*[100] * 18, 900, 50])
     log = log_of(store % 2 == 0, random.normal(size=len(store)), x=random.normal(size=len(store)), store=store)
     assert not checks_of(log, cluster="store", allocation=(("C", 1), ("T", 1))).stops
+
+
+def test_rows_lost_from_one_arms_clusters_are_a_sample_ratio_mismatch(stores, random):
+    log = stores[0].assign(store=stores[1])
+    lost = log[(log.arm == "C") | (random.random(ROWS) < 0.5)]
+    assert levels_of(checks_of(lost, cluster="store"))["allocation"] == "warn"
 
 
 @pytest.mark.parametrize(
@@ -194,6 +246,11 @@ def test_the_other_convention_of_propensities_stops_even_where_the_weights_add_u
     assert not levels_of(checks_of(log.assign(p=np.where(treated, share, 1 - share)), propensity="p"))
     (stop,) = checks_of(log.assign(p=share), propensity="p").stops
     assert "probability of being treated" in stop and "arm that the row received" in stop
+    strays = log.assign(p=share, arm=log.arm.where(np.arange(ROWS) > 2, ""))
+    assert checks_of(strays, propensity="p", arms=("T",)).stops
+    three = log.assign(arm=log.arm.where(~treated | (np.arange(ROWS) % 2 == 0), "U"))
+    assert not checks_of(three.assign(p=np.where(treated, share / 2, 1 - share)), propensity="p").stops
+    assert checks_of(three.assign(p=np.where(treated, share / 2, share)), propensity="p").stops
 
 
 def test_evaluate_stops_on_a_score_that_differs_by_arm_unless_that_is_accepted(sound, tmp_path):

@@ -66,6 +66,27 @@ def test_many_uneven_clusters_give_the_cluster_robust_standard_error(random):
     assert (found.value, found.error) == pytest.approx((fit.params[1], fit.bse[1]), rel=0.01)
 
 
+@pytest.mark.parametrize("exact", [True, False])
+def test_clusters_with_rows_in_many_strata_count_once(exact, random, monkeypatch):
+    monkeypatch.setattr(cells, "EXACT_CELLS", cells.EXACT_CELLS if exact else 500)
+    day, store = np.divmod(np.arange(20 * 100), 20)
+    log = log_of(store < 10, random.normal(size=20)[store] + day + random.normal(size=2000), store=store, day=day)
+    means = log.groupby("store").y.mean()
+    expected = stats.ttest_ind(means[:10], means[10:]).confidence_interval()
+    found = effect_of(log, cluster="store", strata="day")
+    assert found.high - found.low == pytest.approx(expected.high - expected.low, rel=0.02 if exact else 0.3)
+    assert np.isnan(effect_of(log.assign(arm=np.where(store == 0, "T", "C")), cluster="store", strata="day").error)
+
+
+@pytest.mark.parametrize("amounts", [False, True])
+def test_thinned_non_buyers_keep_the_width_of_weighted_least_squares(amounts, random):
+    treated, bought = random.random(100_000) < 0.8, random.random(100_000) < 0.02
+    log = log_of(treated, bought * random.lognormal(0, amounts, 100_000), w=np.where(bought, 1, 50))
+    log = log[bought | (random.random(100_000) < 1 / 50)]
+    fit = sm.WLS(log.y, sm.add_constant((log.arm == "T") * 1.0), log.w).fit(cov_type="HC2")
+    assert effect_of(log, weight="w").margin() == pytest.approx(1.96 * fit.bse.iloc[1], rel=0.15)
+
+
 def test_logged_propensities_give_weighted_least_squares(random):
     share = random.uniform(0.2, 0.8, 4000)
     treated, y = random.random(4000) < share, 3 * share + random.normal(size=4000)

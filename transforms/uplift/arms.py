@@ -7,16 +7,18 @@ import numpy as np
 from liftline.errors import UsageError, listed, suggestion
 from liftline.schemas.trial import Lookup, Trial
 from liftline.stats import strata
-from liftline.stats.effects import Cells, effect_metrics
+from liftline.stats.effects import Cells, Design, effect_metrics
 from liftline.stats.hashing import label_keys
 from liftline.stats.intervals import Estimate, Metric
 from liftline.stats.moments import Moments
 from liftline.transforms.formats.names import fold
+from liftline.transforms.sample import CountedSample, Sample
 from liftline.transforms.sums import Summary
 from liftline.transforms.uplift.cells import ARM, CellTable
 from liftline.transforms.uplift.units import Units, refuse_many_labels
 
 STOP_UNUSABLE_STRATA = 0.5
+SAMPLED_MEMBERSHIPS = 50_000
 # How programs write a blank, unless --arms names it.
 NO_ARM = {"NA", "#N/A", "NaN", "nan", "<NA>", "NULL", "null", "\\N"}
 TRUTH_VALUES = ({"1", "true", "yes"}, {"0", "false", "no"})
@@ -33,10 +35,18 @@ class Outcomes:
     strata: np.ndarray  # the key of each usable one
     cells: Cells  # of those strata
     moments: Moments  # of the outcome in all arms
+    population: Moments  # the same, by the sampling weights
+    weight_sums: np.ndarray  # see `Tally`
+    nonzero: dict[str, int]
 
     @property
     def blocks(self) -> np.ndarray:
         return self.trial.blocks[self.strata][:, 0] > 0
+
+    @property
+    def tail_weight(self) -> float:
+        """The typical sampling weight of the rows with large outcomes."""
+        return float(self.weight_sums[1, 1] / self.weight_sums[1, 0]) if self.weight_sums[1, 0] else 1.0
 
     def by_arm(self, column: np.ndarray) -> np.ndarray:
         """The sums of one of the cells' columns."""
@@ -51,7 +61,11 @@ class Outcomes:
             for name, value in (("rows", count), ("share", count / rows.sum()))
         ]
         binary = self.binary if binary is None else binary
-        return sizes + effect_metrics(self.cells, self.blocks, labels, self.moments, binary)
+        thinning = max(self.weight_sums[0, 1] / self.weight_sums[0, 0] / self.tail_weight, 1)
+        nonzero, read = np.array([(self.nonzero[arm], self.label_counts[arm]) for arm in labels]).T
+        frequencies = np.maximum(nonzero / read / max(nonzero.sum() / read.sum(), 1e-12), 1)
+        design = Design(self.blocks, self.trial.nested, thinning)
+        return sizes + effect_metrics(self.cells, design, labels, self.population, frequencies, binary)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,14 +74,33 @@ class Tally(Summary):
     table: CellTable
     blank_outcomes: int
     non_binary: int
+    nonzero: dict[str, int]  # rows with an outcome, by arm
     moments: Moments
+    population: Moments
+    weight_sums: np.ndarray  # of the sampling weights and of their squares; then of both times the squared outcome
+    memberships: Sample | None  # of a stratified trial: some units, each with every stratum that it is in
 
     @classmethod
     def of(cls, units: Units, predicted: np.ndarray | None = None) -> "Tally":
         """See `CellTable.of` for `predicted`."""
         non_binary = int(np.count_nonzero((units.outcome != 0) & (units.outcome != 1)))
-        table = CellTable.of(units, predicted)
-        return cls(units.label_counts, table, units.blank_outcomes, non_binary, Moments.of(units.outcome))
+        arm, weight, squares = units.arm, units.weight, units.outcome**2
+        nonzero = dict(
+            zip(arm.names, np.bincount(arm.codes[squares > 0], minlength=len(arm.names)).tolist(), strict=True)
+        )
+        moments = population = Moments.of(units.outcome)
+        weight_sums = np.array([[len(squares)] * 2, [squares.sum()] * 2])
+        if weight is not None:
+            population, powers = Moments.weighted(units.outcome, weight), np.column_stack([weight, weight**2])
+            weight_sums = np.array([powers.sum(axis=0), squares @ powers])
+        memberships = None
+        if units.stratum.names != [""]:
+            columns = {"unit": units.keys, "stratum": units.stratum.keys[units.stratum.codes]}
+            memberships = CountedSample.of(columns, units.keys, SAMPLED_MEMBERSHIPS)
+        counts = units.blank_outcomes, non_binary, nonzero
+        return cls(
+            units.label_counts, CellTable.of(units, predicted), *counts, moments, population, weight_sums, memberships
+        )
 
     def rows_of(self, arm: str) -> int:
         """How many rows of an arm were tallied, in usable strata or not."""
@@ -77,8 +110,7 @@ class Tally(Summary):
     def settle(self, trial: Trial) -> Outcomes:
         """Settle the labels and the strata, unless these are the rows of a `trial` that is settled already."""
         given, trial = trial, trial if trial.shares else settled(trial, self.label_counts)
-        table = self.table.compacted()
-        keys, cells = table.cells(trial.labels)
+        keys, cells = self.table.compacted().cells(trial.labels)
         tallied = int(cells.rows.sum())
         if not given.shares:
             usable = _usable_strata(cells.by_arm(None, len(keys)) > 0, trial)
@@ -87,9 +119,11 @@ class Tally(Summary):
             shares, blocks = np.zeros((len(usable), len(trial.labels))), np.zeros((len(usable), 1))
             shares[usable] = strata.shares_of(cells, len(keys))
             # A block must hold its units whole, which it cannot if they have rows in several strata.
-            if not (table.is_exact and _spans_strata(cells)):
+            if nested := self.memberships is None or _are_nested(self.memberships):
                 blocks[usable, 0] = strata.blocks_of(cells, len(keys))
-            trial = dataclasses.replace(trial, shares=_lookup(all_keys, shares), blocks=_lookup(all_keys, blocks))
+            trial = dataclasses.replace(
+                trial, shares=_lookup(all_keys, shares), blocks=_lookup(all_keys, blocks), nested=nested
+            )
         read, used = sum(self.label_counts.values()), int(cells.rows.sum())
         if tallied - used > STOP_UNUSABLE_STRATA * tallied:
             raise UsageError(f"Most rows are in strata of {trial.strata!r} that lack an arm. {_coarser(trial)}")
@@ -100,7 +134,8 @@ class Tally(Summary):
             "blank_outcome": self.blank_outcomes,
             "in_strata_lacking_an_arm": tallied - used,
         }
-        return Outcomes(trial, not self.non_binary, rows, self.label_counts, keys, cells, self.moments)
+        shape = self.moments, self.population, self.weight_sums, self.nonzero
+        return Outcomes(trial, not self.non_binary, rows, self.label_counts, keys, cells, *shape)
 
 
 def _usable_strata(present: np.ndarray, trial: Trial) -> np.ndarray:
@@ -119,11 +154,10 @@ def _coarser(trial: Trial) -> str:
     return f"Use coarser strata or, if each {trial.strata!r} was given one arm, name it with --cluster instead."
 
 
-def _spans_strata(cells: Cells) -> bool:
-    """Whether more than a hundredth of the cells belong to a cluster that is in another stratum too."""
-    one_stratum = np.zeros(cells.cluster.max() + 1, int)
-    one_stratum[cells.cluster] = cells.stratum
-    return bool(np.mean(one_stratum[cells.cluster] != cells.stratum) > 0.01)
+def _are_nested(memberships: Sample) -> bool:
+    """Whether all but a hundredth of the units lie in one stratum. One in very many leaves the sample empty."""
+    units = memberships.rows()["unit"]
+    return len(units.unique()) > 0.99 * len(units)
 
 
 def _lookup(keys: np.ndarray, rows: np.ndarray) -> Lookup:

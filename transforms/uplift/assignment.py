@@ -1,32 +1,31 @@
-"""Checks that the arms were assigned as declared: unit by unit, with the stated chances, and with no rows lost."""
+"""Checks of what the columns show of the assignment: undeclared clusters, unequal shares and duplicate rows."""
 
 import dataclasses
+import itertools
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow.compute as pc
+from scipy.special import bdtrc
 
-from liftline.schemas.checks import FALSE_STOP, Check, Finding, Level
+from liftline.errors import listed
+from liftline.schemas.checks import FALSE_STOP, Check, Finding
 from liftline.schemas.features import Feature, Kind
-from liftline.schemas.trial import Trial
-from liftline.stats import allocation
-from liftline.stats.balance import Crosstab, auc, auc_exceeds_chance, auc_null_error, confounding, design_effect
+from liftline.stats.balance import Crosstab, confounding, design_effect, levels_differ
 from liftline.stats.hashing import pair_keys
-from liftline.stats.intervals import BUCKETS, Estimate, buckets, replicates
 from liftline.transforms.columns import values
-from liftline.transforms.uplift.arms import Outcomes
-from liftline.transforms.uplift.findings import STOP_AUC
 from liftline.transforms.uplift.other_columns import Column, Role, from_sample
-from liftline.transforms.uplift.samples import LOGGED, OUTCOME, Comparison
-from liftline.transforms.uplift.units import OF_THE_ARM_RECEIVED
+from liftline.transforms.uplift.samples import OUTCOME, Comparison
 
 ONE_ARM = 0.8  # the agreement from which a level's units count as assigned together
-FEWEST_CLUSTERS, FEWEST_REPEATS = 6, 20  # levels. Fewer are likelier to be other names for the arms
+UNEVEN = 0.015  # the agreement that shares of 44% and 56% give. A treatment seldom moves another outcome so far
+MANY_UNEVEN = 4  # columns
 HARMLESS_DESIGN_EFFECT = 1.2  # a 95% interval then still covers 93%
 MATERIAL_BIAS = 0.5  # in standard errors, which costs a 95% interval three points of coverage
+FEWEST_REPEATS = 20
+MOST_BUCKETS = 100  # more levels than this are likelier to be households than the buckets of a hash
 VARIED, FEWEST_VARIED = 0.2, 100  # the share and the number of distinct values that rule out chance repeats
-WARN_WEIGHT_GAP, STOP_WEIGHT_GAP = 0.01, 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,86 +38,116 @@ class Assignment:
 
 def of_columns(pair: Comparison, features: Sequence[Feature], error: float) -> Assignment:
     """Look for clusters, unequal shares and duplicate rows. `error` is the standard error of the arm's effect."""
-    others = from_sample(pair.rows)
-    categories = [
-        Column.of(each.name, values.to_label(pair.rows[each.name].combine_chunks()))
-        for each in features
-        if each.kind is Kind.CATEGORY or (each.kind is Kind.NUMBER and _is_code(pair, each.name))
+    others, named = from_sample(pair.rows), [column for each in features if (column := _as_column(pair, each))]
+    alpha = FALSE_STOP / len(pair.trial.arms) / max(len(others) + len(named), 1)
+    candidates = [column for column in (*others, *named) if not column.is_placeholder(~pair.treated)]
+    candidates.sort(key=lambda column: (column.role is not Role.PLACE, len(column.labels)))
+    nested = {column.name: levels for column in candidates if (levels := _nested(pair, column, alpha)) is not None}
+    findings = [
+        found
+        for each in candidates
+        if each.name in nested and (found := _clusters(pair, each, nested[each.name], alpha))
     ]
-    alpha = FALSE_STOP / len(pair.trial.arms) / max(len(others) + len(categories), 1)
-    coarsest_first = sorted(
-        [*others, *categories], key=lambda column: (column.role is not Role.GROUP, len(column.labels))
-    )
-    clusters = [found for column in coarsest_first if (found := _clusters(pair, column, alpha))]
-    if standing := [found for found in clusters if found.reviewed(pair.trial.accept).level == "stop"]:
+    if standing := [found for found in findings if found.reviewed(pair.trial.accept).level == "stop"]:
         # Whatever describes a cluster then repeats and differs by arm too, which is no further finding.
         return Assignment(standing[:1], [])
-    duplicates = None if pair.trial.unit else _duplicates(pair, features, others, alpha)
-    findings, later = [*clusters, *filter(None, [duplicates])], []
-    for column in others:
-        if any(found.column == column.name for found in clusters) or (levels := _uneven(pair, column, alpha)) is None:
+    later: list[str] = []
+    doubts: list[Finding] = []
+    # The randomisation check looks at the features, but may find a ramp along one too small to matter.
+    dated = [column for column in named if column.role <= Role.GROUP and not pair.trial.observational]
+    for column in (*others, *dated):
+        if column.name in nested or (levels := _uneven(pair, column, alpha)) is None:
             continue
         if found := _unequal_shares(pair, column, levels, error):
-            findings.append(found)
-        elif column.role is not Role.FILE:
+            (doubts if found.level == "warn" else findings).append(found)
+        elif column.role is not Role.FILE and not any(column is each for each in dated):
             later.append(column.name)
-    return Assignment(findings, later)
+    if len(doubts) >= MANY_UNEVEN and not pair.trial.observational:
+        message = (
+            f"The arms differ in {listed(each.column or '' for each in doubts)}, and so does the outcome. Unless all "
+            "these came after treatment, this is no randomised trial: use `uplift run --observational`."
+        )
+        doubts = [Finding(Check.SHARES, "stop", message)]
+    duplicates = None if pair.trial.unit else _duplicates(pair, features, others, alpha)
+    return Assignment([*findings, *filter(None, [duplicates]), *doubts], later)
 
 
-def _is_code(pair: Comparison, name: str) -> bool:
-    first = pair.rows[name][:1000].to_numpy()
-    return bool(np.all((first == np.round(first)) | np.isnan(first)))
+def _as_column(pair: Comparison, feature: Feature) -> Column | None:
+    """A feature that may group the rows: a category, a time or whole numbers."""
+    column = pair.rows[feature.name].combine_chunks()
+    if feature.kind is Kind.TIME:
+        return dataclasses.replace(Column.of("date", values.to_label(column)), name=feature.name)
+    first = column[:1000].to_numpy() if feature.kind is Kind.NUMBER else np.array([0.5])
+    is_whole = np.all((first == np.round(first)) | np.isnan(first))
+    return Column.of(feature.name, values.to_label(column)) if feature.kind is Kind.CATEGORY or is_whole else None
 
 
 def _crosstab(pair: Comparison, levels: np.ndarray) -> Crosstab:
     return Crosstab.of(levels[pair.unweighted], pair.treated[pair.unweighted])
 
 
-def _clusters(pair: Comparison, column: Column, alpha: float) -> Finding | None:
-    """A column whose every level is in one arm, so that the levels were assigned and not the units in them."""
-    if column.role in (Role.FILE, Role.FRACTION) or _spells_the_arm(pair, column):
-        return None
-    for levels in (column.levels, *column.periods[1:]):
-        table = _crosstab(pair, levels)
-        in_treated = int((table.shares > 0.5).sum())
-        thinner = min(in_treated, len(table.units) - in_treated)
-        # An offer or a dose has several levels too, but only one in the control.
-        named = column.role is Role.GROUP and len(table.units) >= 4
-        if (named or (thinner > 1 and len(table.units) >= FEWEST_CLUSTERS)) and _in_one_arm(table, alpha):
-            message = f"All or nearly all rows with the same {column.name!r} are in one arm"
-            if _is_harmless(pair, levels, column.is_hash):
-                return Finding(Check.CLUSTERS, "pass", f"{message}, but their outcomes are independent.", column.name)
-            message += (
-                f", so its {len(table.units):,} values seem to have been assigned whole, and intervals that take the "
-                f"rows to be independent are too narrow. Name what was assigned: --cluster {shlex.quote(column.name)}."
-            )
-            if not pair.trial.unit:
-                message += " If it is the id of units with several or duplicate rows, give it as --id."
-            return Finding(Check.CLUSTERS, "stop", message, column.name)
-    return None
-
-
 def _in_one_arm(table: Crosstab, alpha: float) -> bool:
     return table.agreement >= ONE_ARM and table.shares_differ(alpha)
 
 
-def _spells_the_arm(pair: Comparison, column: Column) -> bool:
-    """Whether the values hold their arm's label, as "mail-january" and "control-january" do."""
-    for label, rows in ((pair.trial.control, ~pair.treated), (pair.arm, pair.treated)):
-        holds = pc.match_substring(column.labels, label, ignore_case=True).to_numpy(zero_copy_only=False)
-        if len(label) > 2 and np.append(holds, False)[column.levels[rows]].all():
-            return True
-    return False
+def _nested(pair: Comparison, column: Column, alpha: float) -> np.ndarray | None:
+    """The column's coarsest levels that each lie in one arm, if it has such."""
+    groupings = [] if column.role is Role.FRACTION else [each for each in column.groupings if each is not column.spans]
+    return next((levels for levels in groupings if _in_one_arm(_crosstab(pair, levels), alpha)), None)
 
 
-def _is_harmless(pair: Comparison, levels: np.ndarray, is_hash: bool) -> bool:
-    """Whether the outcomes within a level are surely as good as independent. Those of a hash are, unless shown not."""
+def _clusters(pair: Comparison, column: Column, levels: np.ndarray, alpha: float) -> Finding | None:
+    """Judge levels that each lie in one arm. None if they are harmless, as the buckets of a hash are.
+
+    What tells clusters from those is that the outcome differs among the levels of one arm, above all of the control.
+    """
+    if _restates_the_arm(pair, column):
+        return None
     rows, outcome = pair.one_each, pair.rows[OUTCOME].to_numpy()
     arms = rows[~pair.treated[rows]], rows[pair.treated[rows]]
+    if levels is column.days and _apart_in_time(levels[arms[0]], levels[arms[1]], column.spans is not None):
+        message = (
+            f"By {column.name!r}, {pair.arm!r} and the control ran at different times, so whatever else changed "
+            "between them would pass for an effect. Only a control that runs at the same time can measure one."
+        )
+        return Finding(Check.SHARES, "stop", message, column.name)
     effects = [design_effect(levels[arm], outcome[arm], rate) for arm, rate in zip(arms, pair.rates, strict=True)]
-    if is_hash:
-        return not any(each.value - 1 > 10 * each.error for each in effects)
-    return all(each.value + 2 * each.error < HARMLESS_DESIGN_EFFECT for each in effects)
+    if all(each.value + 2 * each.error < HARMLESS_DESIGN_EFFECT for each in effects):
+        return None
+    in_control, in_treated = (levels_differ(levels[arm], outcome[arm]) for arm in arms)
+    by_kind = column.role is Role.PLACE or levels is column.days
+    certain = in_control < alpha or (in_treated < alpha and not in_control > 0.05)
+    count = np.count_nonzero(np.bincount(levels[rows] + 1)[1:])
+    if not (by_kind or certain or count > MOST_BUCKETS or np.fmin(in_control, in_treated) < 0.01):
+        return None
+    message = (
+        f"All or nearly all rows with the same {column.name!r} are in one arm, so its "
+        f"{count:,} values seem to have been assigned whole, and "
+        "intervals that take the rows to be independent are too narrow. "
+    )
+    if column.role is Role.FILE:  # shards of a log that was sorted by arm and time look the same
+        return Finding(Check.CLUSTERS, "warn", f"{message}If so, give them a column to name in --cluster.", column.name)
+    message += f"Name what was assigned: --cluster {shlex.quote(column.name)}."
+    if not pair.trial.unit:
+        message += " If it is the id of units with several or duplicate rows, give it as --id."
+    return Finding(Check.CLUSTERS, "stop" if by_kind or certain else "warn", message, column.name)
+
+
+def _apart_in_time(control: np.ndarray, treated: np.ndarray, ordered: bool) -> bool:
+    """Whether one arm's days all but end before the other's begin."""
+    if not ordered:
+        return len(np.unique(control)) == len(np.unique(treated)) == 1
+    (first, last), (start, end) = (np.quantile(days[days >= 0], [0.05, 0.95]) for days in (control, treated))
+    return bool(last <= start or end <= first)
+
+
+def _restates_the_arm(pair: Comparison, column: Column) -> bool:
+    """Whether the values are the same in both arms but for the arm's label, as "mail-may" and "control-may" are."""
+    rests = []
+    for label, rows in ((pair.trial.control, ~pair.treated), (pair.arm, pair.treated)):
+        labels = pc.utf8_lower(column.labels.take(np.flatnonzero(np.bincount(column.levels[rows] + 1)[1:])))
+        rests.append(set(pc.replace_substring(labels, label.lower(), "").to_pylist()))
+    return min(len(pair.trial.control), len(pair.arm)) > 2 and rests[0] == rests[1]
 
 
 def _duplicates(
@@ -129,8 +158,9 @@ def _duplicates(
     for feature in features:
         if feature.kind in (Kind.NUMBER, Kind.TIME, Kind.CATEGORY):
             alike = pair_keys(alike, pair.rows[feature.name].combine_chunks().dictionary_encode().indices.to_numpy())
-    rest = {column.name: column.levels for column in others if column.role is not Role.FILE}
-    rest[pair.trial.outcome] = np.unique(pair.rows[OUTCOME].to_numpy(), return_inverse=True)[1]
+    outcome = pair.rows[OUTCOME].to_numpy()
+    outcomes = np.unique(outcome, return_inverse=True)[1]
+    rest = {column.name: column.levels for column in others} | {pair.trial.outcome: outcomes}
     fix = (
         "Each would count as a unit of its own, and the intervals would be too narrow. Remove the copies or, if units "
         "really have several rows, name their column with --id."
@@ -138,18 +168,23 @@ def _duplicates(
     varied = {name: pair_keys(alike, levels) for name, levels in rest.items() if _is_varied(levels, pair.treated)}
     rate = np.take(pair.rates, pair.treated.astype(int)).mean()
     for name, keys in [(None, alike), *varied.items()]:
-        table = _crosstab(pair, np.unique(keys, return_inverse=True)[1])
-        inflation = 1 + table.units @ (table.units - 1) / len(pair.unweighted) / rate  # of the variance, by copies
+        levels = np.unique(keys, return_inverse=True)[1]
+        table = _crosstab(pair, levels)
+        # Of the variance. A join to the orders copies only the buyers, who are few but make most of it.
+        inflation = np.fmax(
+            1 + table.units @ (table.units - 1) / len(pair.unweighted) / rate,
+            design_effect(levels, outcome, rate).value,
+        )
         if len(table.units) >= FEWEST_REPEATS and inflation > HARMLESS_DESIGN_EFFECT and _in_one_arm(table, alpha):
             columns = "feature" if name is None else f"feature and in {name!r}"
             message = f"Rows repeat: those that are equal in every {columns} are also in one arm, beyond chance. {fix}"
             return Finding(Check.DUPLICATES, "stop", message)
-    for levels in (*rest.values(), pair.treated):
-        alike = pair_keys(alike, levels)
-    counts = np.unique(alike, return_counts=True)[1]
-    # Where rows vary little, chance explains any one repeat, but not that every count is even.
-    if len(counts) >= 2 * FEWEST_REPEATS and len(np.unique(counts)) > 2 and (copies := np.gcd.reduce(counts)) > 1:
-        return Finding(Check.DUPLICATES, "stop", f"Every row occurs {copies} times, or a multiple of that. {fix}")
+    # Where rows vary little, chance explains any one repeat, but not that most counts are even.
+    for arm, copies in itertools.product((pair.treated, ~pair.treated), (2, 3)):
+        counts = np.unique(pair_keys(alike, outcomes)[arm], return_counts=True)[1]
+        multiples = np.count_nonzero(counts % copies == 0)
+        if len(np.unique(counts)) > 2 and bdtrc(multiples - 1, len(counts), 1 / copies) < alpha / 4:
+            return Finding(Check.DUPLICATES, "stop", f"Rows occur {copies} times far more often than by chance. {fix}")
     return None
 
 
@@ -159,147 +194,66 @@ def _is_varied(levels: np.ndarray, treated: np.ndarray) -> bool:
 
 
 def _uneven(pair: Comparison, column: Column, alpha: float) -> np.ndarray | None:
-    """The column's levels, or those of a period of it, if the arms' shares certainly differ among them."""
-    for levels in (*column.periods, column.levels):
+    """The column's coarsest levels among which the arms' shares certainly differ. Blanks are tested last."""
+    groupings = [*column.groupings, *([np.minimum(column.levels, 0) + 1] if column.levels.min(initial=0) < 0 else [])]
+    for levels in groupings:
         table = _crosstab(pair, levels)
-        if column.role is not Role.DATE and not table.mixed.any():
-            continue  # the arm under another name
-        # Files of one arm are merely how the rows were sorted.
-        if (table[table.mixed] if column.role is Role.FILE else table).shares_differ(alpha / (1 + len(column.periods))):
+        # Files and row numbers with both arms in at most one level are merely how the rows were sorted.
+        is_order = column.role is Role.FILE or (levels is column.spans and column.role is not Role.DATE)
+        if not (is_order and table.mixed.sum() < 2) and table.shares_differ(alpha / len(groupings)):
             return levels
     return None
 
 
 def _unequal_shares(pair: Comparison, column: Column, levels: np.ndarray, error: float) -> Finding | None:
-    """The finding for a column on which the arms' shares depend. None if it seems to have come after the treatment."""
+    """The finding for a column on which the arms' shares depend. None if it is harmless or came later."""
     rows, trial = pair.unweighted, pair.trial
-    treated, outcome, blank = pair.treated[rows], pair.rows[OUTCOME].to_numpy()[rows], levels[rows] < 0
-    # A date of purchase is blank where nothing was bought, and a date of sending in the control.
-    if any(Crosstab.of(blank.astype(int), each).agreement > 0.2 for each in (treated, outcome != 0)):
+    treated, outcome, table = pair.treated[rows], pair.rows[OUTCOME].to_numpy()[rows], _crosstab(pair, levels)
+    role = column.role if any(levels is each for each in column.groupings) else Role.OTHER  # if only its blanks differ
+    if column.is_placeholder(~pair.treated) and not (role <= Role.PARTITION and table.mixed.sum() > 1):
         return None
-    if column.role >= Role.COUNT or (column.role is Role.LABEL and _follows_treatment(levels[rows], treated, outcome)):
+    if _gives_outcome_away(column.levels[rows], outcome) or (role > Role.FILE and _follows_treatment(table)):
         return None
-    is_material = not abs(confounding(levels[rows], treated, outcome)) < MATERIAL_BIAS * error
-    if column.role > Role.PARTITION and not is_material:
+    # Adjusting for a column that has no bearing on the outcome moves the effect too, by chance.
+    explained = np.clip(table.agreement, 0, 0.9)
+    by_chance = 3 * np.sqrt(explained / (1 - explained)) if role > Role.FILE else 0
+    is_material = not abs(confounding(levels[rows], treated, outcome)) < max(MATERIAL_BIAS, by_chance) * error
+    if role > Role.PARTITION and not (is_material and (role is Role.PLACE or table.agreement >= UNEVEN)):
         return None
-    if column.role is Role.FILE:
-        message = (
-            f"The share of {pair.arm!r} differs from file to file, and so does the outcome, so the arms are unlike. "
-            "Give the rows a column that says which period or group they are of, and name it with --strata."
-        )
-        return Finding(Check.SHARES, "warn" if trial.observational else "stop", message, column.name)
     if trial.observational:
         fix = "add it to --features"
+    elif role is Role.FILE:
+        fix = "give the rows a column that says which period or group they are of, and name that with --strata"
     elif trial.strata or trial.propensity:
         fix = (
             f"join it with {trial.strata!r} in one column for --strata" if trial.strata else "correct the propensities"
         )
-    elif column.periods and len(column.labels) > 2 * (column.periods[1].max() + 1):
-        fix = "make a column of its day, and name that with --strata"
+    elif np.count_nonzero(np.bincount(column.levels[rows] + 1) == 1) > len(rows) / 10:
+        fix = "make a column of its day or range, and name that with --strata"
     else:
         fix = f"pass --strata {shlex.quote(column.name)}"
+    how = "differs from file to file" if role is Role.FILE else f"depends on {column.name!r}"
     message = (
-        f"The share of {pair.arm!r} depends on {column.name!r}, so whatever else changes with it would pass for an "
-        f"effect. If it was known before treatment, as when a rollout is ramped up, {fix}. If it was recorded after "
-        "treatment, it does no harm."
+        f"The share of {pair.arm!r} {how}, so whatever else changes with that would pass for an effect. If that was "
+        f"known before treatment, as when a rollout is ramped up, {fix}. If it was recorded after, it does no harm."
     )
-    level: Level = "warn" if trial.observational or column.role is Role.LABEL else "stop"
-    return Finding(Check.SHARES, level, message, column.name)
+    return Finding(Check.SHARES, "warn" if trial.observational or role > Role.FILE else "stop", message, column.name)
 
 
-def _follows_treatment(levels: np.ndarray, treated: np.ndarray, outcome: np.ndarray) -> bool:
-    """Whether some common level occurs in one arm only, or the levels all but give the outcome away."""
-    table = Crosstab.of(levels, treated)
-    return table.units[~table.mixed].sum() > 0.01 * len(levels) or Crosstab.of(levels, outcome != 0).agreement > 0.5
+def _gives_outcome_away(levels: np.ndarray, outcome: np.ndarray) -> bool:
+    """Whether the rows with the commonest value, or all the others, never have an outcome or always do.
+
+    So it is with a date of purchase, the step of a funnel, or the state of an order.
+    """
+    commonest, happened = levels == np.bincount(levels + 1).argmax() - 1, outcome != 0
+    for rows, event in itertools.product((commonest, ~commonest), (happened, ~happened)):
+        expected = rows.sum() * event.mean()
+        if expected > 20 and event[rows].sum() < 0.02 * expected:
+            return True
+    return False
 
 
-def of_allocation(outcomes: Outcomes, units: np.ndarray) -> Iterator[Finding]:
-    """Look for a sample-ratio mismatch, given the (effective) number of `units` in each arm."""
-    trial = outcomes.trial
-    cause = "Rows were probably lost from one arm, or added to it, which biases the effect."
-    if trial.allocation:
-        planned = np.array([dict(trial.allocation)[arm] for arm in trial.labels])
-        split = f"The arms are split {_split(units, trial)}, where {_split(planned)} was planned."
-        if allocation.mismatched(units, planned / planned.sum(), FALSE_STOP):
-            message = f"Sample-ratio mismatch. {split} {cause} Find and restore those rows."
-            yield Finding(Check.ALLOCATION, "stop", message)
-        else:
-            yield Finding(Check.ALLOCATION, "pass", f"{split} Chance explains the gap.")
-    elif not (trial.propensity or trial.observational or _shares_vary(outcomes)):
-        missed, counts = allocation.missed_round_split(units, FALSE_STOP), outcomes.label_counts
-        # Some of a round split's arms need not make a round split.
-        everybody = np.array(
-            [counts[trial.control], *(counts[arm] for arm in counts if arm not in ("", trial.control))]
-        )
-        if missed is not None and (len(everybody) == len(units) or not allocation.is_round(everybody, FALSE_STOP)):
-            message = (
-                f"Possible sample-ratio mismatch. The arms are split {_split(units, trial)}, which is near "
-                f"{_split(missed)} but certainly not that. {cause} Say what was planned with --allocation."
-            )
-            yield Finding(Check.ALLOCATION, "warn", message)
-
-
-def _shares_vary(outcomes: Outcomes) -> bool:
-    """Whether the arms' shares differ among the strata, so that their overall split means nothing."""
-    cells = outcomes.cells
-    counts = cells.by_arm(None if outcomes.trial.cluster else cells.rows, len(outcomes.strata))
-    units = counts.sum(axis=1)
-    return any(Crosstab(units, arm)[units > 1].shares_differ(0.05) for arm in counts.T)
-
-
-def _split(amounts: np.ndarray, trial: Trial | None = None) -> str:
-    shares = " : ".join(f"{100 * share:.3g}" for share in amounts / amounts.sum())
-    return f"{shares} ({' : '.join(trial.labels)})" if trial else shares
-
-
-def of_propensities(outcomes: Outcomes, pairs: Sequence[Comparison]) -> Finding:
-    """Whether the logged propensities fit how often each arm was received."""
-    trial, cells = outcomes.trial, outcomes.cells
-    if len(outcomes.label_counts) == 2 and (found := _convention(pairs[0])):
-        return found
-    mass = np.bincount(cells.bucket, cells.mass, BUCKETS)
-    in_use = 1 - outcomes.rows["other_arms"] / outcomes.rows["read"]
-    gaps = {}
-    for number, arm in enumerate(trial.labels):
-        weight = np.bincount(cells.bucket, cells.weight * (cells.arm == number), BUCKETS)
-        covered = Estimate.of(replicates(weight, mass > 0) / replicates(mass, mass > 0))
-        # A log of the arms in use may carry their chances among themselves, or among all arms.
-        expected = min(1, 1 / in_use, key=lambda each: abs(covered.value - each))
-        # An arm that is short of rows by chance also has too small an error.
-        margin = covered.margin(FALSE_STOP / len(trial.labels)) * max(expected / covered.value, 1)
-        gaps[arm, covered.value / expected] = (abs(covered.value - expected) - margin) / expected
-    if np.isnan(list(gaps.values())).any():
-        return Finding(Check.PROPENSITIES, "warn", "There are too few units to test the logged propensities.")
-    (arm, factor), gap = max(gaps.items(), key=lambda item: item[1])
-    if gap <= WARN_WEIGHT_GAP:
-        return Finding(Check.PROPENSITIES, "pass", "The logged propensities fit how often each arm was received.")
-    message = (
-        f"The weights 1/{trial.propensity} of the arm {arm!r} add up to {factor:.2f} times the number of rows, but "
-        f"should match it. Rows may have been lost. {OF_THE_ARM_RECEIVED} Every row must also have had some chance of "
-        "every arm."
-    )
-    return Finding(Check.PROPENSITIES, "stop" if gap > STOP_WEIGHT_GAP else "warn", message)
-
-
-def _convention(pair: Comparison) -> Finding | None:
-    """With two arms, the weights must balance the probability of treatment itself, whichever way it was logged."""
-    logged, treated, bucket = pair.rows[LOGGED].to_numpy(), pair.treated, buckets(pair.keys)
-
-    def balance(treatment: np.ndarray) -> tuple[Estimate, float]:
-        weight = pair.weight * logged / np.maximum(np.where(treated, treatment, 1 - treatment), 1e-9)
-        found = auc(treatment.round(6), treated, bucket, weight)
-        found = dataclasses.replace(found, value=0.5 + abs(found.value - 0.5))
-        return found, auc_null_error(treated, pair.keys, weight)
-
-    (as_declared, null_error), as_treated = balance(np.where(treated, logged, 1 - logged)), balance(logged)
-    name = pair.trial.propensity
-    if auc_exceeds_chance(as_declared, null_error, FALSE_STOP / 2):
-        if not auc_exceeds_chance(*as_treated, 0.005):
-            message = f"{name!r} fits the log as the probability of being treated. {OF_THE_ARM_RECEIVED}"
-            return Finding(Check.PROPENSITIES, "stop", message)
-        message = f"{name!r} does not fit how often rows were treated. {OF_THE_ARM_RECEIVED}"
-        return Finding(Check.PROPENSITIES, "stop" if as_declared.value >= STOP_AUC else "warn", message)
-    if auc_exceeds_chance(as_declared, null_error, 0.01) and not auc_exceeds_chance(*as_treated, 0.05):
-        message = f"{name!r} fits the log better as the probability of being treated. {OF_THE_ARM_RECEIVED}"
-        return Finding(Check.PROPENSITIES, "warn", message)
-    return None
+def _follows_treatment(table: Crosstab) -> bool:
+    """Whether some levels occur only among the treated, and next to none only in the control."""
+    only_treated, only_control = (table.units[table.shares == share].sum() / table.units.sum() for share in (1, 0))
+    return bool(only_treated > max(0.01, 10 * only_control) and (only_control < 0.001 or len(table.units) < 100))

@@ -75,11 +75,6 @@ class CellTable:
         # The chunks are slices of one buffer, which each would take along whole to another worker.
         return CellTable(table.combine_chunks(), mask, len(table))
 
-    @property
-    def is_exact(self) -> bool:
-        """Whether each cluster is a single unit."""
-        return self.mask == CLUSTER_MASKS[0]
-
     def cells(self, labels: Sequence[str]) -> tuple[np.ndarray, Cells]:
         """The key of each stratum, and the cells of a compacted table, with the arms numbered as in `labels`."""
         columns = {name: self.table[name].to_numpy() for name in self.table.schema.names}

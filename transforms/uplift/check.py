@@ -17,10 +17,10 @@ from liftline.stats.moments import Moments
 from liftline.transforms.columns.feature_values import feature_values
 from liftline.transforms.sample import COUNT, CountedSample, Sample
 from liftline.transforms.sums import Summarise, Summary
-from liftline.transforms.uplift import assignment, findings, other_columns
+from liftline.transforms.uplift import assignment, findings, other_columns, planned_shares
 from liftline.transforms.uplift.arms import Outcomes, Tally
 from liftline.transforms.uplift.profiles import feature_sums, profile
-from liftline.transforms.uplift.samples import KEY, LOGGED, OUTCOME, PERSON, STRATUM, WEIGHT, Comparison
+from liftline.transforms.uplift.samples import KEY, OUTCOME, PERSON, STRATUM, WEIGHT, Comparison
 from liftline.transforms.uplift.units import Units, dealt, unit_keys
 
 SAMPLED_ROWS = 100_000  # of each arm; fewer where that would pass SAMPLED_VALUES
@@ -65,7 +65,7 @@ def surveyed(units: Units, trial: Trial, features: Sequence[Feature]) -> Survey:
         OUTCOME: units.outcome,
         WEIGHT: np.ones(len(row_keys), np.float32) if weight is None else weight,
         PERSON: (unit_keys(units.batch, trial.id) if trial.id else row_keys) if trial.cluster else units.keys,
-    } | ({} if units.logged is None else {LOGGED: units.logged})
+    }
     rows = pa.record_batch(design | columns | other_columns.to_sample(units.batch, [*trial.columns, *columns]))
     is_test = units.split(trial) == Split.TEST if trial.first_test_file is not None else np.zeros(len(rows), bool)
     limit = min(SAMPLED_ROWS, SAMPLED_VALUES // len(features))
@@ -108,9 +108,9 @@ def checked(total: Survey, outcomes: Outcomes, features: Sequence[Feature], are_
     units = _Units.of(total, outcomes)
     found = [
         *{(each.check, each.column): each for of_arm in assigned[::-1] for each in of_arm.findings}.values(),
-        *([assignment.of_propensities(outcomes, pairs)] if trial.propensity else []),
+        *([planned_shares.of_propensities(outcomes)] if trial.propensity else []),
         *of_features,
-        *assignment.of_allocation(outcomes, units.counts),
+        *planned_shares.of_allocation(outcomes, units.counts),
         *([] if are_scores else findings.of_unlikely_features(tables, features)),
         *(each for each in findings.of_outcome(outcomes) if not are_scores or each.level != "stop"),
         *findings.of_effects(metrics, trial),
@@ -123,7 +123,7 @@ def checked(total: Survey, outcomes: Outcomes, features: Sequence[Feature], are_
         outcomes.binary,
         rows,
         (_unadjusted(metrics) if trial.observational else metrics) + aucs,
-        _causes([each.reviewed(trial.accept) for each in found]),
+        _causes([each.reviewed(trial.accept) for each in found], features),
         profiles,
         float(outcomes.cells.mass.sum()) / rows["used"],
         units.rows_each,
@@ -152,14 +152,19 @@ class _Units:
         samples = [total.units[arm].trimmed() for arm in trial.labels]
         rate = min(sample.rate for sample in samples)
         by_arm = [sample.below(rate) for sample in samples]
-        rows = pa.concat_tables(by_arm)
-        sizes = np.bincount(np.unique(rows[KEY].to_numpy(), return_inverse=True)[1], rows[COUNT].to_numpy())
+        sizes = _sizes(pa.concat_tables(by_arm))
         rows_each = float(sizes @ sizes / sizes.sum())
         found = findings.of_ids(by_arm, rate < 1, trial)
+        if trial.cluster and not (trial.crossover or trial.weight or trial.propensity or trial.observational):
+            found += planned_shares.of_cluster_sizes([_sizes(arm) for arm in by_arm], trial)
         if rows_each == 1 or trial.crossover:
             return cls(found, effective / rows_each, rows_each, trial.dealt)
         counts = effective / rows_each if trial.weight else np.array([len(arm[KEY].unique()) for arm in by_arm], float)
         return cls(found, counts, rows_each, _dealt([sample.held for sample in samples], trial))
+
+
+def _sizes(units: pa.Table) -> np.ndarray:
+    return np.bincount(np.unique(units[KEY].to_numpy(), return_inverse=True)[1], units[COUNT].to_numpy())
 
 
 def _dealt(by_arm: Sequence[pa.Table], trial: Trial) -> Lookup:
@@ -174,12 +179,15 @@ def _dealt(by_arm: Sequence[pa.Table], trial: Trial) -> Lookup:
     return dealt(few, with_test=trial.first_test_file is None) if few else trial.dealt
 
 
-def _causes(found: list[Finding]) -> list[Finding]:
-    """Without the findings that merely follow from undeclared clusters or wrong propensities, and would mislead."""
-    if not any(each.check in (Check.CLUSTERS, Check.PROPENSITIES) and each.level == "stop" for each in found):
-        return found
-    following = Check.RANDOMISATION, Check.AFTER_TREATMENT, Check.ALLOCATION, Check.SHARES
-    return [each for each in found if each.check not in following]
+def _causes(found: list[Finding], features: Sequence[Feature]) -> list[Finding]:
+    """Without the findings that merely follow from another, and would mislead."""
+    if any(each.check in (Check.CLUSTERS, Check.PROPENSITIES) and each.level == "stop" for each in found):
+        following = Check.RANDOMISATION, Check.AFTER_TREATMENT, Check.ALLOCATION, Check.SHARES
+        return [each for each in found if each.check not in following]
+    if any(each.check == Check.RANDOMISATION and each.level in ("stop", "accepted") for each in found):
+        names = {None, *(feature.name for feature in features)}
+        return [each for each in found if not (each.check == Check.SHARES and each.column in names)]
+    return found
 
 
 def _unadjusted(metrics: list[Metric]) -> list[Metric]:

@@ -72,6 +72,7 @@ class _Plan:
     checks: Checks | None
     moments: Moments
     binary: bool
+    tail_weight: float
     large_strata: np.ndarray  # their sorted keys
     shifts: strata.ShareShifts
     columns: dict[tuple[str, str], str]  # by (arm, model)
@@ -112,7 +113,8 @@ def _plan(survey: _Survey | None, trial: Trial, models: Models) -> _Plan:
         for column, sample in survey.scores.items()
     }
     shifts = strata.ShareShifts.of(outcomes.cells, large)
-    return _Plan(trial, checks, outcomes.moments, outcomes.binary, outcomes.strata[large], shifts, columns, edges)
+    outcome = outcomes.population, outcomes.binary, outcomes.tail_weight
+    return _Plan(trial, checks, *outcome, outcomes.strata[large], shifts, columns, edges)
 
 
 def _with_own_shares(outcomes: Outcomes) -> tuple[Trial, np.ndarray]:
@@ -161,7 +163,7 @@ def _curve_sums(batch: pa.RecordBatch, plan: _Plan) -> dict[tuple[str, str], Cur
 
 def _figures(sums: dict[tuple[str, str], CurveSums], plan: _Plan) -> Evaluated:
     ordered = {key: sums[key] for key in plan.columns}
-    return Evaluated(plan.checks, evaluation.evaluate(ordered, plan.moments, plan.binary))
+    return Evaluated(plan.checks, evaluation.evaluate(ordered, plan.moments, plan.binary, plan.tail_weight))
 
 
 def _scores(units: Units, column: str) -> np.ndarray:

@@ -18,7 +18,9 @@ COLUMN = "column_{}"  # a numeric feature, or a column of --keep
 def as_trial(trial: Trial) -> Trial:
     """The trial that the rows make, or for an observational one that `as_randomised` makes of them."""
     return dataclasses.replace(
-        Trial(ARM, trial.control, OUTCOME, UNIT, trial.arms, shares=trial.shares, blocks=trial.blocks),
+        Trial(
+            ARM, trial.control, OUTCOME, UNIT, trial.arms, shares=trial.shares, blocks=trial.blocks, nested=trial.nested
+        ),
         weight=WEIGHT if trial.weight or trial.observational else None,
         strata=trial.strata and STRATUM,
         propensity=trial.propensity and LOGGED,

@@ -21,24 +21,31 @@ from liftline.transforms.tables.preview import Preview
 from liftline.transforms.tables.rejects import Rejects
 from liftline.transforms.tables.table import Table
 
-MOST_COLUMNS = 30  # besides dates, partitions and groups, all of which are read
-MOST_FRACTIONS, LONGEST_TEXT = 3, 100  # columns; bytes a value
-GLANCE_ROWS, SPANS = 2000, 8
+MOST_COLUMNS = 60  # besides dates, partitions and groups, all of which are read
+MOST_FRACTIONS, LONGEST_TEXT = 5, 100  # columns; bytes a value
+GLANCE_ROWS, SPANS, MANY_NUMBERS = 2000, 8, 30
 SAMPLED = "liftline.other"
 
 # The values alone cannot tell a week's number from a count, or a region from a status that came after treatment.
-_SUFFIX = r"(_?(id|no|nr|num|number|index|key|code|name|start))?$"
-PERIOD_NAME = re.compile(
-    r"^((signup|start|entry|enrol+ment|assign\w*|launch|rollout|test|trial|experiment|survey|calendar|event|iso)_)?"
-    rf"(date|day|week|month|quarter|year|period|wave|phase|stage|round|cohort|batch|dt|ds|datum|tag|woche|monat){_SUFFIX}"
+_SUFFIX = r"(_?(id|no|nr|num|number|index|key|code|name|start))?"
+_PERIODS = "date|day|week|wk|month|yearmonth|quarter|year|period|wave|phase|round|cohort|batch|dt|ds|datum|woche|monat"
+PERIOD_NAME = re.compile(rf"({_PERIODS}){_SUFFIX}|.*_date")
+MOMENT_NAME = re.compile(r"time|date|created|(^|_)(ts|at|dt|epoch)(_|$)")
+PLACE_NAME = re.compile(
+    r"(^|(?<!_on|_in|_at|per)_)(store|shop|outlet|restaurant|branch|site|location|city|town|village|county|district|"
+    r"region|state|province|country|market|geo|dma|area|zone|territory|zip|postcode|school|class|classroom|clinic|"
+    rf"hospital|office|team|company|household|cluster|filiale){_SUFFIX}$"
 )
-MOMENT_NAME = re.compile(r"time|date|(^|_)(ts|at|dt|epoch)(_|$)")
 GROUP_NAME = re.compile(
-    r"(^|_)(store|shop|outlet|branch|site|location|city|town|village|county|district|region|state|province|country|"
-    r"market|geo|dma|area|zone|territory|zip|postcode|school|class|classroom|clinic|hospital|office|team|company|"
-    r"household|cluster|block|stratum|strata|platform|device|os|locale|language|segment|tier|filiale)" + _SUFFIX
+    rf"(^|_)({_PERIODS}|block|stratum|strata|platform|device|os|locale|language|segment|tier|stage|campaign|"
+    rf"experiment|version|rollout|ramp){_SUFFIX}(_|$)"
 )
-HASH_NAME = re.compile(r"bucket|hash|shard|slot$|(^|_)mod(_|\d|$)")
+CLOCK = r"[T :]?\d\d?:\d\d(:\d\d([.,]\d+)?)?"
+DAY_WITH_YEAR = r"(?i)(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec).*(19|20)\d\d|^(19|20)\d\d-?[WQ]\d"
+# What stands where there is nothing to record.
+PLACEHOLDER = re.compile(
+    r"0*|-1|-|n/?a|no|none|null|false|control|holdout|baseline|default|(0001|1899|1900|1970|9999)\b.*"
+)
 
 
 class Role(enum.IntEnum):
@@ -46,10 +53,10 @@ class Role(enum.IntEnum):
 
     DATE = 0
     PARTITION = 1
-    GROUP = 2  # a place or a segment, by its name
-    FILE = 3  # the file that a row is in
-    LABEL = 4  # any other text
-    COUNT = 5  # whole numbers, or yes and no
+    PLACE = 2  # these two by their names
+    GROUP = 3  # such as a platform, a campaign or `send_week`
+    FILE = 4  # the file that a row is in
+    OTHER = 5  # text, whole numbers, or yes and no
     FRACTION = 6
 
 
@@ -61,22 +68,36 @@ class Column:
     role: Role
     labels: pa.Array  # by level
     levels: np.ndarray
-    periods: tuple[np.ndarray, ...] = ()  # of a date: its levels in a few spans of time, in days, and in hours
+    spans: np.ndarray | None = None  # of a date or of many numbers: the levels of a few ranges
+    days: np.ndarray | None = None  # of a date, as is the next; in order of time if there are `spans`
+    hours: np.ndarray | None = None
 
     @classmethod
     def of(cls, name: str, labels: pa.Array, role: Role | None = None) -> "Column":
         """From text, with "" for a blank."""
-        encoded = pc.if_else(pc.equal(labels, ""), None, labels).dictionary_encode()
-        levels = encoded.indices.fill_null(-1).to_numpy()
-        guessed = _role(name, encoded.dictionary[:GLANCE_ROWS])
+        labels, levels = _encoded(labels)
+        guessed = _role(name, labels[:GLANCE_ROWS])
         if guessed is not Role.DATE:
-            return cls(name, guessed if role is None else role, encoded.dictionary, levels)
-        return cls(name, guessed, encoded.dictionary, levels, tuple(_periods(encoded.dictionary, levels)))
+            numbers = _numbers(labels) if len(labels) > MANY_NUMBERS else None
+            spans = None if numbers is None else _spans(np.append(numbers, np.nan)[levels])
+            return cls(name, guessed if role is None else min(role, guessed), labels, levels, spans)
+        if (days := _days(labels)) is None:  # in an unknown spelling, what is left without the clock is the day
+            day_of = _encoded(pc.replace_substring_regex(labels, CLOCK, ""))[1]
+            return cls(name, guessed, labels, levels, days=np.append(day_of, -1)[levels])
+        days = np.append(days, np.nan)[levels]
+        return cls(name, guessed, labels, levels, _spans(days), _ranks(np.floor(days)), _ranks(np.floor(days * 24)))
 
     @property
-    def is_hash(self) -> bool:
-        """Whether its name says that it holds buckets of a hash, by which units are often assigned."""
-        return bool(HASH_NAME.search(_words(self.name)))
+    def groupings(self) -> list[np.ndarray]:
+        """The levels at each resolution, from the coarsest."""
+        return [each for each in (self.spans, self.days, self.hours, self.levels) if each is not None]
+
+    def is_placeholder(self, rows: np.ndarray) -> bool:
+        """Whether nearly all these rows are blank, or hold one value such as 0, "none" or 1900-01-01."""
+        counts = np.bincount(self.levels[rows] + 1, minlength=1)
+        level = int(counts.argmax()) - 1
+        is_empty = level < 0 or PLACEHOLDER.fullmatch(self.labels[level].as_py().lower())
+        return bool(is_empty and counts.max() >= 0.98 * counts.sum())
 
 
 def worth_reading(table: Table, named: Sequence[str]) -> list[str]:
@@ -91,10 +112,10 @@ def worth_reading(table: Table, named: Sequence[str]) -> list[str]:
         next(Piece(file, 0, terms=terms).batches(named, others), None) for file in {table.files[0], table.files[-1]}
     )
     for batch in filter(None, starts):
-        for name, column in _plain_columns(batch[:GLANCE_ROWS], named):
-            labels = _labels(column)
-            if labels.nbytes <= LONGEST_TEXT * len(labels):
-                role = Column.of(name, labels, Role.PARTITION if _is_partition(name, batch[FILE]) else None).role
+        for field, column in _plain_columns(batch[:GLANCE_ROWS], named):
+            name, labels = field if field in others else field.partition(".")[0], _labels(column)
+            if name in others and labels.nbytes <= LONGEST_TEXT * len(labels):
+                role = Column.of(field, labels, Role.PARTITION if _is_partition(name, batch[FILE]) else None).role
                 roles[name] = min(role, roles.get(name, role))
     ranked = sorted(roles, key=lambda name: (roles[name], others.index(name)))
     rest = [name for name in ranked if Role.GROUP < roles[name] < Role.FRACTION][:MOST_COLUMNS]
@@ -120,24 +141,32 @@ def from_sample(rows: pa.Table) -> list[Column]:
     if FILE not in rows.schema.names:
         return [Column.of(name, own) for name, own in labels.items()]
     files = rows[FILE].combine_chunks()
-    # Scores that have no id name their row's file in a column of their own.
-    roles = {name: Role.PARTITION for name in labels if _is_partition(name, files)} | {"file": Role.FILE}
-    labels.setdefault("file", values.plain(files))
-    return [Column.of(name, own, roles.get(name)) for name, own in labels.items()]
+    roles = {name: Role.PARTITION for name in labels if _is_partition(name, files)}
+    labels.setdefault("file", values.plain(files))  # scores without an id have such a column of their own
+    found = [Column.of(name, own, roles.get(name)) for name, own in labels.items()]
+    return [dataclasses.replace(each, role=Role.FILE) if each.name == "file" else each for each in found]
 
 
 def _plain_columns(batch: pa.RecordBatch, named: Collection[str]) -> Iterator[tuple[str, pa.Array]]:
-    for name in sorted(set(batch.schema.names).difference(named)):
-        kind = batch[name].type.value_type if pa.types.is_dictionary(batch[name].type) else batch[name].type
-        usable = pa.types.is_primitive(kind) or pa.types.is_decimal(kind) or values.is_text(kind) or kind == pa.uuid()
-        if usable and not pa.types.is_null(kind) and not name.startswith("liftline."):
-            yield name, batch[name] if kind == batch[name].type else batch[name].dictionary_decode()
+    """The columns that have no role and one value a row, with the fields of any record as columns."""
+    others = pa.table(batch.select(sorted(set(batch.schema.names).difference(named)))).flatten()
+    for name, column in zip(others.column_names, others.columns, strict=True):
+        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+        tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean, values.is_text
+        is_time = pa.types.is_temporal(kind) and not pa.types.is_interval(kind)
+        if (is_time or kind == pa.uuid() or any(test(kind) for test in tests)) and not name.startswith("liftline."):
+            yield name, column.combine_chunks().cast(pa.float32() if kind == pa.float16() else kind)
 
 
 def _labels(column: pa.Array) -> pa.Array:
     if column.type in (pa.binary(), pa.large_binary()):  # such bytes need not be text
         return pa.array([(each or b"").decode(errors="backslashreplace") for each in column.to_pylist()], pa.string())
     return values.to_label(column)
+
+
+def _encoded(labels: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    encoded = pc.if_else(pc.equal(labels, ""), None, labels).dictionary_encode()
+    return encoded.dictionary, encoded.indices.fill_null(-1).to_numpy()
 
 
 def _is_partition(name: str, files: pa.DictionaryArray) -> bool:
@@ -153,38 +182,43 @@ def _role(name: str, distinct: pa.Array) -> Role:
     """From a column's name and its distinct labels."""
     name = _words(name)
     kind = Preview([pa.record_batch({"labels": distinct})], [False]).feature("labels").kind if len(distinct) else None
-    if kind is Kind.TIME or PERIOD_NAME.match(name):
-        return Role.DATE
-    if GROUP_NAME.search(name):
-        return Role.GROUP
-    if kind is not Kind.NUMBER:
-        return Role.LABEL if len(distinct) > 2 else Role.COUNT
 
     def all_match(pattern: str) -> bool:
-        return bool(pc.match_substring_regex(distinct, pattern).false_count == 0)
+        return len(distinct) > 0 and pc.match_substring_regex(distinct, pattern).false_count == 0
 
-    if all_match(r"^(19|20)\d\d(0[1-9]|1[012])[0-3]\d$") or (MOMENT_NAME.search(name) and all_match(r"^\d{9}|e\+")):
+    numeric_date = r"^(19|20)\d\d(0[1-9]|1[012])[0-3]\d$" + (r"|^\d{9}|e\+" if MOMENT_NAME.search(name) else "")
+    if (
+        kind is Kind.TIME
+        or PERIOD_NAME.fullmatch(name)
+        or all_match(numeric_date if kind is Kind.NUMBER else DAY_WITH_YEAR)
+    ):
         return Role.DATE
-    return Role.COUNT if all_match(r"^[^.,]*$") else Role.FRACTION
+    if kind is Kind.NUMBER and not all_match(r"^[^.,]*$") and len(distinct) > MANY_NUMBERS:
+        return Role.FRACTION
+    return Role.PLACE if PLACE_NAME.search(name) else Role.GROUP if GROUP_NAME.search(name) else Role.OTHER
 
 
-def _periods(labels: pa.Array, levels: np.ndarray) -> Iterator[np.ndarray]:
-    """Nothing if the labels have no order in time, as "spring" and "wave B" have none."""
-    if (days := _days(labels)) is None:
-        return
-    days = np.append(days, np.nan)[levels]
-    known = np.isfinite(days)
-    spans = bin_of(days, rank_edges(days[known], SPANS))
-    for period in (spans, np.floor(days), np.floor(days * 24)):
-        yield np.where(known, np.unique(period, return_inverse=True)[1], -1)
+def _ranks(numbers: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(numbers), np.unique(numbers, return_inverse=True)[1], -1)
+
+
+def _spans(numbers: np.ndarray) -> np.ndarray:
+    known = np.isfinite(numbers)
+    return np.where(known, bin_of(numbers, rank_edges(numbers[known], SPANS)), -1)
+
+
+def _numbers(labels: pa.Array) -> np.ndarray | None:
+    with contextlib.suppress(*CAST_ERRORS):
+        labels[:100].cast(pa.float64())  # a cast is slow to fail
+        return np.asarray(labels.cast(pa.float64()).to_numpy())
+    return None
 
 
 def _days(labels: pa.Array) -> np.ndarray | None:
     """Times in days, from any origin. Either order of day and month will do, since it only groups the rows."""
-    with contextlib.suppress(*CAST_ERRORS):
-        numbers = labels.cast(pa.float64()).to_numpy()
+    if len(labels) and (numbers := _numbers(labels)) is not None:
         thousands = np.log10(max(np.median(numbers), 1) / 1e8) // 3  # Unix times may be in seconds, ms, µs or ns
-        return np.asarray(numbers if thousands < 0 else numbers / 86_400 / 1000**thousands)
+        return np.asarray(numbers / 86_400 / 1000**thousands if 0 <= thousands <= 3 else numbers)
     readable = pc.if_else(values.unreadable(labels, values.to_days), None, labels)
     for day_first in (True, False):
         with contextlib.suppress(*CAST_ERRORS):

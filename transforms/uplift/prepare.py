@@ -151,8 +151,9 @@ def _packed(transformed: tuple[pa.RecordBatch, object], passed: list[pa.Field]) 
     return pa.record_batch(dict(sorted(columns.items())))
 
 
-def _only(batch: pa.RecordBatch, split: Split) -> pa.RecordBatch:
-    return batch.drop_columns(SPLIT).take(np.flatnonzero(batch[SPLIT].to_numpy() == split))
+def _only(batch: pa.RecordBatch, split: Split) -> pa.RecordBatch | None:
+    rows = np.flatnonzero(batch[SPLIT].to_numpy() == split)
+    return batch.drop_columns(SPLIT).take(rows) if len(rows) else None
 
 
 def _row_counts(given: tuple[Units, np.ndarray], trial: Trial) -> np.ndarray:

@@ -22,7 +22,7 @@ def feature_sums(column: pa.Array) -> tuple[int, Moments]:
         lengths = pc.list_value_length(column).to_numpy()
         return int(np.count_nonzero(lengths)), Moments.of(lengths)
     moments = Moments.of(column.to_numpy())
-    return moments.count, moments
+    return int(moments.count), moments
 
 
 def profile(feature: Feature, arm: str, rows: int, count: int, moments: Moments, sample: pa.Table) -> Profile:

@@ -13,7 +13,7 @@ from liftline.transforms.sample import DRAW, Sample
 
 KEY = "liftline.key"  # of the unit that was randomised
 PERSON = "liftline.person"  # the key of the id, or of the row: what the disclosure rule counts
-STRATUM, WEIGHT, LOGGED, OUTCOME = (f"liftline.{name}" for name in ("stratum", "weight", "propensity", "outcome"))
+STRATUM, WEIGHT, OUTCOME = (f"liftline.{name}" for name in ("stratum", "weight", "outcome"))
 
 
 @dataclasses.dataclass(frozen=True)
