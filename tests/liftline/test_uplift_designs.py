@@ -120,3 +120,15 @@ def test_what_a_model_leaves_of_a_confounder_with_thin_levels_is_taken_out(categ
         assert categorical != any("--categorical" in each.message for each in findings if each.level == "stop")
     assert np.mean([each.value for each in found]) == pytest.approx(0.5, abs=0.05)  # 1.3 without it
     assert np.mean([each.error for each in found]) == pytest.approx(np.std([each.value for each in found]), rel=0.5)
+
+
+@pytest.mark.parametrize(("stores", "adjusted"), [(12, False), (100, True)])
+def test_only_a_trial_of_enough_clusters_is_adjusted(stores, adjusted):
+    random, store = np.random.default_rng(0), np.arange(1200) % stores
+    level = random.normal(size=stores)[store]
+    log = log_of(store % 2 == 0, level + random.normal(size=1200), x=0, store=store)
+    checks, predicted = checks_of(log, cluster="store"), np.column_stack([level, level])
+    errors = prediction_errors(Units.of(batch_of(log), checks.trial), checks.trial, predicted, None)
+    (found,), _ = Adjustment.of(errors, predicted, None, checks).conclude(checks)
+    plain = next(each.estimate for each in checks.metrics if each.metric == "effect")
+    assert found.estimate.error < plain.error / 2 if adjusted else found.estimate == plain

@@ -24,6 +24,7 @@ from liftline.transforms.uplift.units import Units
 LEAST_PROPENSITY = 0.02  # an estimate below this is raised to it, and counts as a lack of overlap
 WARN_NO_OVERLAP, STOP_NO_OVERLAP = 0.05, 0.5
 SAMPLED_ROWS, SAMPLED_VALUES = 1_000_000, 10_000_000
+FEWEST_DEGREES = 20  # with fewer, what a model seems to explain of the clusters' noise is itself mostly noise
 MANY_LEVELS = 20
 SURELY = 5.0  # standard errors of a design effect, whose distribution is skewed
 ARM, PROPENSITY = "liftline.arm", "liftline.propensity_{}"
@@ -77,6 +78,9 @@ class Adjustment(Summary):
                 found["effect", arm], of_arm = _within_levels(found["effect", arm], rows, arm, checks)
                 found["smallest_detectable", arm] = Estimate(detectable(found["effect", arm]))
                 findings += of_arm
+        else:
+            plain = (each for each in checks.metrics if each.metric == "effect")
+            found |= {("effect", each.arm): each.estimate for each in plain if each.estimate.degrees < FEWEST_DEGREES}
         found |= {("effect_adjusted", arm): found["effect", arm] for arm in trial.arms}
         metrics = [Metric(name, estimate, arm) for (name, arm), estimate in found.items() if name in names]
         return metrics, [each.reviewed(trial.accept) for each in findings]

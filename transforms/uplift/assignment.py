@@ -72,6 +72,16 @@ def of_columns(pair: Comparison, features: Sequence[Feature], error: float) -> A
     return Assignment([*findings, *filter(None, [duplicates]), *doubts], later)
 
 
+def merged(by_arm: Sequence[Assignment]) -> list[Finding]:
+    """The gravest finding of each check and column over all arms, or one that says that there is none."""
+    gravest_last = sorted(
+        (each for arm in by_arm[::-1] for each in arm.findings), key=lambda each: each.level == "stop"
+    )
+    found = list({(each.check, each.column): each for each in gravest_last}.values())
+    message = "No column shows undeclared clusters, a ramp or duplicate rows."
+    return found or [Finding("Assignment", "pass", message)]
+
+
 def _as_column(pair: Comparison, feature: Feature) -> Column | None:
     """A feature that may group the rows: a category, a time or whole numbers."""
     column = pair.rows[feature.name].combine_chunks()

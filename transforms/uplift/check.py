@@ -107,7 +107,7 @@ def checked(total: Survey, outcomes: Outcomes, features: Sequence[Feature], are_
     of_features, aucs = findings.of_features(pairs, features, are_scores)
     units = _Units.of(total, outcomes)
     found = [
-        *{(each.check, each.column): each for of_arm in assigned[::-1] for each in of_arm.findings}.values(),
+        *assignment.merged(assigned),
         *([planned_shares.of_propensities(outcomes)] if trial.propensity else []),
         *of_features,
         *planned_shares.of_allocation(outcomes, units.counts),
