@@ -32,15 +32,17 @@ class Randomisation:
 
 def randomisation_test(levels: np.ndarray, treated: np.ndarray, keys: np.ndarray, weight: np.ndarray) -> Randomisation:
     """Fit on half of the units, and measure on the other half. `weight` undoes any known uneven assignment."""
-    fitted = uniform(keys, Salt.FOLD) < 0.5
+    # Each arm's units go to the halves in turn, since a hash might put all of a few clusters in one.
+    distinct, first, unit = np.unique(keys, return_index=True, return_inverse=True)
+    fitted = (np.argsort(np.argsort(treated[first] + uniform(distinct, Salt.FOLD))) % 2 == 1)[unit]
     held_out, bucket = ~fitted, buckets(keys[~fitted])
     if len(np.unique(treated[fitted])) < 2 or len(np.unique(treated[held_out])) < 2:
         return Randomisation(Estimate(np.nan), [Estimate(np.nan)] * len(levels))
     residual = weight[fitted] * (treated[fitted] - np.average(treated[fitted], weights=weight[fitted]))
     alone = [_cell_means(cells[fitted], residual, cells.max() + 1)[0][cells[held_out]] for cells in levels]
     together = _boost(levels[:, fitted], residual, levels[:, held_out], int(levels.max()) + 1)
-    first, *rest = (auc(score, treated[held_out], bucket, weight[held_out]) for score in [together, *alone])
-    return Randomisation(first, rest, auc_null_error(treated[held_out], keys[held_out], weight[held_out]))
+    joint, *rest = (auc(score, treated[held_out], bucket, weight[held_out]) for score in [together, *alone])
+    return Randomisation(joint, rest, auc_null_error(treated[held_out], keys[held_out], weight[held_out]))
 
 
 def auc(score: np.ndarray, treated: np.ndarray, bucket: np.ndarray, weight: np.ndarray | None = None) -> Estimate:

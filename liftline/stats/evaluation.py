@@ -55,9 +55,11 @@ def evaluate(
 
 def _points(curve: Curve, amounts: Moments | None) -> dict[str, np.ndarray]:
     """The columns of curve.csv. A sum that is all but one extreme of the `amounts` is left blank."""
-    incremental, total = curve.band(), curve.total[0]
+    incremental, total, qini = curve.band(), curve.total[0], curve.qini[0]
     if amounts and curve.rows[0, :, -1].sum() >= 2 * disclosure.FEWEST_UNITS:
-        total = np.where(disclosure.dominated(total, amounts.low, amounts.high), np.nan, total)
+        total, qini = (
+            np.where(disclosure.dominated(each, amounts.low, amounts.high), np.nan, each) for each in (total, qini)
+        )
     columns = {
         "fraction": curve.fraction[0],
         "n": curve.n[0],
@@ -70,7 +72,7 @@ def _points(curve: Curve, amounts: Moments | None) -> dict[str, np.ndarray]:
         "control_sum": total[CONTROL],
         "treated_weight": curve.weight[0, TREATED],
         "control_weight": curve.weight[0, CONTROL],
-        "qini": curve.qini[0],
+        "qini": qini,
     }
     shown = _far_apart(curve.rows[0])
     return {name: column[shown] for name, column in columns.items()}

@@ -14,7 +14,9 @@ def result_with(folder, command, outputs, **settings):
             storage.write(f"{folder}/{name}", tables.to_csv(pd.DataFrame(columns)))
         else:
             storage.write_parquet(f"{folder}/{name}/part-0.parquet", pa.table(columns))
-    storage.write(f"{folder}/run.json", to_json(Record(command=command, settings=settings, outputs=list(outputs))))
+    files = storage.files_in(str(folder), list(outputs))
+    record = Record(command=command, settings=settings, outputs=list(outputs), files=files)
+    storage.write(f"{folder}/run.json", to_json(record))
     return Result(folder)
 
 

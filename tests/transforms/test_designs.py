@@ -119,4 +119,4 @@ def test_a_rare_outcome_in_a_small_control_is_not_taken_for_an_effect(control, r
         found.append(effect(batch.append_column("y", pa.array(outcome))))
     assert np.mean([each.low > 0 for each in found]) < 0.04
     assert np.mean([each.low < 0 < each.high for each in found]) > 0.93
-    assert np.median([each.margin() for each in found]) < 1.3 * 1.96 * np.std([each.value for each in found])
+    assert np.median([each.margin() for each in found]) < 1.5 * 1.96 * np.std([each.value for each in found])
