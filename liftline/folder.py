@@ -2,6 +2,7 @@
 complete. So a failure costs nothing that was there before, and only files that an earlier run wrote are deleted."""
 
 import contextlib
+import copy
 import os
 import uuid
 from collections.abc import Callable, Collection, Iterator
@@ -40,6 +41,7 @@ class Folder:
         self._replaced: list[str] = []
         publishing.settle(self.path)
         self.earlier = self._read_earlier()
+        self._as_opened = copy.deepcopy(self.earlier)  # a command may carry the earlier record on, and change it
 
     def has(self, name: str) -> bool:
         return storage.exists(storage.join(self.path, name))
@@ -121,7 +123,7 @@ class Folder:
             ) from error
 
     def _require_same_run(self) -> None:
-        if self._read_earlier() != self.earlier:
+        if self._read_earlier() != self._as_opened:
             raise Locked(f"Another command has just written to {self.path}. Choose another --out, or run again.")
 
     def _refuse_foreign(self, names: list[str]) -> None:

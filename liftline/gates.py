@@ -73,6 +73,9 @@ def corrupted(profile: Profile, trained: Profile) -> list[Finding]:
     segment = min((segments.segment_share(*pair) for pair in sound), default=1.0)
     for name, pair in pairs.items():
         findings += [] if name in swapped else list(_column_faults(name, *pair, max(segment, 1e-6)))[:1]
+    for name in profile.rescaled_amounts:
+        message = f"The column {name!r} has drifted from {TRAINING}, further than a segment can. Look for another unit."
+        findings.append(Finding("drift", "stop", message))
     return findings
 
 
@@ -142,10 +145,15 @@ def _column_faults(name: str, sketch: Sketch, trained: Sketch, segment: float) -
     if not trained.constant and (segments.out_of_range(sketch, trained) or segments.rescaled(sketch, trained, segment)):
         advice = "Look for another unit, such as cents, or for another column's values."
         yield Finding("drift", "stop", f"{drifted}, further than a segment can.{_medians(sketch, trained)} {advice}")
+    if segments.filled_in(sketch, trained, segment):
+        advice = "Look for blanks that were filled in, or for other codes."
+        yield Finding("drift", "stop", f"{drifted}: many rows hold a value that it did not have there. {advice}")
 
 
 def _may_tie(profile: Profile, trained: Profile) -> bool:
     """Whether the one score that all rows have was common in training too, as it is if the features are few."""
+    if all(each.constant or each.blank == 1 for each in profile.features.values()):
+        return True
     known = next(iter(trained.scores.values()), None)
     if known is None or not known.numbers.rows:
         return True

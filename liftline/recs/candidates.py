@@ -29,11 +29,19 @@ def refuse_user_column(items: IdList, users: IdList | None, fits: Fits) -> None:
     names = {loose(fits.card.user), loose(users.column) if users else "user"}
     header = items.table.header(items.column)
     others = [name for name in header if loose(name) != loose(items.column)]
-    found = [name for name in others if loose(name) in names or USER_COLUMN.fullmatch(loose(name))]
+    found = [name for name in others if loose(name) in names]
     if others and not found:
         readable = [name for name in others[:SEARCHED_COLUMNS] if len(Names(header).matches(name)) == 1]
-        first = next(dataclasses.replace(items.table, files=items.table.files[:1]).batches(readable), None)
-        found = [name for name in readable if first and holds_users(first[name][:SEARCHED_ROWS], fits.users)]
+        first = next(
+            dataclasses.replace(items.table, files=items.table.files[:1]).batches([items.column, *readable]), None
+        )
+        # A catalogue lists each item once, whoever its seller or client is.
+        if first and len(first[items.column].unique()) < len(first):
+            found = [
+                name
+                for name in readable
+                if USER_COLUMN.fullmatch(loose(name)) or holds_users(first[name][:SEARCHED_ROWS], fits.users)
+            ]
     if found:
         raise UsageError(f"--items has a column of users, {found[0]!r}, so it seems to pair them with items. {POOLED}")
 

@@ -39,8 +39,11 @@ def refuse_non_clicks(found: Sequence[NonClicks], accepted: Collection[str] = ()
     """Stop if there is a `non_clicks_problem`. `also` is a sentence with another way out."""
     if problem := non_clicks_problem(found, accepted):
         clicked = next((each.clicked for each in _unaccepted(found, accepted) if each.clicked), None)
-        fix = f"Count only the clicks with --clicked {shlex.quote(clicked)}." if clicked else "Remove those rows."
-        raise UsageError(f"{problem} {fix}{also} If every row is a click, pass --accept {CHECK}.")
+        fix = f"count only the clicks with --clicked {shlex.quote(clicked)}." if clicked else "remove them."
+        raise UsageError(
+            f"{problem} If those rows were merely shown, {fix}{also} If every row is a click, and the column "
+            f"tells what followed it, pass --accept {CHECK}."
+        )
 
 
 def refuse_absent_labels(clicked: ClickFilter | None, label_rows: Mapping[str, int]) -> None:

@@ -154,6 +154,7 @@ class Profile:
     not_finite: int = 0  # among all scores, not only the sample
     constant: bool = False
     mean: float | None = None
+    rescaled_amounts: tuple[str, ...] = ()  # columns of value or cost that no segment of the held-out rows has
     redacted: "Profile | None" = None  # the same, without what `liftline.disclosure` keeps out of files
 
 

@@ -19,6 +19,7 @@ REMOTE = 1e-5  # the share of rows beyond a fence, if the tails are exponential 
 CROWDED = 20  # times the training rows' share in a tail
 FULL_WIDTH = 0.8  # of the training rows' interdecile range
 WIDTH_ERROR = 3.5  # over the root of the rows: about three standard errors of the log of an interdecile range
+SENTINEL = 0.02  # the share of rows at one negative value, such as -999, in a column that had none
 OTHER_UNIT = 5.0  # a factor by which neither money nor a result changes overnight
 
 
@@ -65,6 +66,30 @@ def out_of_range(sketch: Sketch, trained: Sketch) -> bool:
         below = np.array(sketch.nonzero.quantiles) < 0 if trained.nonzero.quantiles[0] > 0 else new < low
         outside = (new > max(high, middle + math.log(OTHER_UNIT))) | (below & (sketch.nonzero.rows >= FEWEST_UNITS))
     return bool(outside.mean() >= SEVERE) and exceeds(outside.mean(), sketch.nonzero.rows, 0.01)
+
+
+def filled_in(sketch: Sketch, trained: Sketch, segment: float) -> bool:
+    """Whether many rows hold one value that training all but lacked, as when blanks are filled or a flag is recoded.
+
+    `segment` is as in `rescaled`.
+    """
+    if sketch.dates or min(sketch.numbers.rows, trained.numbers.rows) < FEWEST_TRAINED:
+        return False
+    known = set(trained.numbers.quantiles) | set(trained.nonzero.quantiles)
+    points, counts = np.unique(sketch.numbers.quantiles, return_counts=True)
+    is_new, share = ~np.isin(points, list(known)), counts / POINTS
+    if known == {0, 1}:
+        return bool(share[is_new].sum() >= MILD)
+    sentinel = min(known) >= 0 and (share[points < 0] >= SENTINEL).any()
+    return bool(sentinel or (is_new.all() and len(points) == 1 and not trained.numbers.whole and segment > 0.5))
+
+
+def other_unit(mean: float, known: np.ndarray) -> bool:
+    """Whether a `mean` amount is several times off that of the `known` ones, and beyond all but a few of them too."""
+    if len(known := known[np.isfinite(known)]) < FEWEST_TRAINED or known.mean() <= 0:
+        return False
+    low, high = np.quantile(known, [0.002, 0.998])
+    return bool(mean > max(OTHER_UNIT * known.mean(), high) or mean < min(known.mean() / OTHER_UNIT, low))
 
 
 def excludes_zero(trained: Sketch) -> bool:

@@ -42,7 +42,7 @@ def score_in(job: Job, options: settings.Score) -> Profile | None:
     job.record.rows["read"] = rows = job.record.rows["scored"]
     new = ", ".join(f"{count:,} in {name!r}" for name, count in job.record.unseen.items())
     unseen = f" Rows with a category that training did not see: {new}." if new else ""
-    job.record.verdict = f"Scored {rows:,} rows.{unseen}"
+    job.record.verdict = f"Scored {rows:,} row{'s' * (rows != 1)}.{unseen}"
     return totals.profile
 
 

@@ -64,7 +64,8 @@ def target_in(job: Job, options: settings.Target) -> Profile | None:
         job.record.rows["test"], metrics = judged.rows, plan.metrics + judged.metrics
         plan = dataclasses.replace(plan, metrics=metrics, curves=judged.curves, lacking=judged.lacking)
     _summarise(job, plan)
-    return found.scored.profile
+    profile = found.scored.profile
+    return dataclasses.replace(profile, rescaled_amounts=judged.rescaled) if profile and judged else profile
 
 
 def _summarise(job: Job, plan: Plan) -> None:

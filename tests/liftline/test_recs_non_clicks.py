@@ -41,6 +41,10 @@ def impressions():
         ("what", ["addtocart", "transaction"], ["Impression"]),
         ("event_name", ["add_to_cart", "purchase"], ["page_view", "view_item"]),
         ("outcome", ["clicked"], ["not clicked"]),
+        ("clicked", ["x"], [""]),
+        ("click_yn", ["Y"], ["N"]),
+        ("event", ["clicked"], ["sent", "delivered"]),
+        ("event_name", ["select_item"], ["view_item_list"]),
     ],
 )
 def test_a_column_that_marks_non_clicks_is_found_with_the_option_that_leaves_them_out(name, clicks, others):
@@ -68,6 +72,8 @@ def test_a_column_that_marks_non_clicks_is_found_with_the_option_that_leaves_the
         ("label", [0, 1, 2, 3]),
         ("label", ["Motown", "Verve"]),
         ("event", ["view"]),
+        ("page_type", ["detail_view", "cart"]),
+        ("source", ["list view", "wishlist"]),
         ("event", ["click", "buy"]),
         ("channel", ["display", "search", "email"]),
         ("type", ["show", "movie", "book"]),

@@ -121,3 +121,10 @@ def test_a_stored_sketch_holds_no_value_of_few_units():
     assert not Sketch.of_numbers(numbers, np.arange(500) % 19).numbers.quantiles
     labels = np.repeat([10, 11], [481, 19])
     assert list(Sketch.of_labels(labels, 500, np.arange(500)).labels) == ["a"]
+
+
+def test_filled_blanks_and_recoded_flags_stop_but_equal_customers_do_not(finished, rows, scorer):
+    reference, some = read_reference(f"{finished.folder}/model"), rows[:2000]
+    for corrupted in (some.fillna({"age": -999}), some.assign(member=some.member + 1), some.assign(past_spend=77.7)):
+        assert "a value that it did not have" in stops(corrupted, scorer, reference)
+    assert not stops(rows.dropna().iloc[[0] * 50], scorer, reference)

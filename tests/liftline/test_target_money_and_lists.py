@@ -7,6 +7,7 @@ import pytest
 from liftline import UsageError, uplift
 from liftline.report.target_page import Plan, verdict
 from liftline.stats.intervals import Estimate, Metric
+from liftline.stats.segments import other_unit
 from liftline.transforms import spill
 from liftline.transforms.targeting import judge_policy
 from support import figure
@@ -95,3 +96,16 @@ def test_a_better_alternative_is_named_beside_a_list_that_is_empty_or_too_short_
     plan = dataclasses.replace(plan_with({"everybody": -370}, profit=np.nan), budget=None)
     text = " ".join(verdict(plan, {"treated": treated, "eligible": 1000}))
     assert 'treating everybody with "mail" would earn more: 870 (831 to 909)' in text
+
+
+def test_amounts_in_another_unit_are_told_from_those_of_a_segment():
+    known = np.random.default_rng(0).lognormal(3, 1, 5000)
+    assert other_unit(100 * known.mean(), known) and other_unit(0, known)
+    assert not any(other_unit(part.mean(), known) for part in np.array_split(np.sort(known), 20))
+
+
+def test_a_value_column_in_another_unit_stops_the_list(finished, customers, tmp_path, monkeypatch):
+    monkeypatch.setattr(judge_policy, "other_unit", lambda mean, known: other_unit(100 * mean, known))
+    with pytest.raises(UsageError, match=r"'past_spend' has drifted.*--accept drift"):
+        uplift.target(finished.folder, customers[:2000], value="past_spend", cost=1, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()

@@ -170,3 +170,9 @@ def test_a_trained_run_is_replaced_only_by_another_and_is_no_recs_run(finished, 
         uplift.score(finished.folder, trial.table, out=finished.folder, overwrite=True)
     with pytest.raises(UsageError, match="written by `liftline uplift run`"):
         liftline.recs.recommend(finished.folder, out=f"{finished.folder}/lists")
+
+
+def test_a_checked_folder_goes_on_to_be_prepared(trial, tmp_path):
+    pq.write_table(trial.table[:2000], path := tmp_path / "trial.parquet")
+    checked = uplift.check(path, **trial.options, out=tmp_path / "run").record.timings["check"]
+    assert uplift.prepare(path, **trial.options, out=tmp_path / "run").record.timings["check"] == checked

@@ -97,3 +97,18 @@ def test_entries_of_a_kind_that_no_id_has_stop_the_run(unmatched, stops):
             suppression.stop_if_foreign(*kinds, "no.csv", "email")
     else:
         assert suppression.stop_if_foreign(*kinds, "no.csv", "email") is None
+
+
+@pytest.mark.parametrize(
+    "entry", ["ann@x.org (Ann Lee)", "Ann Lee ann@x.org", "Ann Lee [mailto:ann@x.org]", "ann%40x.org", "a nn@x.org"]
+)
+def test_an_address_is_found_beside_a_name(entry):
+    assert barred_by(["ann@x.org", "bob@x.org"], [entry]) == ["ann@x.org"]
+
+
+def test_a_cell_with_several_numbers_bars_each_and_a_whole_domain_stops():
+    assert barred_by([100101, 100102, 100103, 100104, 100105], ["100101,100102", "100103 100104"]) == [
+        *range(100101, 100105)
+    ]
+    with pytest.raises(UsageError, match="whole domain"):
+        barred_by(["ann@x.org"], ["*@x.org"])

@@ -33,7 +33,7 @@ RESPONSES = AMOUNTS | _vocabulary(
     "purchase purchased buy bought order ordered transaction sold checkout cart addtocart basket conversion convert "
     "converted like liked fav favorite favorited favourite favourited wishlist rated engaged interacted interaction "
     "responded relevant positive watch watched played listen listened read open opened booked booking install "
-    "installed download downloaded accepted apply applied chosen selected redeemed"
+    "installed download downloaded accepted apply applied chosen select selected redeemed"
 )
 TARGETS = _vocabulary("label target y outcome response truth action event")
 # These make a flag such as `is_first_click` tell one kind of click from another.
@@ -49,11 +49,11 @@ VIEWS = _vocabulary("view views viewed pageview pv seen displayed")  # clicks, u
 EVENTS = _vocabulary("event events action response behavior behaviour activity type kind status")
 NEGATIONS = _vocabulary("no non not")
 FILLERS = _vocabulary(
-    "is was has had did got any user item product ad page detail list rec flag ind indicator bool binary n num nb "
+    "is was has had did got any user item product ad page detail list rec flag yn ind indicator bool binary n num nb "
     "number count cnt total of on to add added through thru value score ground true actual class within in by "
     "d h day days recommendation banner link offer article video"
 )
-TIMES = _vocabulary("at time timestamp ts date datetime")
+OF_THE_CLICK = _vocabulary("at time timestamp ts date datetime id")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,10 +88,12 @@ def find_non_clicks(name: str, text: pa.Array) -> NonClicks | None:
     words, blank = _words(name), values.words_of(text).is_null().to_numpy(zero_copy_only=False)
     if blank.all():
         return None
-    if words & TIMES and _among(words - TIMES, CLICKS):  # the time of the click, if there was one
+    if words & OF_THE_CLICK and _among(words - OF_THE_CLICK, CLICKS):  # the click's time or id, if there was one
         found: NonClicks | None = NonClicks(name, blank.mean(), "blank", None)
     elif values.converts(text, values.to_number):
         found = _by_numbers(name, values.to_number(text).to_numpy(zero_copy_only=False), text)
+    elif _among(words, CLICKS) and blank.any() and len(text.filter(~blank).unique()) == 1:  # a mark such as x
+        found = NonClicks(name, blank.mean(), "blank", f"{name}={text.filter(~blank)[0].as_py()}")
     else:
         found = _by_labels(name, text)
     return found if found and found.share >= LEAST_SHARE else None
@@ -116,7 +118,12 @@ def _by_labels(name: str, text: pa.Array) -> NonClicks | None:
     words = {label: _words(label) for label, count in counted.items() if count >= LEAST_SHARE / 10 * len(text)}
     responses = sorted(label for label, each in words.items() if _among(each, RESPONSES))
     views = VIEWS | {"show", "display"} if any(words[label] & CLICKS for label in responses) else VIEWS
-    others = [label for label, each in words.items() if _is_non_response(each) or (responses and _among(each, views))]
+    is_event = bool(responses) and not re.search("page|source|refer|placement|widget", name.casefold())
+    others = [label for label, each in words.items() if _is_non_response(each) or (is_event and _among(each, views))]
+    rest = [label for label in words if label not in responses]
+    has_clicks = is_event and any(words[label] & CLICKS for label in responses)
+    if has_clicks and 2 * sum(counted[label] for label in rest) > len(text):
+        others = rest  # whatever they are called, such as "sent" or "delivered", they are not the clicks
     if not others or not (responses or may_mark_non_clicks(name)):
         return None
     share = sum(counted[label] for label in others) / len(text)

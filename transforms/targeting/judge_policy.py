@@ -12,6 +12,7 @@ from liftline.stats import policy
 from liftline.stats.budget import NO_ARM
 from liftline.stats.intervals import Estimate, Metric, buckets
 from liftline.stats.moments import Moments
+from liftline.stats.segments import other_unit
 from liftline.stats.sorting import run_starts
 from liftline.stored import Curve
 from liftline.transforms.columns import values
@@ -31,6 +32,7 @@ class Judged:
     curves: list[Curve]  # the points of profit.csv
     rows: int
     lacking: list[str]  # value and cost columns that the held-out rows lack, so that no profit is estimable
+    rescaled: tuple[str, ...] = ()  # and those that seem to be in another unit than there
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +72,7 @@ def _judge(sample: Sample, labels: tuple[str, ...], campaign: Campaign, populati
         if not np.isfinite(amounts[name]).any():
             amounts[name] = np.full(len(rows), moments.mean)
             lacking += [name] if moments.high > moments.low else []
+    rescaled = tuple(name for name, each in population.amounts.items() if other_unit(each.mean, amounts[name]))
     value, cost = campaign.amounts(len(rows), amounts.__getitem__)
     # A unit with a blank value or cost could not be on the list, so a held-out row with one stands for nobody.
     usable = np.isfinite(value) & (np.isfinite(cost) & (cost >= 0)).all(axis=1)
@@ -80,7 +83,7 @@ def _judge(sample: Sample, labels: tuple[str, ...], campaign: Campaign, populati
     metrics, points = policy.compare(tested.resembling(population.best_profits), list(campaign.costs), limit)
     if lacking:  # with one value for all, the test would rank other units first, and price their outcomes wrongly
         metrics, points = [dataclasses.replace(each, estimate=Estimate(np.nan)) for each in metrics], []
-    return Judged(metrics, points, int(usable.sum()), lacking)
+    return Judged(metrics, points, int(usable.sum()), lacking, rescaled)
 
 
 def _tested(

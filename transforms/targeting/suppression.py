@@ -8,6 +8,7 @@ punctuation, or by a prefix that one of the two lacks.
 import decimal
 import re
 import unicodedata
+import urllib.parse
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,9 @@ MOST_STRAYS = 9  # entries of a kind that no id has, such as a header, a footer 
 PHONE_DIGITS = 8  # the fewest that follow a country code
 EXPONENT = r"\d(?:\.\d+)?e\+\d\d"  # R writes 100000 as 1e+05
 ROUNDED = r"(?i)^\d[.,]\d{2,}e\+\d\d$"
+DOMAIN = r"^[*%]?@[^@]+\.[^@]+$"
+NAMED_ADDRESS = r"^(?:[^@]*[\s\[(<:])?([^\s\[\]()<>:,;@]+@[^\s\[\]()<>,;@]+\.[^\s\[\]()<>,;@]+)(?:[\s\])>,;][^@]*)?$"
+SEVERAL_NUMBERS = r"^\d{4,}([,;|\s]+\d{4,})+$"
 REWRITES = (
     (r"[\s\p{Z}\p{C}]+", ""),
     (r"^[^@]*<([^<>]+@[^<>]+)>$", r"\1"),  # Ann Lee <ann@example.com>
@@ -90,7 +94,22 @@ def entries_of(batch: pa.RecordBatch, column: str) -> pa.Array:
     is_given, text = values.keys(batch, column).is_valid(), values.to_text(batch[column])
     problem, fix = "An id of the suppression list has lost its last digits", "Export the ids again, as text."
     values.refuse(batch, np.asarray(pc.match_substring_regex(text, ROUNDED)), problem, fix)
-    return normalised(text.filter(is_given))
+    fix = "List the addresses themselves."
+    values.refuse(
+        batch, np.asarray(pc.match_substring_regex(text, DOMAIN)), "The suppression list bars a whole domain", fix
+    )
+    return normalised(_ids_in(text.filter(is_given)))
+
+
+def _ids_in(cells: pa.Array) -> pa.Array:
+    """The ids that cells hold: an address without the name beside it, and each of several numbers."""
+    is_encoded = pc.match_substring(cells, "%40")
+    decoded = pa.array(map(urllib.parse.unquote, cells.filter(is_encoded).to_pylist()), pa.string())
+    cells = pc.replace_with_mask(cells, is_encoded, decoded)
+    spaced = cells.filter(pc.match_substring_regex(cells, r"^[^\s<]+ [^\s<(\[@]+@\S+$"))  # the space may be a slip
+    cells = pa.concat_arrays([_replaced(cells, NAMED_ADDRESS, r"\1"), spaced])
+    several = cells.filter(pc.match_substring_regex(cells, SEVERAL_NUMBERS))  # each may be one number too, so it stays
+    return pa.concat_arrays([cells, pc.split_pattern_regex(several, r"[,;|\s]+").flatten()])
 
 
 def _folded(text: str) -> str:
