@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from liftline.schemas.checks import Check, Checks
+from liftline.schemas.checks import Checks
 from liftline.schemas.features import Feature, Kind
+from liftline.schemas.gates import Check
 from liftline.schemas.trial import Trial
 from liftline.transforms.uplift.check import conclude, survey
 

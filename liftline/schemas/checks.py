@@ -1,39 +1,19 @@
 """What `uplift check` finds: the content of checks.json."""
 
 import dataclasses
-import enum
 import shlex
 from collections.abc import Collection
 from typing import Literal
 
 from liftline.errors import UsageError
 from liftline.schemas.features import Feature
+from liftline.schemas.gates import Check
 from liftline.schemas.trial import Trial
 from liftline.stats.intervals import Metric
 
 FALSE_STOP = 1e-4  # the chance that one kind of check stops a sound trial, so that all together stay under 1 in 1,000
 
 Level = Literal["pass", "warn", "stop", "accepted"]
-
-
-class Check(enum.StrEnum):
-    """The checks that --accept may overrule."""
-
-    RANDOMISATION = "Randomisation"
-    AFTER_TREATMENT = "Recorded after treatment"
-    SHARES = "Unequal shares"
-    CLUSTERS = "Clusters"
-    DUPLICATES = "Duplicate rows"
-    ALLOCATION = "Allocation"
-    SHARED_IDS = "Ids in two arms"
-    PROPENSITIES = "Propensities"
-    OVERLAP = "Overlap"
-    CONFOUNDING = "Confounding"
-
-    @property
-    def option(self) -> str:
-        """Its name after --accept."""
-        return self.lower().replace(" ", "-")
 
 
 @dataclasses.dataclass(frozen=True)

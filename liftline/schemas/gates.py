@@ -1,11 +1,33 @@
 """The names that `--accept` takes: those of the gates, as night.json stores them, and of a trial's checks."""
 
+import enum
 from collections.abc import Iterable
 
 from liftline.errors import UsageError, listed, suggestion
-from liftline.schemas.checks import Check
 
 GATES = ("schema", "rows", "blank", "constant", "drift", "stale", "clicks")  # those that a user may overrule
+
+
+class Check(enum.StrEnum):
+    """The checks of a trial that --accept may overrule."""
+
+    RANDOMISATION = "Randomisation"
+    AFTER_TREATMENT = "Recorded after treatment"
+    SHARES = "Unequal shares"
+    CLUSTERS = "Clusters"
+    DUPLICATES = "Duplicate rows"
+    ALLOCATION = "Allocation"
+    SHARED_IDS = "Ids in two arms"
+    PROPENSITIES = "Propensities"
+    OVERLAP = "Overlap"
+    CONFOUNDING = "Confounding"
+
+    @property
+    def option(self) -> str:
+        """Its name after --accept."""
+        return self.lower().replace(" ", "-")
+
+
 CHECKS = tuple(check.option for check in Check)
 
 

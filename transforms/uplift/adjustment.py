@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from liftline.errors import listed
-from liftline.schemas.checks import Check, Checks, Finding
+from liftline.schemas.checks import Checks, Finding
 from liftline.schemas.features import Feature, Kind
+from liftline.schemas.gates import Check
 from liftline.schemas.trial import Trial
 from liftline.stats.balance import Crosstab, design_effect
 from liftline.stats.effects import detectable, inverse_weights

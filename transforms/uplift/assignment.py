@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 from scipy.special import bdtrc
 
 from liftline.errors import listed
-from liftline.schemas.checks import FALSE_STOP, Check, Finding
+from liftline.schemas.checks import FALSE_STOP, Finding
 from liftline.schemas.features import Feature, Kind
+from liftline.schemas.gates import Check
 from liftline.stats.balance import Crosstab, confounding, design_effect, levels_differ
 from liftline.stats.hashing import pair_keys
 from liftline.transforms.columns import values

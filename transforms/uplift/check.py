@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from liftline.errors import UsageError
-from liftline.schemas.checks import Check, Checks, Finding
+from liftline.schemas.checks import Checks, Finding
 from liftline.schemas.features import Feature
+from liftline.schemas.gates import Check
 from liftline.schemas.trial import Lookup, Split, Trial
 from liftline.stats.effects import inverse_weights
 from liftline.stats.intervals import Metric

@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from liftline.errors import listed
-from liftline.schemas.checks import FALSE_STOP, Check, Finding, Level
+from liftline.schemas.checks import FALSE_STOP, Finding, Level
 from liftline.schemas.features import Feature, Kind
+from liftline.schemas.gates import Check
 from liftline.schemas.trial import Trial
 from liftline.stats.balance import Randomisation, auc, auc_exceeds_chance, randomisation_test, treated_only_share
 from liftline.stats.intervals import Metric, buckets

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from liftline.schemas.checks import FALSE_STOP, Check, Finding
+from liftline.schemas.checks import FALSE_STOP, Finding
+from liftline.schemas.gates import Check
 from liftline.schemas.trial import Trial
 from liftline.stats import allocation
 from liftline.stats.balance import Crosstab
