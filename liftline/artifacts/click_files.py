@@ -5,24 +5,29 @@ A prepared folder, which the trainer reads, holds
     liftline.json       a `RecsModelCard`
     users.parquet       the ids, in the order that numbers them
     items.parquet
-    pairs/*.npz         `user`, `item` and `split`, with each pair once
+    pairs/*.npz         `user`, `item`, `split` and any columns of `Interactions`. A pair has one row in each split
+                        in which it has an event. Without times that is one split, and otherwise up to three
     clickers.npz        `clickers`: how many users clicked each item
     propensities.npz    `propensity`: the user's own, if any
+    unbiased.npz        `user`, `item`, `liked` and `split` of randomly shown pairs, if a sample was given
 
 A model folder, which the trainer writes, holds the card, the ids, and
 
     NAME.npz            the `StoredFactors` of each model that the card names
-    seen.npz            the pairs to leave out of lists
+    seen.npz            the pairs that were clicked, which lists leave out
+    interactions.npz    the rows of `Interactions`, if the log has more than its clicks
     candidates.npz      the pairs that a log of candidates covers, if it was one
 
 A run has two model folders. `model/` has the one model `published`, fitted to all clicks. `held_out/` has the models
-that saw only training clicks, their `clickers.npz`, and the test clicks in `test.npz`.
+that saw only training clicks, their `clickers.npz`, and the test clicks in `test.npz`. For a log of impressions, its
+`shown.npz` has the test's impressions, clicked or not.
 """
 
 import contextlib
 import dataclasses
 import zipfile
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -32,6 +37,7 @@ from liftline.artifacts.click_log import ClickFilter
 from liftline.artifacts.serialization import FORMAT_VERSION, from_json, from_npz, to_json, to_npz
 from liftline.errors import UsageError
 from liftline.stats.ranking import csr
+from liftline.stats.ranking.interactions import Interactions
 
 CARD = "liftline.json"
 USERS, ITEMS = "users.parquet", "items.parquet"
@@ -41,10 +47,16 @@ GIVEN_PROPENSITIES = "propensities.npz"
 SEEN = "seen.npz"
 CANDIDATES = "candidates.npz"
 TEST_CLICKS = "test.npz"
+TEST_IMPRESSIONS = "shown.npz"
+INTERACTIONS = "interactions.npz"
+UNBIASED = "unbiased.npz"
 SEARCH = "search.json"  # in the run's own folder: a `SearchRecord`
 
 PUBLISHED = "published"  # the name of the model that is served
 OTHER_LISTS = "lists"  # the name of another tool's lists, as a model in metrics.csv
+# Baselines among the held-out models, where they apply: the blend without its correction for popularity, each user's
+# own items by her number of clicks, and each item's smoothed clicks per impression.
+UNCORRECTED, OWN_COUNTS, CLICK_RATE = "uncorrected", "own-counts", "click-rate"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +98,7 @@ class RecsModelCard:
         candidates: Whether the log has all pairs that might have been shown, with their propensities.
         clicked: Which of the log's rows were clicks, if not all.
         accepted_columns: Those that seemed to mark non-clicks, where `--accept` said otherwise.
+        repeats: Whether users click items again, so that lists and tests include those that they have clicked.
     """
 
     format_version: int
@@ -101,6 +114,7 @@ class RecsModelCard:
     candidates: bool = False
     clicked: ClickFilter | None = None
     accepted_columns: tuple[str, ...] = ()
+    repeats: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -150,6 +164,25 @@ class CandidateRecord:
 
 
 @dataclasses.dataclass(frozen=True)
+class CorrectionRecord:
+    """How the blend did on validation under one strength of the correction for popularity.
+
+    Attributes:
+        eta: The strength, as `--eta` gives it.
+        ndcg: NDCG@10.
+        margin: Half the 95% interval of its paired difference from the best strength's NDCG, if that is known.
+        coverage: The share of the items that are in a validation user's list of 10 from the whole catalogue.
+        tail_recall: Recall@10 of relevant items outside the most clicked fifth, if there are any.
+    """
+
+    eta: float
+    ndcg: float
+    margin: float | None
+    coverage: float
+    tail_recall: float | None
+
+
+@dataclasses.dataclass(frozen=True)
 class SearchRecord:
     """How a run's model was chosen.
 
@@ -159,6 +192,11 @@ class SearchRecord:
         metric: The validation metric, in words.
         candidates: In the order in which they were tried.
         notes: Sentences on what was skipped.
+        evidence: What the choice was made on: held-out "clicks", held-out "impressions" or the "unbiased" sample.
+        eta: For `auto`, the strength of the correction for popularity, whether chosen or given.
+        corrections: For `auto`, all the strengths that were measured, rising from 0. Empty without validation data.
+        signals: For `auto`, whether each of "weights", "recency", "repeats" and "impressions" helped and was kept, of
+            those that the log has.
     """
 
     chosen: str
@@ -166,6 +204,10 @@ class SearchRecord:
     metric: str
     candidates: list[CandidateRecord]
     notes: list[str]
+    evidence: Literal["clicks", "impressions", "unbiased"] = "clicks"
+    eta: float | None = None
+    corrections: list[CorrectionRecord] = dataclasses.field(default_factory=list)
+    signals: dict[str, bool] = dataclasses.field(default_factory=dict)
 
 
 def read_recs_card(folder: str) -> RecsModelCard:
@@ -224,6 +266,21 @@ def read_clicks(folder: str, name: str, card: RecsModelCard) -> csr_array:
 def write_clicks(folder: str, name: str, clicks: csr_array) -> None:
     """Write a set of pairs to the file `name`, as its CSR index arrays."""
     storage.write(storage.join(folder, name), to_npz(indptr=clicks.indptr.astype(np.int64), items=clicks.indices))
+
+
+def read_interactions(folder: str, card: RecsModelCard) -> Interactions:
+    """Return all that a model folder holds of its log."""
+    with reading_file(folder, INTERACTIONS) as path:
+        if storage.exists(path):
+            return Interactions.from_rows([from_npz(storage.read(path))], (card.users, card.items))
+    return Interactions(read_clicks(folder, SEEN, card))
+
+
+def write_interactions(folder: str, log: Interactions) -> None:
+    """Write a model's log: its clicks as `SEEN`, and all its rows if it has more than those."""
+    write_clicks(folder, SEEN, log.clicks)
+    if log.columns:
+        storage.write(storage.join(folder, INTERACTIONS), to_npz(**log.rows()))
 
 
 @contextlib.contextmanager

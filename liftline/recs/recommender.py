@@ -171,6 +171,13 @@ class ModelFolder:
         return click_files.read_clicks(self.folder, click_files.TEST_CLICKS, self.card)
 
     @functools.cached_property
+    def held_out_impressions(self) -> csr_array | None:
+        """The test's impressions, if this is the folder of held-out models of a log of impressions."""
+        if not storage.exists(storage.join(self.folder, click_files.TEST_IMPRESSIONS)):
+            return None
+        return click_files.read_clicks(self.folder, click_files.TEST_IMPRESSIONS, self.card)
+
+    @functools.cached_property
     def candidates(self) -> csr_array:
         """The pairs that a log of candidates covers, if the card says that it was one."""
         return click_files.read_clicks(self.folder, click_files.CANDIDATES, self.card)
@@ -248,7 +255,7 @@ class ListMaker:
         """Return the lists of these users, who must be distinct."""
         request, folder = self._request, self._folder
         users = folder.users.indices(values.to_keys(user_ids))
-        seen = None if request.include_seen else csr.take_rows(folder.seen, users)
+        seen = None if request.include_seen or folder.card.repeats else csr.take_rows(folder.seen, users)
         among = csr.take_rows(folder.candidates, users) if folder.card.candidates and not request.any_item else None
         model, k = folder.model(click_files.PUBLISHED), min(request.k, folder.card.items)
         lists, scores = model.lists(users, k, seen, self._allowed, self._margins, among)

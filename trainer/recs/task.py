@@ -14,6 +14,7 @@ from liftline.artifacts.trial import Split
 from liftline.config.settings import RecsModelSettings
 from liftline.errors import UsageError
 from liftline.stats.ranking import csr
+from liftline.stats.ranking.interactions import IMPRESSIONS, Interactions
 from liftline.trainer.recs.model import Factors, Popularity
 from liftline.trainer.recs.search import select_model
 from liftline.trainer.recs.selection import VALIDATION_METRIC
@@ -33,8 +34,13 @@ def train(source: str, out: str, options: RecsModelSettings) -> SearchRecord:
         How the model was chosen.
     """
     card = click_files.read_recs_card(source)
-    clicks, split = _read_clicks(source, card)
-    training, validation, test = (csr.filter_pairs(clicks, split == part) for part in Split)
+    logs = _read_splits(source, card)
+    training, clicks = logs[0].clicks, logs[0].clicks + logs[1].clicks + logs[2].clicks
+    later = [
+        log if card.repeats else log.without(seen)
+        for log, seen in zip(logs[1:], (training, training + logs[1].clicks), strict=True)
+    ]
+    validation, test = (log.clicks for log in later)
     if training.nnz < MIN_TRAINING_CLICKS:
         raise UsageError(
             f"Only {training.nnz} distinct clicks are left for training, and a model needs {MIN_TRAINING_CLICKS}. "
@@ -66,6 +72,8 @@ def train(source: str, out: str, options: RecsModelSettings) -> SearchRecord:
         click_files.write_factors(folder, name, order.to_stored(fit))
     click_files.write_clicks(folder, click_files.SEEN, training + validation)
     click_files.write_clicks(folder, click_files.TEST_CLICKS, test)
+    if IMPRESSIONS in later[1].columns:
+        click_files.write_clicks(folder, click_files.TEST_IMPRESSIONS, later[1].pairs)
     storage.write(storage.join(folder, click_files.CLICKERS), to_npz(clickers=csr.column_counts(training)))
     click_files.write_card(folder, card, models=list(fits))
 
@@ -73,20 +81,23 @@ def train(source: str, out: str, options: RecsModelSettings) -> SearchRecord:
     folder = storage.join(out, MODEL)
     click_files.copy_ids(source, folder)
     click_files.write_factors(folder, click_files.PUBLISHED, order.to_stored(published))
-    click_files.write_clicks(folder, click_files.SEEN, clicks)
+    click_files.write_interactions(folder, logs[0] + logs[1] + logs[2])
     click_files.write_card(folder, card, models=[click_files.PUBLISHED])
 
     candidates = [CandidateRecord(str(tried.model), tried.score.value, tried.seconds) for tried in result.candidates]
     return SearchRecord(result.model.name, result.model.is_debiased, VALIDATION_METRIC, candidates, result.notes)
 
 
-def _read_clicks(source: str, card: RecsModelCard) -> tuple[csr_array, np.ndarray]:
-    """Return all prepared clicks, and the `Split` of each in the order of their `indices`."""
+def _read_splits(source: str, card: RecsModelCard) -> list[Interactions]:
+    """Return the training, the validation and the test part of a prepared log."""
     shards = click_files.read_shards(source)
-    user, item, split = (np.concatenate([shard[name] for shard in shards]) for name in ("user", "item", "split"))
-    # Each pair is there once, so no values are added up, and SciPy keeps the zeros that stand for training.
-    splits = csr_array((split, (np.asarray(user, np.int32), np.asarray(item, np.int32))), (card.users, card.items))
-    return csr.from_indices(splits.indptr, splits.indices, card.items), splits.data
+    return [
+        Interactions.from_rows(
+            [{name: column[shard["split"] == split] for name, column in shard.items()} for shard in shards],
+            (card.users, card.items),
+        )
+        for split in Split
+    ]
 
 
 class _TrainingOrder:
