@@ -46,7 +46,7 @@ def evaluate(
     Args:
         run: The folder of a run. To evaluate only `lists`, `recs prepare` is enough.
         out: The folder for the results.
-        clicked: If only some rows are clicks: the column that is true or above 0 in those, or a column and their
+        clicked: If some rows were only shown: the column that is true or above 0 in clicks, or a column and their
             labels.
         accept: `clicks` says that every row is a click, whatever another column suggests.
         eta: An item's propensity is its popularity, relative to the most popular item's, to this power. The default is
@@ -211,7 +211,14 @@ def prepare(
     clip: float | None = None,
     time: str | None = None,
     propensities: str | PathLike[str] | Any | None = None,
+    weight: str | None = None,
+    event: str | None = None,
+    event_weights: str | Iterable[str] = (),
+    position: str | None = None,
+    repeats: bool = False,
     split_at: str | None = None,
+    unbiased: str | PathLike[str] | Any | None = None,
+    liked: str | None = None,
     to_bigquery: str | None = None,
     format: str | None = None,
     columns: str | Iterable[str] = (),
@@ -238,7 +245,7 @@ def prepare(
         out: The folder for the results.
         user: The column that names the user.
         item: The column that names the item.
-        clicked: If only some rows are clicks: the column that is true or above 0 in those, or a column and their
+        clicked: If some rows were only shown: the column that is true or above 0 in clicks, or a column and their
             labels.
         accept: `clicks` says that every row is a click, whatever another column suggests.
         eta: An item's propensity is its popularity, relative to the most popular item's, to this power. The default is
@@ -247,7 +254,15 @@ def prepare(
         time: The column with each click's time. The latest clicks are then the test.
         propensities: Your own propensities, instead of those from popularity: the item column and `propensity`. In
             Python it may be a pandas, Polars or Arrow table.
+        weight: The column with each click's strength, such as a quantity or a rating.
+        event: The column with each row's kind of event, to weigh by `event_weights`.
+        event_weights: The weight of each label in `event`, such as view=1,buy=5. A weight of 0 leaves its rows out.
+        position: With `clicked`, the column with each impression's position in its list, to correct for position bias.
+        repeats: With `time`, say that users click or buy items again, so that lists and tests include those.
         split_at: With `time`, when the test begins, if not at the last tenth of the clicks.
+        unbiased: A sample of randomly shown items (user, item and `liked`), on which to choose and test the model. In
+            Python it may be a pandas, Polars or Arrow table.
+        liked: The column of `unbiased` that is 1 for a liked item, and 0 otherwise.
         to_bigquery: Also write each table of results, such as scores, to this BigQuery dataset. PREFIX starts their
             names.
         format: csv, parquet, jsonl, xlsx, orc, avro, feather or tfrecord, where a file does not show it.
@@ -293,6 +308,11 @@ def propensities(
     clip: float | None = None,
     time: str | None = None,
     propensities: str | PathLike[str] | Any | None = None,
+    weight: str | None = None,
+    event: str | None = None,
+    event_weights: str | Iterable[str] = (),
+    position: str | None = None,
+    repeats: bool = False,
     to_bigquery: str | None = None,
     format: str | None = None,
     columns: str | Iterable[str] = (),
@@ -319,7 +339,7 @@ def propensities(
         out: The folder for the results.
         user: The column that names the user.
         item: The column that names the item.
-        clicked: If only some rows are clicks: the column that is true or above 0 in those, or a column and their
+        clicked: If some rows were only shown: the column that is true or above 0 in clicks, or a column and their
             labels.
         accept: `clicks` says that every row is a click, whatever another column suggests.
         eta: An item's propensity is its popularity, relative to the most popular item's, to this power. The default is
@@ -328,6 +348,11 @@ def propensities(
         time: The column with each click's time. The latest clicks are then the test.
         propensities: Your own propensities, instead of those from popularity: the item column and `propensity`. In
             Python it may be a pandas, Polars or Arrow table.
+        weight: The column with each click's strength, such as a quantity or a rating.
+        event: The column with each row's kind of event, to weigh by `event_weights`.
+        event_weights: The weight of each label in `event`, such as view=1,buy=5. A weight of 0 leaves its rows out.
+        position: With `clicked`, the column with each impression's position in its list, to correct for position bias.
+        repeats: With `time`, say that users click or buy items again, so that lists and tests include those.
         to_bigquery: Also write each table of results, such as scores, to this BigQuery dataset. PREFIX starts their
             names.
         format: csv, parquet, jsonl, xlsx, orc, avro, feather or tfrecord, where a file does not show it.
@@ -452,7 +477,14 @@ def run(
     seed: int = 0,
     time: str | None = None,
     propensities: str | PathLike[str] | Any | None = None,
+    weight: str | None = None,
+    event: str | None = None,
+    event_weights: str | Iterable[str] = (),
+    position: str | None = None,
+    repeats: bool = False,
     split_at: str | None = None,
+    unbiased: str | PathLike[str] | Any | None = None,
+    liked: str | None = None,
     to_bigquery: str | None = None,
     format: str | None = None,
     columns: str | Iterable[str] = (),
@@ -492,7 +524,7 @@ def run(
         out: The folder for the results.
         user: The column that names the user.
         item: The column that names the item.
-        clicked: If only some rows are clicks: the column that is true or above 0 in those, or a column and their
+        clicked: If some rows were only shown: the column that is true or above 0 in clicks, or a column and their
             labels.
         accept: `clicks` says that every row is a click, whatever another column suggests.
         eta: An item's propensity is its popularity, relative to the most popular item's, to this power. The default is
@@ -507,7 +539,15 @@ def run(
         time: The column with each click's time. The latest clicks are then the test.
         propensities: Your own propensities, instead of those from popularity: the item column and `propensity`. In
             Python it may be a pandas, Polars or Arrow table.
+        weight: The column with each click's strength, such as a quantity or a rating.
+        event: The column with each row's kind of event, to weigh by `event_weights`.
+        event_weights: The weight of each label in `event`, such as view=1,buy=5. A weight of 0 leaves its rows out.
+        position: With `clicked`, the column with each impression's position in its list, to correct for position bias.
+        repeats: With `time`, say that users click or buy items again, so that lists and tests include those.
         split_at: With `time`, when the test begins, if not at the last tenth of the clicks.
+        unbiased: A sample of randomly shown items (user, item and `liked`), on which to choose and test the model. In
+            Python it may be a pandas, Polars or Arrow table.
+        liked: The column of `unbiased` that is 1 for a liked item, and 0 otherwise.
         to_bigquery: Also write each table of results, such as scores, to this BigQuery dataset. PREFIX starts their
             names.
         format: csv, parquet, jsonl, xlsx, orc, avro, feather or tfrecord, where a file does not show it.

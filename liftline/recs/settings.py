@@ -17,7 +17,7 @@ class ClickFilterSettings:
     """Which rows of a table are clicks."""
 
     clicked: str | None = option(
-        "If only some rows are clicks: the column that is true or above 0 in those, or a column and their labels.",
+        "If some rows were only shown: the column that is true or above 0 in clicks, or a column and their labels.",
         "COL[=A,B]",
         None,
     )
@@ -35,6 +35,19 @@ class ClickLogSettings(OutputSettings, ExportOptions, PropensitySettings, ClickF
     propensities: Data = option(
         "Your own propensities, instead of those from popularity: the item column and `propensity`.", "DATA", None
     )
+    weight: str | None = option("The column with each click's strength, such as a quantity or a rating.", "COL", None)
+    event: str | None = option("The column with each row's kind of event, to weigh by --event-weights.", "COL", None)
+    event_weights: Names = option(
+        "The weight of each label in --event, such as view=1,buy=5. A weight of 0 leaves its rows out.", "LABEL=X", ()
+    )
+    position: str | None = option(
+        "With --clicked, the column with each impression's position in its list, to correct for position bias.",
+        "COL",
+        None,
+    )
+    repeats: bool = option(
+        "With --time, say that users click or buy items again, so that lists and tests include those.", default=False
+    )
 
 
 @settings_class
@@ -44,6 +57,12 @@ class RecsPrepareSettings(ClickLogSettings):
     split_at: str | None = option(
         "With --time, when the test begins, if not at the last tenth of the clicks.", "TIME", None
     )
+    unbiased: Data = option(
+        "A sample of randomly shown items (user, item and --liked), on which to choose and test the model.",
+        "DATA",
+        None,
+    )
+    liked: str | None = option("The column of --unbiased that is 1 for a liked item, and 0 otherwise.", "COL", None)
 
 
 @settings_class
