@@ -24,7 +24,15 @@ from liftline.errors import UsageError
 from liftline.ingest import values
 from liftline.ingest.preview import IdList
 from liftline.recs.click_counts import ClickCounts, ClickLog, SplitBoundaries
-from liftline.recs.evaluation import MetricSettings, NonClickSurvey, PairTable, UserBlock, given_blocks, held_out_blocks
+from liftline.recs.evaluation import (
+    MetricSettings,
+    NonClickSurvey,
+    OwnTest,
+    PairTable,
+    UserBlock,
+    given_blocks,
+    read_sample_half,
+)
 from liftline.recs.ids import write_vocabularies
 from liftline.recs.recommender import ListRequest, ModelFolder
 from liftline.runtime.engine import Engine, PipelineBuilder
@@ -167,18 +175,18 @@ def _count_unknown_items(item_ids: pa.Array, model: str) -> dict[str, int]:
     return {"unknown_items": int((known.indices(values.to_keys(item_ids)) < 0).sum())}
 
 
-def evaluate_on_held_out(folder: str, settings: MetricSettings, max_users: int) -> PipelineBuilder:
-    """Return a pipeline that evaluates the held-out models in `folder` on the test clicks beside them.
+def evaluate_on_own_test(test: OwnTest, settings: MetricSettings) -> PipelineBuilder:
+    """Return a pipeline that evaluates a run's models on one of its own tests.
 
-    It gives one `ListEvaluationSums`, or None if there are no test clicks.
+    It gives one `ListEvaluationSums`, or None if the test is empty.
     """
     return lambda pipeline: (
         pipeline
-        | beam.Create([folder])
-        | "Blocks" >> beam.FlatMap(lambda path: enumerate(held_out_blocks(ModelFolder(path), max_users)))
+        | beam.Create([None])
+        | "Blocks" >> beam.FlatMap(lambda _: enumerate(test.blocks()))
         | Redistribute()
         | beam.Values()
-        | EvaluateLists([folder], settings)
+        | EvaluateLists(test.model_folders, settings)
     )
 
 
@@ -188,19 +196,21 @@ def evaluate_on_test_set(
     surveyed: ClickColumns | None,
     *,
     ids_folder: str,
+    prepared: str,
     model_folders: list[str],
     settings: MetricSettings,
     work: str,
 ) -> PipelineBuilder:
     """Return a pipeline that evaluates models, and any other tool's lists, on the user's own test set.
 
-    It gives a pair: the `ListEvaluationSums`, or None if no row is relevant, and the `NonClickSurvey`, if there is one.
+    It gives a pair: the `ListEvaluationSums`, or None if there are no rows, and the `NonClickSurvey`, if there is one.
 
     Args:
         test: The relevant pairs, or the randomly shown ones.
         other_lists: Another tool's lists. With them, all models rank the whole catalogue, as that tool did.
         surveyed: The columns of the test to survey for rows that are not clicks, if that is in doubt.
         ids_folder: The folder of the run that has its ids and, if it has a model, all its clicks.
+        prepared: The prepared folder, which has any sample that the model was chosen on.
         model_folders: The folders whose models to evaluate.
         settings: What to measure them with.
         work: A folder for the rows while they are regrouped by user.
@@ -209,7 +219,8 @@ def evaluate_on_test_set(
 
     def to_blocks(rows: pa.RecordBatch) -> Iterator[UserBlock]:
         run = shared.acquire(lambda: ModelFolder(ids_folder))
-        return given_blocks(rows, run, settings.k, among_shown, other_lists is not None)
+        sample = read_sample_half(prepared, Split.VALIDATION) if model_folders else None
+        return given_blocks(rows, run, settings.k, among_shown, other_lists is not None, sample[1] if sample else None)
 
     def build(pipeline: beam.Pipeline) -> beam.PCollection:
         optional = surveyed.others if surveyed else ()

@@ -50,14 +50,13 @@ def recs_demo(out: str, execution: ExecutionSettings) -> Result:
     options = build_settings(RecsRunSettings, given)
     with start_job("recs demo", out, options, recs_command.OUTPUTS, follows="recs demo") as job:
         findings = recs_command.run_stages(job, options)
-        evaluation, models = findings.evaluation, ModelFolder(job.path(HELD_OUT))
-        assert evaluation is not None
+        (evaluation,), models = findings.evaluations, ModelFolder(job.path(HELD_OUT))
         truth = [
             Metric("true_ndcg", Estimate(_true_ndcg(models, name, log, evaluation.k)), model=name)
             for name in dict.fromkeys([evaluation.models[0], "wmf", "popularity"])
         ]
         evaluation = dataclasses.replace(evaluation, metrics=evaluation.metrics + truth)
-        job.write_report(recs_report.build_report(dataclasses.replace(findings, evaluation=evaluation), job.record))
+        job.write_report(recs_report.build_report(dataclasses.replace(findings, evaluations=[evaluation]), job.record))
     return Result(out)
 
 

@@ -1,31 +1,41 @@
 """Offline evaluation of lists: from test clicks, by blocks of users, to sums that merge.
 
-The test is either the run's own held-out clicks, or a table that the user gives, perhaps with another tool's lists. A
-user's metrics need all her test rows at once, so either is first cut into `UserBlock`s. `ListEvaluator` then makes
+A test is either one of the run's own, an `OwnTest`, or a table that the user gives, perhaps with another tool's lists.
+A user's metrics need all her test rows at once, so either is first cut into `UserBlock`s. `ListEvaluator` then makes
 every model's lists for a block and adds up their terms. `liftline.stats.ranking.metrics` defines the metrics.
+
+A test on clicks ranks the whole catalogue. Where it is known what was shown, as in a log of impressions or a sample of
+randomly shown items, each user's shown items are ranked among themselves instead.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import enum
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
+from liftline import storage
 from liftline.aggregates import KEY, Mergeable
-from liftline.artifacts.click_files import OTHER_LISTS
+from liftline.artifacts.click_files import OTHER_LISTS, UNBIASED
 from liftline.artifacts.click_log import ClickColumns, ClickFilter
+from liftline.artifacts.trial import Split
 from liftline.ingest import values
 from liftline.ingest.table import Table
 from liftline.recs.click_counts import ColumnSamples
 from liftline.recs.non_clicks import filter_clicks
 from liftline.recs.recommender import ModelFolder
-from liftline.stats.common.hashing import Salt, hash_uniform
+from liftline.stats.common.hashing import Salt, hash_uniform, pair_keys
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.metrics import RankingSums
+from liftline.stats.ranking.topk import top_scored
 
 USERS_PER_BLOCK = 10_000
+RANDOM = "random"  # the name of a random order of the shown items, as a model in metrics.csv
+MIN_RANKED_USERS = 20  # with both labels, for a test on shown items
+MAX_MISMATCH_SHARE = 0.9  # of a test's users or pairs, from which it is taken to be the wrong file for the run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +66,9 @@ class UserBlock:
         shown: If given, each user's items to rank among themselves, in place of the whole catalogue.
         other_lists: Another tool's lists by [user, rank], padded with -1.
         counts: Of the block's users and pairs, and of those that do not match the run.
+        repeats: If lists may hold what their users have clicked, the relevant pairs that are such repeats.
+        draws: A uniform draw for each pair of `shown`. Their order is the baseline `RANDOM`, and that in which the
+            items that a model does not know follow the others. Without them, such items are not listed.
     """
 
     keys: np.ndarray
@@ -64,6 +77,8 @@ class UserBlock:
     shown: csr_array | None = None
     other_lists: np.ndarray | None = None
     counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    repeats: csr_array | None = None
+    draws: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +102,8 @@ class ListEvaluator:
 
     def evaluate(self, block: UserBlock) -> ListEvaluationSums:
         """Return the sums of each model's lists for this block, and of any other tool's."""
+        if not len(block.users):
+            return ListEvaluationSums({}, block.counts)
         # An item that the run does not know was never clicked, so it is as rare as any and in the tail.
         n_known = len(self._settings.tail)
         padding = (0, block.relevant.shape[1] - n_known)
@@ -95,7 +112,7 @@ class ListEvaluator:
 
         sums = {}
         for name, lists in self._lists(block):
-            model_sums = RankingSums.from_lists(lists, block.relevant, block.keys, propensities, tail)
+            model_sums = RankingSums.from_lists(lists, block.relevant, block.keys, propensities, tail, block.repeats)
             sums[name] = dataclasses.replace(model_sums, times_listed=model_sums.times_listed[:n_known])
         return ListEvaluationSums(sums, block.counts)
 
@@ -103,23 +120,120 @@ class ListEvaluator:
         """Yield the name and the lists of each model, and last those of any other tool."""
         k = self._settings.k
         for folder in self._folders:
-            seen = csr.take_rows(folder.seen, block.users) if block.shown is None else None
+            skips_seen = block.shown is None and not folder.card.repeats
+            seen = csr.take_rows(folder.seen, block.users) if skips_seen else None
             for name in folder.card.models:
                 if block.shown is None:
                     yield name, folder.model(name).lists(block.users, k, seen)[0]
                 else:
-                    yield name, folder.model(name).rank_shown(block.users, block.shown, k)
+                    lists = folder.model(name).rank_shown(block.users, block.shown, k)
+                    yield name, lists if block.draws is None else _fill_lists(lists, block.shown, block.draws)
+        if block.shown is not None and block.draws is not None:
+            yield RANDOM, top_scored(block.shown, block.draws, k)[0]
         if block.other_lists is not None:
             yield OTHER_LISTS, block.other_lists
 
 
-def held_out_blocks(folder: ModelFolder, max_users: int) -> Iterator[UserBlock]:
-    """Yield the run's own test clicks, of at most `max_users` users who are chosen by hash."""
-    users, keys = np.flatnonzero(csr.row_counts(folder.held_out)), folder.users.keys.to_numpy()
-    users = np.sort(users[np.argsort(hash_uniform(keys[users], Salt.SAMPLE))[:max_users]])
-    for start in range(0, len(users), USERS_PER_BLOCK):
-        block = users[start : start + USERS_PER_BLOCK]
-        yield UserBlock(keys[block], block, folder.held_out[block])
+def _fill_lists(lists: np.ndarray, shown: csr_array, draws: np.ndarray) -> np.ndarray:
+    """Return the lists with their empty places filled by each user's other shown items, in the order of `draws`."""
+    k, (rows, ranks) = lists.shape[1], np.nonzero(lists >= 0)
+    priority = csr_array((k - ranks, (rows, lists[rows, ranks])), shown.shape)
+    return top_scored(shown, priority[csr.row_indices(shown), shown.indices] + draws, k)[0]
+
+
+class Evidence(enum.Enum):
+    """What a run's own test is made of. The values are those of `SearchRecord.evidence`, the least biased first."""
+
+    UNBIASED = "unbiased"
+    IMPRESSIONS = "impressions"
+    CLICKS = "clicks"
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnTest:
+    """One of the tests that a run holds. It has only paths, so that workers read the pairs themselves.
+
+    Attributes:
+        evidence: Which test it is.
+        held_out: The folder of the held-out models, which has the test's clicks and impressions.
+        published: The folder of the published model.
+        prepared: The prepared folder, which has any sample of randomly shown items.
+        max_users: The most users to evaluate, who are chosen by hash.
+    """
+
+    evidence: Evidence
+    held_out: str
+    published: str
+    prepared: str
+    max_users: int
+
+    @property
+    def model_folders(self) -> list[str]:
+        """The folders of the models that have seen none of the test."""
+        return [self.held_out, self.published] if self.evidence is Evidence.UNBIASED else [self.held_out]
+
+    def count_users(self) -> int | None:
+        """Return how many users the test can evaluate, or None if the run has no such test."""
+        pairs = self._read_pairs(ModelFolder(self.held_out))
+        return None if pairs is None else len(users_with_both_labels(*pairs))
+
+    def blocks(self) -> Iterator[UserBlock]:
+        """Yield the test, block of users by block."""
+        folder = ModelFolder(self.held_out)
+        pairs = self._read_pairs(folder)
+        assert pairs is not None
+        (relevant, shown), users, keys = pairs, users_with_both_labels(*pairs), folder.users.keys.to_numpy()
+        users = np.sort(users[np.argsort(hash_uniform(keys[users], Salt.SAMPLE))[: self.max_users]])
+        for start in range(0, len(users), USERS_PER_BLOCK):
+            rows = users[start : start + USERS_PER_BLOCK]
+            block = UserBlock(keys[rows], rows, relevant[rows])
+            if shown is not None:
+                among = shown[rows]
+                shown_keys = pair_keys(block.keys[csr.row_indices(among)], among.indices)
+                block = dataclasses.replace(block, shown=among, draws=hash_uniform(shown_keys, Salt.TIE))
+            elif folder.card.repeats:
+                block = dataclasses.replace(block, repeats=_pairs_in(folder.seen, rows, block.relevant))
+            yield block
+
+    def _read_pairs(self, held_out: ModelFolder) -> tuple[csr_array, csr_array | None] | None:
+        """Return the relevant pairs and any shown ones, or None if the run has no such test."""
+        if self.evidence is Evidence.UNBIASED:
+            return read_sample_half(self.prepared, Split.TEST)
+        if self.evidence is Evidence.CLICKS:
+            return held_out.held_out, None
+        return None if held_out.held_out_impressions is None else (held_out.held_out, held_out.held_out_impressions)
+
+
+def users_with_both_labels(relevant: csr_array, shown: csr_array | None) -> np.ndarray:
+    """Return the users who have a relevant item and, if they rank only `shown` ones, another that is not relevant.
+
+    Any other user scores the same under every order, and would only pull all models' figures towards 1.
+    """
+    counts = csr.row_counts(relevant)
+    return np.flatnonzero((counts > 0) & (shown is None or counts < csr.row_counts(shown)))
+
+
+def sample_half(sample: Mapping[str, np.ndarray], half: Split, shape: tuple[int, int]) -> tuple[csr_array, csr_array]:
+    """Return the liked and the shown pairs in one half of the arrays of `UNBIASED`."""
+    shown = sample["split"] == half
+    liked = shown & sample["liked"]
+    return (
+        csr.from_pairs(sample["user"][liked], sample["item"][liked], shape),
+        csr.from_pairs(sample["user"][shown], sample["item"][shown], shape),
+    )
+
+
+def read_sample_half(prepared: str, half: Split) -> tuple[csr_array, csr_array] | None:
+    """Return the `sample_half` of a prepared folder, or None if it was given no sample of randomly shown items."""
+    if not storage.exists(storage.join(prepared, UNBIASED)):
+        return None
+    folder = ModelFolder(prepared)
+    return sample_half(folder.arrays(UNBIASED), half, (folder.card.users, folder.card.items))
+
+
+def _pairs_in(log: csr_array, users: np.ndarray, pairs: csr_array) -> csr_array:
+    """Return those of the `pairs`, which have a row for each of `users`, that the log has."""
+    return csr.filter_pairs(pairs, csr.contains(log, users[csr.row_indices(pairs)], pairs.indices))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,6 +280,7 @@ class PairTable:
             values.refuse_rows(batch, np.isnan(ranks), f"{self.rank!r} is blank", "Give every row of a list its rank.")
         if self.liked:
             liked = values.numbers(batch, self.liked)
+            values.refuse_rows(batch, np.isnan(liked), f"{self.liked!r} is blank", "Give it 0 or 1, or remove the row.")
             fix = "Turn ratings into 0 and 1, or yes and no, first."
             values.refuse_rows(batch, (liked != 0) & (liked != 1), f"{self.liked!r} is neither 0 nor 1", fix)
             relevant = liked == 1
@@ -193,9 +308,14 @@ class NonClickSurvey(Mergeable):
 
 
 def given_blocks(
-    rows: pa.RecordBatch, run: ModelFolder, k: int, among_shown: bool, has_other_lists: bool
+    rows: pa.RecordBatch,
+    run: ModelFolder,
+    k: int,
+    among_shown: bool,
+    has_other_lists: bool,
+    chosen_on: csr_array | None = None,
 ) -> Iterator[UserBlock]:
-    """Yield one block from the user's own test, unless none of its users has a relevant item.
+    """Yield one block from the user's own test. It has no users if none of them has a relevant item.
 
     Args:
         rows: From `PairTable.pack`: all rows of some users, in the test and in any other lists.
@@ -203,6 +323,7 @@ def given_blocks(
         k: The length to which other lists are cut.
         among_shown: Whether models rank only each user's rows of the test.
         has_other_lists: Whether another tool's lists were given, even if these users have none.
+        chosen_on: The pairs of --unbiased on which the model was chosen. A user whose test has one is left out.
     """
     keys, row_user = np.unique(rows[KEY].to_numpy(), return_inverse=True)
     item_keys, rank, is_relevant = (rows[name].to_numpy(zero_copy_only=False) for name in ("item", "rank", "relevant"))
@@ -212,19 +333,24 @@ def given_blocks(
     shape, in_test = (len(keys), n_known + len(unknown_keys)), np.isnan(rank)
 
     relevant = csr.from_pairs(row_user[is_relevant], row_item[is_relevant], shape)
-    evaluated = np.flatnonzero(csr.row_counts(relevant))
-    if not len(evaluated):
-        return
-    relevant, users = relevant[evaluated], run.users.indices(keys[evaluated])
+    users, has_relevant, was_used = run.users.indices(keys), csr.row_counts(relevant) > 0, np.zeros(len(keys), bool)
+    if chosen_on is not None:
+        was_used[row_user[in_test & csr.contains(chosen_on, users[row_user], row_item)]] = True
+    evaluated = np.flatnonzero(has_relevant & ~was_used)
+    relevant, users = relevant[evaluated], users[evaluated]
     counts = {
         "test_users": len(users),
         "unknown_users": int((users < 0).sum()),
         "test_pairs": relevant.nnz,
         "pairs_with_unknown_items": int((relevant.indices >= n_known).sum()),
     }
+    if chosen_on is not None:
+        counts["users_who_chose_the_model"] = int((has_relevant & was_used).sum())
+    repeats = None
     if run.card.models:
-        in_log = csr.contains(run.seen, users[csr.row_indices(relevant)], relevant.indices)
-        counts["pairs_in_the_log"] = int(in_log.sum())
+        in_log = _pairs_in(run.seen, users, relevant)
+        counts["repeated_pairs" if run.card.repeats else "pairs_in_the_log"] = in_log.nnz
+        repeats = in_log if run.card.repeats else None
 
     shown = csr.from_pairs(row_user[in_test], row_item[in_test], shape)[evaluated] if among_shown else None
     other_lists = None
@@ -233,7 +359,7 @@ def given_blocks(
         has_known_item = ((other_lists >= 0) & (other_lists < n_known)).any(axis=1)
         counts["users_without_a_list"] = int((~has_known_item).sum())
         counts["users_with_a_short_list"] = int((has_known_item & (other_lists[:, -1] < 0)).sum())
-    yield UserBlock(keys[evaluated], users, relevant, shown, other_lists, counts)
+    yield UserBlock(keys[evaluated], users, relevant, shown, other_lists, counts, repeats)
 
 
 def _to_lists(user: np.ndarray, item: np.ndarray, rank: np.ndarray, n_users: int, k: int) -> np.ndarray:

@@ -1,6 +1,7 @@
-"""The report on a click log: the verdict, the models side by side, the long tail and the most recommended items."""
+"""The report on a click log: the verdict, the models side by side, what debiasing trades, and the log itself."""
 
 import dataclasses
+import shlex
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,14 +9,16 @@ from markupsafe import Markup
 from matplotlib.ticker import PercentFormatter
 
 from liftline import storage
-from liftline.artifacts.click_files import PUBLISHED, SearchRecord
+from liftline.artifacts.click_files import PUBLISHED, CorrectionRecord, SearchRecord
 from liftline.artifacts.click_log import LOG_FILE, PROPENSITIES, LogStatistics
 from liftline.artifacts.csv_tables import CommandReport
 from liftline.artifacts.record import RunRecord
 from liftline.artifacts.serialization import from_json
+from liftline.config.options import fields
 from liftline.ingest.casts import to_text
 from liftline.recs.recommender import ModelFolder
-from liftline.recs.verdict import RankingEvaluation, verdict
+from liftline.recs.settings import RecsTrainSettings
+from liftline.recs.verdict import VALIDATION_DATA, RankingEvaluation, verdict
 from liftline.report import page, plots
 from liftline.stats.common import disclosure
 from liftline.stats.ranking import csr
@@ -24,6 +27,7 @@ from liftline.stats.ranking.metrics import HEAD_SHARE, tail_items
 PLOTTED_POINTS = 300
 SAMPLED_USERS = 200  # whose lists tell the most recommended items
 MAX_TOP_ITEMS = 10
+TRAINING_OPTIONS = ("clip", "factors", "seed", "k", "test_users")  # which `recs train` does not take over from a run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +48,14 @@ class RecsReport:
         log: The log's statistics.
         clickers: The distinct clickers of each item, the largest first.
         search: How the model was chosen, if one was trained.
-        evaluation: How the models did, if they were evaluated.
+        evaluations: How the models did on each test, with the headline's first.
         top_items: The most recommended items, if lists were made.
     """
 
     log: LogStatistics
     clickers: np.ndarray
     search: SearchRecord | None = None
-    evaluation: RankingEvaluation | None = None
+    evaluations: Sequence[RankingEvaluation] = ()
     top_items: Sequence[TopItem] = ()
 
     @classmethod
@@ -59,13 +63,13 @@ class RecsReport:
         cls,
         folder: str,
         search: SearchRecord | None = None,
-        evaluation: RankingEvaluation | None = None,
+        evaluations: Sequence[RankingEvaluation] = (),
         top_items: Sequence[TopItem] = (),
     ) -> "RecsReport":
         """Read the statistics and the clickers from a run's folder, and add what is known of its models."""
         clickers = storage.read_parquet(storage.join(folder, PROPENSITIES))["clickers"].to_numpy()
         log = from_json(LogStatistics, storage.read(storage.join(folder, LOG_FILE)), folder)
-        return cls(log, clickers, search, evaluation, top_items)
+        return cls(log, clickers, search, evaluations, top_items)
 
 
 def most_recommended(model: str, k: int) -> list[TopItem]:
@@ -75,7 +79,8 @@ def most_recommended(model: str, k: int) -> list[TopItem]:
     """
     folder = ModelFolder(model)
     users = np.arange(min(SAMPLED_USERS, folder.card.users))  # indices follow a hash, so the first are random
-    lists, _ = folder.model(PUBLISHED).lists(users, min(k, folder.card.items), folder.seen[users])
+    seen = None if folder.card.repeats else folder.seen[users]
+    lists, _ = folder.model(PUBLISHED).lists(users, min(k, folder.card.items), seen)
     clickers = csr.column_counts(folder.seen)
     n_lists, in_tail = np.bincount(lists[lists >= 0], minlength=len(clickers)), tail_items(clickers)
     nameable = np.flatnonzero((n_lists > 0) & (clickers >= disclosure.MIN_UNITS))
@@ -86,31 +91,77 @@ def most_recommended(model: str, k: int) -> list[TopItem]:
     ]
 
 
-def build_report(findings: RecsReport, record: RunRecord) -> CommandReport:
-    """Return the verdict, the page and any metrics."""
-    evaluation, search = findings.evaluation, findings.search
-    answer = verdict(findings.log, findings.clickers, search, evaluation)
-    title, bars = "The click log", []
-    if evaluation:
-        title = "What users like, with popularity taken out" if search and search.debiased else "What users like"
-        bars = [
-            _plot_models(evaluation, "ndcg_weighted", "all", evaluation.headline_metric),
-            _plot_models(evaluation, "recall", "tail", f"Recall@{evaluation.k} of long-tail items"),
-        ]
+def build_report(findings: RecsReport, record: RunRecord, run: RunRecord | None = None) -> CommandReport:
+    """Return the verdict, the page and any metrics.
+
+    Args:
+        findings: What to report.
+        record: Of the command that reports.
+        run: Of the command that made the run, if that is another.
+    """
+    evaluations, search, run = findings.evaluations, findings.search, run or record
+    answer = verdict(findings.log, findings.clickers, search, evaluations, run)
     html = page.render(
         "recs.html",
-        title=title,
+        title="What users like" if evaluations else "The click log",
         answer=answer,
         record=record,
         log=findings.log,
         search=search,
-        evaluation=evaluation,
+        validation_data=search and VALIDATION_DATA[search.evidence],
+        tests=[(evaluation, _plot_test(evaluation)) for evaluation in evaluations],
+        trade_offs=_plot_trade_offs(search) if search else {},
+        train_command=_train_command(run),
         top_items=findings.top_items,
-        bars=bars,
-        long_tail=_plot_long_tail(findings.clickers),
+        long_tail=_plot_long_tail(findings.clickers[findings.clickers > 0]),
         concentration=_plot_concentration(findings.clickers),
     )
-    return CommandReport(answer, html, evaluation.metrics if evaluation else None)
+    return CommandReport(answer, html, [row for evaluation in evaluations for row in evaluation.csv_rows] or None)
+
+
+def _train_command(run: RunRecord) -> str:
+    """Return the command that trains a run again just as it was, but for the strength of its correction."""
+    words = ["liftline", "recs", "train", "RUN", "--eta", "X", "--overwrite"]
+    for field in fields(RecsTrainSettings):
+        if field.name in TRAINING_OPTIONS and (value := run.settings.get(field.name)) not in (None, field.default):
+            words += [f"--{field.name.replace('_', '-')}", str(value)]
+    return shlex.join(words)
+
+
+def _plot_test(evaluation: RankingEvaluation) -> tuple[Markup, Markup]:
+    """Plot the models' accuracy on one test, and their recall in the long tail."""
+    return (
+        _plot_models(evaluation, "ndcg", "all", f"NDCG@{evaluation.k}"),
+        _plot_models(evaluation, "recall", "tail", f"Recall@{evaluation.k} of long-tail items"),
+    )
+
+
+def _plot_trade_offs(search: SearchRecord) -> dict[str, Markup]:
+    """Plot accuracy against coverage and against tail recall, for each of those that was measured twice or more."""
+    labels = {"coverage": "Share of the catalogue in any list", "tail_recall": "Recall@10 of long-tail items"}
+    measured = {name: [point for point in search.corrections if vars(point)[name] is not None] for name in labels}
+    return {
+        name: _plot_corrections(points, name, labels[name], search.eta)
+        for name, points in measured.items()
+        if len(points) > 1
+    }
+
+
+def _plot_corrections(points: Sequence[CorrectionRecord], reach: str, label: str, chosen: float | None) -> Markup:
+    """Plot NDCG against the field `reach` as the correction grows, with each point's eta, and a ring on the chosen."""
+    x, y = [vars(point)[reach] for point in points], [point.ndcg for point in points]
+    with plots.new_axes(label, "NDCG@10") as axes:
+        margins = [point.margin or 0 for point in points]
+        axes.errorbar(x, y, margins, color=plots.colour(0), marker="o", markersize=4, ecolor=plots.GREY, elinewidth=0.8)
+        axes.margins(0.12)
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        names = [f"{point.eta:g}" for point in points]
+        for index, point in enumerate(points):
+            if point.eta == chosen:
+                axes.plot(x[index], y[index], "o", color=plots.colour(1), markersize=12, fillstyle="none", mew=2)
+                names[index] += " (chosen)"
+        plots.label_points(axes, x, y, names)
+        return plots.to_svg(axes)
 
 
 def _plot_models(evaluation: RankingEvaluation, metric: str, item_slice: str, label: str) -> Markup:

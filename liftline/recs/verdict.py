@@ -9,16 +9,40 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from liftline.artifacts.click_files import OTHER_LISTS, PUBLISHED, SearchRecord
+from liftline.artifacts.click_files import CLICK_RATE, OTHER_LISTS, OWN_COUNTS, PUBLISHED, UNCORRECTED, SearchRecord
 from liftline.artifacts.click_log import LogStatistics
+from liftline.artifacts.record import RunRecord
 from liftline.errors import quote_names
+from liftline.recs.evaluation import RANDOM
 from liftline.report.formatting import MetricLookup, describe_counts, format_interval, format_number, significant_sign
 from liftline.stats.common.intervals import Estimate, Metric
 from liftline.stats.ranking.metrics import HEAD_SHARE, tail_items
 
-LOSES = "loses to"
-VERBS = {1: "beats", 0: "cannot be told from", -1: LOSES}  # by the significant sign of a difference
-SECONDARY_METRICS = {"recall": "recall", "map": "mean average precision", "precision": "precision"}
+VERBS = {1: "beats", 0: "cannot be told from", -1: "loses to"}  # by the significant sign of a difference
+UNCOMPARED = "has too few test users to be compared with"
+SECONDARY_METRICS = {
+    "recall": "recall",
+    "map": "mean average precision",
+    "precision": "precision",
+    "ndcg_weighted": "weighted NDCG",
+}
+BASELINE_NAMES = {
+    RANDOM: "a random order",
+    "popularity": "a list of bestsellers",
+    "wmf": "plain matrix factorisation",
+    OWN_COUNTS: "each user's most clicked items",
+    CLICK_RATE: "the items' click rates",
+}
+VALIDATION_DATA = {  # by `SearchRecord.evidence`
+    "clicks": "validation clicks",
+    "impressions": "validation impressions",
+    "unbiased": "the validation half of the randomly shown items",
+}
+SAMPLE_LEFT_OUT = {
+    "unbiased_unknown_user": "whose user is not in the log",
+    "unbiased_unknown_item": "whose item is not in the log",
+    "unbiased_in_the_log": "that the log has too",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +59,9 @@ class RankingEvaluation:
         gaps: Sentences on where a given test does not match the run.
         better_models: Other models that are significantly better than the chosen one.
         lists_fall_short: Whether another tool's lists lack users, or are shorter than `k`.
+        among_shown: Whether each user's shown items were ranked among themselves, and not the whole catalogue.
+        randomised: Whether the test's items were shown at random.
+        prefix: What sets its metrics' names in metrics.csv apart from those of the run's other tests.
     """
 
     models: list[str]
@@ -46,6 +73,9 @@ class RankingEvaluation:
     gaps: list[str]
     better_models: list[str] = dataclasses.field(default_factory=list)
     lists_fall_short: bool = False
+    among_shown: bool = False
+    randomised: bool = False
+    prefix: str = ""
 
     @property
     def served_model(self) -> str:
@@ -53,9 +83,10 @@ class RankingEvaluation:
         return PUBLISHED if PUBLISHED in self.models else self.models[0]
 
     @property
-    def headline_metric(self) -> str:
-        """The name of the metric that the verdict leads with."""
-        return f"{'propensity-weighted ' if self.weighted else ''}NDCG@{self.k}"
+    def csv_rows(self) -> list[Metric]:
+        """Its rows of metrics.csv. Only the test without a prefix has weights, so the others repeat no figure."""
+        rows = (row for row in self.metrics if not (self.prefix and "_weighted" in row.metric))
+        return [dataclasses.replace(row, metric=self.prefix + row.metric) for row in rows]
 
     @property
     def lookup(self) -> MetricLookup:
@@ -66,26 +97,47 @@ class RankingEvaluation:
         """Return the paired difference in a metric, `model` less `baseline`."""
         return self.lookup.get(f"{metric}_difference", model=f"{model} - {baseline}")
 
+    def figure(self, metric: str, model: str, slice: str = "all") -> float:
+        """Return the value of one of a model's metrics, or NaN if it is not estimable."""
+        return float(self.lookup.get(metric, model=model, slice=slice).value)
+
 
 def verdict(
-    log: LogStatistics, clickers: np.ndarray, search: SearchRecord | None, evaluation: RankingEvaluation | None
+    log: LogStatistics,
+    clickers: np.ndarray,
+    search: SearchRecord | None,
+    evaluations: Sequence[RankingEvaluation],
+    run: RunRecord,
 ) -> list[str]:
-    """Return the paragraphs of the verdict, the most important first."""
+    """Return the paragraphs of the verdict, the most important first.
+
+    Args:
+        log: The log's statistics.
+        clickers: The distinct clickers of each item.
+        search: How the model was chosen, if one was trained.
+        evaluations: One for each test, with the headline's first.
+        run: The record of the command that prepared or trained the run.
+    """
     paragraphs = []
-    if evaluation:
-        chosen = evaluation.models[0]
-        paragraphs.append(_describe_served_model(evaluation))
-        if evaluation.gaps:
-            paragraphs.append(" ".join(["Take care.", *evaluation.gaps]))
-        if evaluation.served_model != chosen:
+    if evaluations:
+        headline, chosen = evaluations[0], evaluations[0].models[0]
+        paragraphs.append(_describe_served_model(headline))
+        if gaps := [gap for evaluation in evaluations for gap in evaluation.gaps]:
+            paragraphs.append(" ".join(["Take care.", *gaps]))
+        if headline.served_model != chosen:
             # The baselines saw only training clicks, so they are compared with the fit that saw no more.
-            quality = _describe_quality(evaluation, chosen)
+            quality = _describe_quality(headline)
             paragraphs.append(f'Fitted on the training clicks alone, as the baselines were, "{chosen}" {quality}')
+        paragraphs += map(_describe_served_model, evaluations[1:])
         if search and chosen == search.chosen:
-            paragraphs.append(" ".join([_describe_debiasing(evaluation, search), *_describe_better_models(evaluation)]))
-        if evaluation.lookup.all("true_ndcg"):
-            paragraphs.append(_describe_truth(evaluation))
-    return [*paragraphs, _describe_log(log, clickers)]
+            if search.eta is None:
+                paragraphs.append(_describe_debiased_model(headline, search))
+            else:
+                paragraphs.append(_describe_correction(evaluations, search, run.settings.get("eta") is not None))
+        if evaluations[-1].lookup.all("true_ndcg"):
+            paragraphs.append(_describe_truth(evaluations[-1]))
+    sentences = [*_describe_log(log, clickers), *_describe_signals(search), *_describe_sample(run.rows)]
+    return [*paragraphs, " ".join(sentences)]
 
 
 def describe_accepted_columns(columns: Sequence[str]) -> str:
@@ -103,77 +155,135 @@ def describe_served_lists(counts: Mapping[str, int], k: int) -> str:
     return " ".join([f"Users served: {counts['users_served']:,}.", *describe_counts(notes, counts)])
 
 
-def _describe_log(log: LogStatistics, clickers: np.ndarray) -> str:
+def _describe_log(log: LogStatistics, clickers: np.ndarray) -> list[str]:
     head_share = clickers[~tail_items(clickers)].sum() / log.pairs
     sentences = [
         f"The log has {log.pairs:,} distinct clicks by {log.users:,} users on {log.items:,} items.",
         f"The most popular {HEAD_SHARE:.0%} of the items take {head_share:.0%} of them.",
     ]
     if log.not_clicked:
-        sentences.append(f"{log.not_clicked:,} rows that are not clicks were left out.")
+        sentences.append(f"{log.not_clicked:,} rows are impressions without a click.")
     if log.rejected:
         sentences.append(f"{log.rejected:,} rows with a blank user or item were left out.")
     if log.accepted_columns:
         sentences.append(f"In the log, {describe_accepted_columns(log.accepted_columns)}")
-    return " ".join(sentences)
+    return sentences
+
+
+def _describe_signals(search: SearchRecord | None) -> list[str]:
+    """Return a sentence on which of the log's signals the model uses, if the log has more than its clicks."""
+    if not search or not search.signals:
+        return []
+    kept, dropped = ([name for name, used in search.signals.items() if used == side] for side in (True, False))
+    clauses = [f"uses the log's {_join(kept)}"] if kept else []
+    if dropped:
+        whose = "its" if kept else "the log's"
+        clauses.append(f"leaves out {whose} {_join(dropped)}, which did not help on validation")
+    return [f"The model {', and '.join(clauses)}."]
+
+
+def _describe_sample(counts: Mapping[str, int]) -> list[str]:
+    """Return a sentence on the pairs of --unbiased that were used, and on those that were not."""
+    if "unbiased_test" not in counts:
+        return []
+    used = f"Of --unbiased, {counts['unbiased_validation']:,} pairs are for validation and {counts['unbiased_test']:,}"
+    left_out = [f"{counts[name]:,} {words}" for name, words in SAMPLE_LEFT_OUT.items() if counts.get(name)]
+    return [f"{used} for the test{', without ' if left_out else ''}{_join(left_out)}."]
 
 
 def _describe_served_model(evaluation: RankingEvaluation) -> str:
-    model, lead = evaluation.served_model, f"For {evaluation.users:,} users, on {evaluation.test_name},"
-    if model != PUBLISHED:
-        return f'{lead} "{model}" {_describe_quality(evaluation, model)}'
-    sentences = [f"{lead} the published model {_describe_quality(evaluation, model, against_bestsellers=False)}"]
+    among = " ranked among themselves" if evaluation.among_shown else ""
+    lead = f"For {evaluation.users:,} users, on {evaluation.test_name}{among},"
+    if evaluation.served_model != PUBLISHED:
+        return f'{lead} "{evaluation.served_model}" {_describe_quality(evaluation)}'
+    sentences = [f"{lead} the published model {_describe_ndcg(evaluation, PUBLISHED)}"]
     if OTHER_LISTS in evaluation.models:
-        sentences.append(f"It {_describe_comparison(evaluation, PUBLISHED, OTHER_LISTS, 'the other lists')}.")
+        sentences += _describe_comparisons(evaluation, PUBLISHED, {OTHER_LISTS: "the other lists"})
         if evaluation.lists_fall_short:
             sentences.append("That comparison is unfair to the other lists, which lack users or are shorter.")
     return " ".join(sentences)
 
 
-def _describe_quality(evaluation: RankingEvaluation, model: str, against_bestsellers: bool = True) -> str:
-    """Return what follows a model's name: its NDCG, and how it compares with bestsellers."""
-    ndcg = format_interval(evaluation.lookup.get("ndcg_weighted", model=model), label="95% interval ")
-    text = f"has {'a' if evaluation.weighted else 'an'} {evaluation.headline_metric} of {ndcg}."
-    if against_bestsellers and "popularity" in evaluation.models[1:]:
-        return f"{text} It {_describe_comparison(evaluation, model, 'popularity', 'a list of bestsellers')}."
-    return text
+def _describe_ndcg(evaluation: RankingEvaluation, model: str) -> str:
+    """Return what follows a model's name: its NDCG, and with repeats that on those and on first clicks."""
+    ndcg = format_interval(evaluation.lookup.get("ndcg", model=model), label="95% interval ")
+    repeat, first = (evaluation.figure("ndcg", model, part) for part in ("repeat", "first"))
+    apart = f": {format_number(repeat)} on repeats and {format_number(first)} on first clicks"
+    return f"has an NDCG@{evaluation.k} of {ndcg}{'' if np.isnan(repeat + first) else apart}."
 
 
-def _describe_comparison(evaluation: RankingEvaluation, model: str, baseline: str, baseline_name: str) -> str:
-    """Return how `model` fares against `baseline`. Where metrics disagree, each is named, and a loss comes first."""
-
-    def verb(metric: str) -> str:
-        difference = evaluation.difference(metric, model, baseline)
-        if np.isnan(difference.error):
-            return "has too few test users to be compared with"
-        return VERBS[significant_sign(difference)]
-
-    def both_values(metric: str) -> str:
-        ours, theirs = (format_number(evaluation.lookup.get(metric, model=name).value) for name in (model, baseline))
-        return f"{ours} against {theirs}"
-
-    weighted_verb, plain_verb = verb("ndcg_weighted"), verb("ndcg")
-    if weighted_verb == plain_verb:
-        text = f"{weighted_verb} {baseline_name} ({both_values('ndcg_weighted')})"
-    else:
-        weighted = weighted_verb, f"on weighted NDCG ({both_values('ndcg_weighted')})"
-        plain = plain_verb, f"on plain NDCG ({both_values('ndcg')})"
-        (first_verb, first), (second_verb, second) = (plain, weighted) if plain_verb == LOSES else (weighted, plain)
-        pronoun = "them" if baseline == OTHER_LISTS else "it"
-        text = f"{first_verb} {baseline_name} {first}, but {second_verb} {pronoun} {second}"
-
-    losses = [
-        f"{label} ({both_values(metric)})"
-        for metric, label in SECONDARY_METRICS.items()
-        if significant_sign(evaluation.difference(metric, model, baseline), len(SECONDARY_METRICS)) < 0
+def _describe_quality(evaluation: RankingEvaluation) -> str:
+    """Return what follows the chosen model's name: its NDCG, and how it compares with the baselines."""
+    chosen, *others = evaluation.models
+    baselines = {name: words for name, words in BASELINE_NAMES.items() if name in others}
+    better = [
+        f'It loses to "{model}" ({format_number(evaluation.figure("ndcg", model))}), which the search did not choose.'
+        for model in evaluation.better_models
     ]
-    if losses and LOSES not in (weighted_verb, plain_verb):
-        return f"{text}, but loses on {' and '.join(losses)}"
-    return text
+    return " ".join(
+        [_describe_ndcg(evaluation, chosen), *better, *_describe_comparisons(evaluation, chosen, baselines)]
+    )
 
 
-def _describe_debiasing(evaluation: RankingEvaluation, search: SearchRecord) -> str:
-    """Return whether the chosen model's debiasing helped, going by plain matrix factorisation."""
+def _describe_comparisons(evaluation: RankingEvaluation, model: str, baselines: Mapping[str, str]) -> list[str]:
+    """Return how `model` fares on NDCG against each baseline, losses first, and any loss on another metric."""
+    by_verb: dict[str, list[str]] = {verb: [] for verb in (VERBS[-1], VERBS[0], VERBS[1], UNCOMPARED)}
+    other_losses = []
+    for baseline, name in baselines.items():
+        difference = evaluation.difference("ndcg", model, baseline)
+        verb = UNCOMPARED if np.isnan(difference.error) else VERBS[significant_sign(difference)]
+        by_verb[verb].append(f"{name} ({format_number(evaluation.figure('ndcg', baseline))})")
+        losses = [
+            f"{label} ({_both_values(evaluation, metric, model, baseline)})"
+            for metric, label in SECONDARY_METRICS.items()
+            if significant_sign(evaluation.difference(metric, model, baseline), len(SECONDARY_METRICS)) < 0
+            and (evaluation.weighted or metric != "ndcg_weighted")
+        ]
+        if losses and verb != VERBS[-1]:
+            other_losses.append(f"But it loses to {name} on {_join(losses)}.")
+    return [f"It {verb} {_join(names)}." for verb, names in by_verb.items() if names] + other_losses
+
+
+def _describe_correction(evaluations: Sequence[RankingEvaluation], search: SearchRecord, is_given: bool) -> str:
+    """Return which correction for popularity `auto` took and why, and what it cost and bought on the tests."""
+    headline, data = evaluations[0], VALIDATION_DATA[search.evidence]
+    if is_given:
+        reason = "as --eta says"
+    elif not search.corrections:
+        reason = "the default, since there was nothing to validate on"
+    elif search.evidence != "clicks":
+        reason = f"which did best on {data}"
+    elif search.eta:
+        reason = f"the strongest that cost no accuracy beyond noise on {data}"
+    else:
+        reason = f"since every stronger one cost accuracy on {data}"
+    sentences = [f"The correction for popularity is eta {search.eta:g}{'' if search.eta else ' (none)'}, {reason}."]
+    if search.eta and UNCORRECTED in headline.models:
+        sentences += _describe_effect(evaluations, search.chosen)
+    if not headline.randomised:
+        sentences.append(
+            "Clicks follow what was shown, so they cannot show that debiasing helps. Randomly shown items can: give "
+            "them as --unbiased."
+        )
+    return " ".join(sentences)
+
+
+def _describe_effect(evaluations: Sequence[RankingEvaluation], model: str) -> list[str]:
+    """Return how the correction changed NDCG on the headline's test, and the reach of lists from the catalogue."""
+    headline, catalogue = evaluations[0], evaluations[-1]
+    verbs = {1: "raises NDCG", 0: "changes NDCG by no more than noise", -1: "lowers NDCG"}
+    difference = headline.difference("ndcg", model, UNCORRECTED)
+    verb = "moves NDCG" if np.isnan(difference.error) else verbs[significant_sign(difference)]
+    sentences = [f"On {headline.test_name} it {verb} ({_both_values(headline, 'ndcg', model, UNCORRECTED)} without)."]
+    if not catalogue.among_shown:
+        ours, theirs = (catalogue.figure("coverage", name) for name in (model, UNCORRECTED))
+        sentences.append(f"The lists hold {ours:.1%} of the items, against {theirs:.1%}.")
+        sentences += _describe_tail_recall(catalogue, model, UNCORRECTED)
+    return sentences
+
+
+def _describe_debiased_model(evaluation: RankingEvaluation, search: SearchRecord) -> str:
+    """Return whether a model that has no eta from a search gained by debiasing, going by plain matrix factorisation."""
     model = search.chosen
     if not search.debiased:
         if any(not candidate.model.startswith(model) for candidate in search.candidates):
@@ -182,28 +292,31 @@ def _describe_debiasing(evaluation: RankingEvaluation, search: SearchRecord) -> 
     if "wmf" not in evaluation.models:
         return "Whether debiasing helped was not measured: `--model auto` compares it with a plain model."
 
-    # The weights assume what debiasing assumes, so a win by them alone proves nothing.
-    by_weights_alone = evaluation.weighted and significant_sign(evaluation.difference("ndcg", model, "wmf")) <= 0
-    leads = {
-        1: "Debiasing helped only if the assumed propensities are right" if by_weights_alone else "Debiasing helped",
-        0: "No evidence that debiasing helped",
-        -1: "Debiasing did harm on this test",
-    }
-    lead = leads[significant_sign(evaluation.difference("ndcg_weighted", model, "wmf"))]
-    ours, theirs = (evaluation.lookup.get("recall", model=name, slice="tail").value for name in (model, "wmf"))
-    tail = "" if np.isnan(ours) else f" It finds {ours:.1%} of the relevant long-tail items, against {theirs:.1%}."
-    return f"{lead}: the model {_describe_comparison(evaluation, model, 'wmf', 'plain matrix factorisation')}.{tail}"
+    plain, weighted = (
+        significant_sign(evaluation.difference(name, model, "wmf")) for name in ("ndcg", "ndcg_weighted")
+    )
+    leads = {1: "Debiasing helped", 0: "No evidence that debiasing helped", -1: "Debiasing did harm on this test"}
+    lead, metric, label = leads[plain], "ndcg", "NDCG"
+    if plain <= 0 < weighted:  # The weights assume what debiasing assumes, so a win by them alone proves nothing.
+        lead = "Debiasing helped only if the assumed propensities are right"
+        metric, label = "ndcg_weighted", "weighted NDCG"
+    figures = f"{lead}: {label} is {_both_values(evaluation, metric, model, 'wmf')} for plain matrix factorisation."
+    return " ".join([figures, *_describe_tail_recall(evaluation, model, "wmf")])
 
 
-def _describe_better_models(evaluation: RankingEvaluation) -> list[str]:
-    def ndcg(model: str) -> str:
-        return format_number(evaluation.lookup.get("ndcg_weighted", model=model).value)
+def _describe_tail_recall(evaluation: RankingEvaluation, model: str, baseline: str) -> list[str]:
+    ours, theirs = (evaluation.figure("recall", name, "tail") for name in (model, baseline))
+    sentence = f"The model finds {ours:.1%} of the relevant long-tail items, against {theirs:.1%}."
+    return [] if np.isnan(ours) else [sentence]
 
-    chosen = evaluation.models[0]
-    return [
-        f'"{chosen}" loses to "{model}" ({ndcg(chosen)} against {ndcg(model)}), which the search did not choose.'
-        for model in evaluation.better_models
-    ]
+
+def _both_values(evaluation: RankingEvaluation, metric: str, model: str, baseline: str) -> str:
+    return " against ".join(format_number(evaluation.figure(metric, name)) for name in (model, baseline))
+
+
+def _join(phrases: Sequence[str]) -> str:
+    """Return "a", "a and b" or "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(phrases[:-1]), *phrases[-1:]]))
 
 
 def _describe_truth(evaluation: RankingEvaluation) -> str:

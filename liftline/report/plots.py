@@ -18,6 +18,7 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
+from matplotlib.transforms import Bbox
 
 COLOURS = ["#1f6feb", "#d9620f", "#1a7f37", "#8250df", "#bf3989", "#7d6608"]
 GREY = "#6e7781"
@@ -35,6 +36,7 @@ STYLE: Any = {
     "legend.frameon": False,
 }
 MAX_PLOTTED_POINTS = 250
+DOT_PIXELS = 5  # how near a label may come to a point
 
 Curves = Mapping[str, Mapping[str, Any]]  # each curve's columns, by its name in the legend
 
@@ -89,6 +91,24 @@ def draw_bars(axes: Axes, names: Sequence[str], values: Sequence[float], margins
     axes.barh(names, values, xerr=margins, color=[colour(0)] + [GREY] * (len(names) - 1), alpha=0.6)
     axes.invert_yaxis()
     axes.set_xlim(left=min(0, *values))
+
+
+def label_points(axes: Axes, x: Sequence[float], y: Sequence[float], labels: Sequence[str]) -> None:
+    """Write a label beside each point, at the nearest place where it covers no other label and no point."""
+    axes.autoscale_view()
+    dots = axes.transData.transform(np.column_stack([x, y]))
+    taken = [Bbox([dot - DOT_PIXELS, dot + DOT_PIXELS]) for dot in dots]
+    places = [(side * 7, level * height) for height in range(11, 70, 12) for level in (1, -1) for side in (1, -1)]
+    for label, point in zip(labels, zip(x, y, strict=True), strict=True):
+        text = axes.annotate(label, point, (0, 0), textcoords="offset points", va="center", fontsize=9)
+        for place in places:
+            text.set(position=place, horizontalalignment="left" if place[0] > 0 else "right")
+            box = text.get_window_extent()
+            if not box.count_overlaps(taken) and axes.bbox.count_contains(box.corners()) == len(box.corners()):
+                break
+        taken.append(box)
+        if abs(place[1]) > places[0][1]:  # so far off that it needs a line to its point
+            axes.annotate("", point, place, textcoords="offset points", arrowprops={"arrowstyle": "-", "lw": 0.4})
 
 
 def _draw_line(axes: Axes, index: int, x: np.ndarray, y: np.ndarray, *band: np.ndarray) -> None:

@@ -46,7 +46,8 @@ def _draw_uplift(axes: Axes, points: pd.DataFrame, _record: RunRecord) -> None:
 
 def _draw_metrics(axes: Axes, metrics: pd.DataFrame, record: RunRecord) -> None:
     if record.product == "recs":
-        metric, label, title = "ndcg_weighted", "model", "Propensity-weighted NDCG"
+        # The test that the verdict leads with comes first, and the names of its metrics may have a prefix.
+        metric, label, title = next(name for name in metrics["metric"] if name.endswith("ndcg")), "model", "NDCG"
     else:
         metric, label, title = "mean_outcome", "arm", "Mean outcome"
     rows = metrics[(metrics["metric"] == metric) & (metrics["slice"] == "all")]

@@ -1,4 +1,4 @@
-"""`recs evaluate`: measure a run's models, and any other tool's lists, on held-out clicks or on a test set."""
+"""`recs evaluate`: measure a run's models, and any other tool's lists, on the run's own tests or on a given one."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ import numpy as np
 
 from liftline import progress, storage
 from liftline.artifacts import click_files
-from liftline.artifacts.click_files import OTHER_LISTS, PUBLISHED, SEARCH, RecsModelCard, SearchRecord
+from liftline.artifacts.click_files import OTHER_LISTS, PUBLISHED, SEARCH, UNCORRECTED, RecsModelCard, SearchRecord
 from liftline.artifacts.click_log import ClickColumns, ClickFilter
 from liftline.artifacts.record import HELD_OUT, MODEL, PREPARED, REPORT_FILES, read_record
 from liftline.artifacts.serialization import from_json
@@ -17,11 +17,20 @@ from liftline.ingest.table import Table
 from liftline.pipelines import recs
 from liftline.recs import non_clicks
 from liftline.recs.click_counts import describe_click_log
-from liftline.recs.evaluation import ListEvaluationSums, MetricSettings, NonClickSurvey, PairTable
+from liftline.recs.evaluation import (
+    MAX_MISMATCH_SHARE,
+    MIN_RANKED_USERS,
+    Evidence,
+    ListEvaluationSums,
+    MetricSettings,
+    NonClickSurvey,
+    OwnTest,
+    PairTable,
+)
 from liftline.recs.recommender import ModelFolder
 from liftline.recs.report import RecsReport, build_report
 from liftline.recs.settings import RecsEvaluateSettings, RecsRunSettings, RecsTrainSettings
-from liftline.recs.verdict import RankingEvaluation, describe_accepted_columns
+from liftline.recs.verdict import BASELINE_NAMES, RankingEvaluation, describe_accepted_columns
 from liftline.report.formatting import MetricLookup, significant_sign
 from liftline.runtime.engine import Engine, PipelineBuilder
 from liftline.runtime.job import start_job
@@ -29,7 +38,12 @@ from liftline.runtime.result import Result
 from liftline.stats.ranking.metrics import WEIGHT_CLIP, WEIGHT_ETA, RankingSums, tail_items
 from liftline.stats.ranking.propensities import item_propensities
 
-BASELINES = ("popularity", "wmf", OTHER_LISTS)  # with which the chosen model is always compared
+BASELINES = (*BASELINE_NAMES, UNCORRECTED, OTHER_LISTS)  # with which the chosen model is always compared
+TEST_NAMES = {
+    Evidence.UNBIASED: "the test half of the randomly shown items",
+    Evidence.IMPRESSIONS: "held-out impressions",
+    Evidence.CLICKS: "held-out clicks",
+}
 
 # The ways in which a test set can fail to match the run: each one's count, the count that it is a part of, its words.
 MISMATCHES = (
@@ -38,7 +52,6 @@ MISMATCHES = (
     ("pairs_with_unknown_items", "test_pairs", "relevant pairs have an item that is not in the log"),
     ("pairs_in_the_log", "test_pairs", "relevant pairs are in the log already, so they are not held out"),
 )
-MAX_MISMATCH_SHARE = 0.9
 MAX_INCOMPLETE_LISTS_SHARE = 0.01  # of the users. Past it, the comparison is called unfair to the other tool.
 
 EvaluationOptions = RecsRunSettings | RecsTrainSettings | RecsEvaluateSettings
@@ -52,39 +65,65 @@ def evaluate(options: RecsEvaluateSettings) -> Result:
         job.engine.require_reachable(options.run)
         options = options.inheriting(record.settings)
         if options.test is None:
-            held_out, prepared = storage.join(run, HELD_OUT), storage.join(run, PREPARED)
-            evaluation, counts = evaluate_held_out_models(job.engine, held_out, prepared, options)
+            evaluations, counts = evaluate_own_tests(job.engine, run, storage.join(run, PREPARED), options)
         else:
             test = job.tables.open(options.test, "test")
             other_lists = None if options.lists is None else job.tables.open(options.lists, "lists")
             evaluation, counts = _evaluate_on_test_set(job.engine, run, test, other_lists, options)
+            evaluations = [evaluation]
         job.record.rows |= counts
-        findings = RecsReport.from_folder(run, search=_read_search(run), evaluation=evaluation)
-        job.write_report(build_report(findings, job.record))
+        findings = RecsReport.from_folder(run, search=_read_search(run), evaluations=evaluations)
+        job.write_report(build_report(findings, job.record, run=record))
     return Result(options.out)
 
 
-def evaluate_held_out_models(
-    engine: Engine, held_out: str, prepared: str, options: EvaluationOptions, *beside: PipelineBuilder
-) -> tuple[RankingEvaluation, dict[str, int]]:
-    """Evaluate a run's held-out models on its test clicks. The weights and the tail come from the training clicks.
+def evaluate_own_tests(
+    engine: Engine, run: str, prepared: str, options: EvaluationOptions, *beside: PipelineBuilder
+) -> tuple[list[RankingEvaluation], dict[str, int]]:
+    """Evaluate a run's models on each test that it holds. The weights and the tail come from the training clicks.
 
     Args:
         engine: Runs the Beam job.
-        held_out: The folder of the held-out models.
-        prepared: The prepared folder, which has any propensities that the user gave.
+        run: The folder that has the run's model folders.
+        prepared: The prepared folder, which has any propensities and any sample that the user gave.
         options: The length of the lists, the most users to evaluate, and eta and clip for the weights.
         *beside: Other pipelines to run in the same Beam job, each of which gives a dictionary of counts.
 
     Returns:
-        The evaluation, and the counts for run.json, with those of `beside`.
+        The evaluations, the least biased first, and the counts for run.json, with those of `beside`.
     """
-    settings = _metric_settings(ModelFolder(held_out).clickers, prepared, options)
+    held_out, published = storage.join(run, HELD_OUT), storage.join(run, MODEL)
+    weighted = _metric_settings(ModelFolder(held_out).clickers, prepared, options)
+    tests, gaps = {}, []
+    for evidence in Evidence:
+        test = OwnTest(evidence, held_out, published, prepared, options.test_users)
+        if evidence is Evidence.CLICKS:
+            tests[test] = weighted
+        elif (users := test.count_users()) is None:
+            continue
+        elif users >= MIN_RANKED_USERS:
+            tests[test] = _with_equal_propensities(weighted)
+        else:
+            gaps.append(
+                f"The {TEST_NAMES[evidence]} cannot test the model: that needs {MIN_RANKED_USERS} users who clicked "
+                f"one of theirs and passed over another, and there are {users}."
+            )
     with progress.stage("evaluate"):
-        evaluating = recs.evaluate_on_held_out(held_out, settings, options.test_users)
-        sums, *other_counts = engine.run_together(evaluating, *beside)
-    evaluation, counts = _summarize(sums, "held-out clicks", settings)
-    return evaluation, {name: count for part in (*other_counts, counts) for name, count in part.items()}
+        results = engine.run_together(*(recs.evaluate_on_own_test(*test) for test in tests.items()), *beside)
+
+    evaluations, counts = [], {name: count for part in results[len(tests) :] for name, count in part.items()}
+    for (test, settings), sums in zip(tests.items(), results, strict=False):
+        on_clicks = test.evidence is Evidence.CLICKS
+        evaluation = dataclasses.replace(
+            summarize(sums, TEST_NAMES[test.evidence], settings),
+            gaps=gaps if on_clicks else [],
+            among_shown=not on_clicks,
+            randomised=test.evidence is Evidence.UNBIASED,
+            prefix="" if on_clicks else f"{test.evidence.value}_",
+        )
+        evaluations.append(evaluation)
+        counts[f"{evaluation.prefix}users_judged"] = evaluation.users
+    return evaluations, counts
 
 
 def _evaluate_on_test_set(
@@ -98,14 +137,15 @@ def _evaluate_on_test_set(
     settings = _metric_settings(ModelFolder(prepared).clickers, prepared, options)
     test_name = "the test set"
     if options.liked:  # shown at random, so equally likely to be seen
-        settings = dataclasses.replace(settings, propensities=np.ones(len(settings.propensities)))
-        test_name = "randomly shown items" if other_lists else "randomly shown items ranked among themselves"
+        settings = _with_equal_propensities(settings)
+        test_name = "randomly shown items"
 
     evaluating = recs.evaluate_on_test_set(
         test,
         other_lists,
         surveyed,
         ids_folder=newest.folder,
+        prepared=prepared,
         model_folders=model_folders,
         settings=settings,
         work=storage.join(engine.work, "test"),
@@ -113,8 +153,14 @@ def _evaluate_on_test_set(
     with progress.stage("evaluate"):
         sums, survey = engine.run(evaluating)
     warnings = _check_rows_are_clicks(survey, test, newest.card, options) if survey else []
-    evaluation, counts = _summarize(sums, test_name, settings)
-    return dataclasses.replace(evaluation, gaps=evaluation.gaps + warnings), counts
+    evaluation = summarize(sums, test_name, settings)
+    evaluation = dataclasses.replace(
+        evaluation,
+        gaps=evaluation.gaps + warnings,
+        among_shown=bool(options.liked) and not other_lists,
+        randomised=bool(options.liked),
+    )
+    return evaluation, sums.counts | {"users_judged": evaluation.users}
 
 
 def _check_options(options: RecsEvaluateSettings, run_command: str) -> None:
@@ -147,6 +193,11 @@ def _metric_settings(clickers: np.ndarray, prepared: str, options: EvaluationOpt
     given = click_files.read_given_propensities(prepared)
     propensities = item_propensities(clickers, given, *options.eta_and_clip(WEIGHT_ETA, WEIGHT_CLIP))
     return MetricSettings(min(options.k, len(clickers)), propensities, tail_items(clickers))
+
+
+def _with_equal_propensities(settings: MetricSettings) -> MetricSettings:
+    """Return the settings for a test in which exposure is known, so that no weights need make up for it."""
+    return dataclasses.replace(settings, propensities=np.ones(len(settings.propensities)))
 
 
 def _pair_table(table: Table, card: RecsModelCard, liked: str | None = None, rank: str | None = None) -> PairTable:
@@ -185,11 +236,11 @@ def _check_rows_are_clicks(
     return [f"In the test, {describe_accepted_columns([sign.column for sign in signs])}"] if signs else []
 
 
-def _summarize(
-    totals: ListEvaluationSums | None, test_name: str, settings: MetricSettings
-) -> tuple[RankingEvaluation, dict[str, int]]:
-    """Return every model's metrics with the chosen one's paired differences from the baselines, and the counts."""
-    if totals is None:
+def summarize(totals: ListEvaluationSums | None, test_name: str, settings: MetricSettings) -> RankingEvaluation:
+    """Return every model's metrics, with the chosen one's paired differences from the baselines."""
+    if totals is None or not totals.sums:
+        if totals and totals.counts.get("users_who_chose_the_model"):
+            raise UsageError("The model was chosen on these pairs, as a part of --unbiased. Give other pairs.")
         raise UsageError("The test has no relevant pair to judge lists by.")
     sums, chosen = totals.sums, next(iter(totals.sums))
     metrics = [metric for name, model_sums in sums.items() for metric in model_sums.metrics(name)]
@@ -201,7 +252,7 @@ def _summarize(
 
     users = sums[chosen].users
     incomplete = totals.counts.get("users_without_a_list", 0) + totals.counts.get("users_with_a_short_list", 0)
-    evaluation = RankingEvaluation(
+    return RankingEvaluation(
         models=list(sums),
         metrics=metrics,
         test_name=test_name,
@@ -212,7 +263,6 @@ def _summarize(
         better_models=find_better_models(sums),
         lists_fall_short=incomplete > MAX_INCOMPLETE_LISTS_SHARE * users,
     )
-    return evaluation, totals.counts | {"users_judged": users}
 
 
 def _describe_mismatches(counts: Mapping[str, int]) -> list[str]:
@@ -226,6 +276,10 @@ def _describe_mismatches(counts: Mapping[str, int]) -> list[str]:
             sentences.append(f"{counts[part]:,} of the test's {counts[whole]:,} {words}.")
             if counts[part] >= MAX_MISMATCH_SHARE * counts[whole]:
                 raise UsageError(f"{sentences[-1]} Give new pairs, with their ids spelled as in the log.")
+    if used := counts.get("users_who_chose_the_model"):
+        sentences.append(f"{used:,} users were left out, since the model was chosen on their pairs in --unbiased.")
+    if counts and counts.get("repeated_pairs") == counts["test_pairs"]:
+        sentences.append("Every relevant pair is in the log already. If the test is a part of the log, it is no test.")
     if short := counts.get("users_with_a_short_list"):
         sentences.append(f"{short:,} of the other lists are shorter than --k. Give their length as --k.")
     return sentences
@@ -235,7 +289,7 @@ def find_better_models(sums: Mapping[str, RankingSums]) -> list[str]:
     """Return the models of the search that significantly beat the chosen one, allowing for how many they are."""
     chosen, *others = sums
     differences = {
-        name: MetricLookup(sums[chosen].differences(sums[name])).get("ndcg_weighted_difference")
+        name: MetricLookup(sums[chosen].differences(sums[name])).get("ndcg_difference")
         for name in others
         if name not in (*BASELINES, PUBLISHED)
     }

@@ -25,12 +25,13 @@ from liftline.ingest.features import Feature
 from liftline.ingest.table import Table
 from liftline.pipelines.recs import count_clicks, prepare_clicks, write_lists
 from liftline.recs.click_counts import ClickCounts, ClickLog, describe_click_log, format_rounded_time, format_time
-from liftline.recs.commands.evaluate import evaluate_held_out_models
+from liftline.recs.commands.evaluate import evaluate_own_tests
 from liftline.recs.ids import read_item_values, write_item_table
 from liftline.recs.non_clicks import CLICKS_CHECK, refuse_absent_labels, refuse_non_clicks
 from liftline.recs.recommender import ListRequest, ModelFolder
 from liftline.recs.report import RecsReport, build_report, most_recommended
 from liftline.recs.settings import ClickLogSettings, RecsPrepareSettings, RecsRunSettings, RecsTrainSettings
+from liftline.recs.unbiased import LIKED, describe_sample, write_sample
 from liftline.runtime.job import Job, resume_job, start_job
 from liftline.runtime.result import Result
 from liftline.runtime.table_io import TableIO
@@ -96,6 +97,10 @@ def _prepare_stages(job: Job, options: RecsPrepareSettings) -> None:
     """Count and split the log, and write its statistics, its propensities and the trainer's input."""
     log, propensity_table = _open_inputs(job.tables, options)
     split_at = _parse_split_time(options.split_at, log.columns.time)
+    sample = None
+    if options.unbiased is not None:
+        table = job.tables.open(options.unbiased, "unbiased", columns=[options.liked or LIKED])
+        sample = describe_sample(table, options.user, options.item, options.liked, options.clicked)
     prepared = prepare_clicks(job.engine, log, split_at, options, job.path(PREPARED))
     _check_clicks(prepared.counts, log, options)
 
@@ -107,6 +112,9 @@ def _prepare_stages(job: Job, options: RecsPrepareSettings) -> None:
         # A boundary that the user did not give is the time of somebody's click.
         formatter = format_time if options.split_at else format_rounded_time
         job.record.settings["split_at"] = formatter(prepared.boundaries.test, log.columns.time)
+    if sample:
+        job.record.rows |= write_sample(sample, job.path(PREPARED))
+        job.tables.count_rejects()
 
 
 def _train_stages(job: Job, prepared: str, options: RecsRunSettings | RecsTrainSettings) -> RecsReport:
@@ -115,11 +123,11 @@ def _train_stages(job: Job, prepared: str, options: RecsRunSettings | RecsTrainS
     job.write(SEARCH, to_json(search))
 
     lists = write_lists(ListRequest(job.path(MODEL), options.k), job.path("lists"))
-    evaluation, counts = evaluate_held_out_models(job.engine, job.path(HELD_OUT), prepared, options, lists)
+    evaluations, counts = evaluate_own_tests(job.engine, job.path(), prepared, options, lists)
     job.record.rows |= counts
 
     top_items = most_recommended(job.path(MODEL), options.k)
-    return RecsReport.from_folder(job.path(), search=search, evaluation=evaluation, top_items=top_items)
+    return RecsReport.from_folder(job.path(), search=search, evaluations=evaluations, top_items=top_items)
 
 
 def _open_inputs(tables: TableIO, options: ClickLogSettings) -> tuple[ClickLog, Table | None]:

@@ -47,6 +47,7 @@ from liftline.stats.common.intervals import (
 from liftline.stats.ranking import csr
 
 SLICES = ("all", "head", "tail")
+REPEAT_SLICES = ("repeat", "first")  # follow those, where lists may hold what their users have clicked before
 HEAD_SHARE = 0.2
 WEIGHT_ETA, WEIGHT_CLIP = 0.75, 0.05  # milder weights ranked models unlike the truth, in simulations
 
@@ -180,7 +181,13 @@ class RankingSums:
 
     @classmethod
     def from_lists(
-        cls, lists: np.ndarray, relevant: csr_array, user_keys: np.ndarray, propensities: np.ndarray, tail: np.ndarray
+        cls,
+        lists: np.ndarray,
+        relevant: csr_array,
+        user_keys: np.ndarray,
+        propensities: np.ndarray,
+        tail: np.ndarray,
+        repeats: csr_array | None = None,
     ) -> Self:
         """Sum the terms of every metric over some users.
 
@@ -191,15 +198,20 @@ class RankingSums:
             user_keys: The users' 64-bit keys, which decide their jackknife buckets.
             propensities: Of each item. They are all 1 for a test on randomly shown items.
             tail: From `tail_items`. A slice keeps the lists whole, and counts only its own items as relevant.
+            repeats: Those of the relevant pairs that were clicked before. If given, they add the `REPEAT_SLICES`.
         """
         weights = 1 / np.asarray(propensities, np.float64)
-        is_hit, listed_in_tail, relevant_in_tail = find_hits(lists, relevant), tail[lists], tail[relevant.indices]
-        by_slice = [
-            _user_terms(is_hit, lists, relevant, weights),
-            _user_terms(is_hit & ~listed_in_tail, lists, csr.filter_pairs(relevant, ~relevant_in_tail), weights),
-            _user_terms(is_hit & listed_in_tail, lists, csr.filter_pairs(relevant, relevant_in_tail), weights),
+        is_hit = find_hits(lists, relevant)
+        halves = [(~tail[lists], ~tail[relevant.indices])]  # which listed and which relevant pairs are in the first
+        if repeats is not None:
+            is_repeat = csr.contains(repeats, csr.row_indices(relevant), relevant.indices)
+            halves.append((find_hits(lists, repeats), is_repeat))
+        by_slice = [_user_terms(is_hit, lists, relevant, weights)] + [
+            _user_terms(is_hit & (listed == side), lists, csr.filter_pairs(relevant, pairs == side), weights)
+            for listed, pairs in halves
+            for side in (True, False)
         ]
-        terms = np.zeros((JACKKNIFE_BUCKETS, len(SLICES), len(METRICS), 2))
+        terms = np.zeros((JACKKNIFE_BUCKETS, len(by_slice), len(METRICS), 2))
         np.add.at(terms, jackknife_buckets(user_keys), np.stack(by_slice, axis=1))
         times_listed = np.bincount(lists[lists >= 0], minlength=relevant.shape[1])
         pair_weights = weights[relevant.indices]
@@ -259,6 +271,6 @@ def _metric_rows(replicates: np.ndarray, suffix: str, model: str) -> list[Metric
     """Return a row of metrics.csv for each slice and metric."""
     return [
         Metric(name + suffix, Estimate.from_replicates(replicates[:, row, column]), model=model, slice=slice_name)
-        for row, slice_name in enumerate(SLICES)
+        for row, slice_name in enumerate((*SLICES, *REPEAT_SLICES)[: replicates.shape[1]])
         for column, name in enumerate(METRICS)
     ]
