@@ -162,7 +162,7 @@ def _describe_log(log: LogStatistics, clickers: np.ndarray) -> list[str]:
         f"The most popular {HEAD_SHARE:.0%} of the items take {head_share:.0%} of them.",
     ]
     if log.not_clicked:
-        sentences.append(f"{log.not_clicked:,} rows are impressions without a click.")
+        sentences.append(f"{log.not_clicked:,} rows that are not clicks were left out.")
     if log.rejected:
         sentences.append(f"{log.rejected:,} rows with a blank user or item were left out.")
     if log.accepted_columns:
