@@ -69,7 +69,7 @@ def prepare_clicks(
     columns = log.columns
 
     def choose_boundaries(counts: ClickCounts) -> SplitBoundaries:
-        return SplitBoundaries.choose(counts.first_times, columns.time, split_at)
+        return SplitBoundaries.choose(counts.click_times, columns.time, split_at)
 
     def build(pipeline: beam.Pipeline) -> beam.PCollection:
         counts = _read_and_count(pipeline, log, engine.work, keeps_pairs=True)
@@ -104,6 +104,13 @@ def _write_ids(
         clip=clip,
         clicked=columns.clicked,
         accepted_columns=counts.statistics.accepted_columns,
+        repeats=columns.repeats,
+        time=columns.time,
+        weight=columns.weight,
+        event=columns.event,
+        event_weights=columns.event_weights,
+        position=columns.position,
+        exposure=counts.statistics.exposure,
     )
     storage.write(storage.join(folder, click_files.CARD), to_json(card))
     write_vocabularies(folder, counts.users, counts.items)

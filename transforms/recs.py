@@ -15,19 +15,12 @@ from liftline.artifacts import click_files
 from liftline.artifacts.click_log import ClickColumns
 from liftline.artifacts.serialization import from_npz, to_npz
 from liftline.artifacts.trial import Split
-from liftline.recs.click_counts import (
-    ITEM,
-    USER,
-    ClickCounts,
-    KeyedClicks,
-    PairSums,
-    RowSums,
-    SplitBoundaries,
-    keep_first_clicks,
-)
+from liftline.recs.click_counts import ClickCounts, KeyedClicks, PairSums, RowSums, SplitBoundaries
 from liftline.recs.evaluation import ListEvaluationSums, ListEvaluator, MetricSettings, UserBlock
+from liftline.recs.events import SPLIT, clicks_among, first_of_pairs, merge_events, to_interactions
 from liftline.recs.ids import IdTypes
 from liftline.recs.recommender import ListBatch, ListMaker, ListRequest, ModelFolder
+from liftline.stats.ranking.interactions import COUNT, ITEM, USER
 from liftline.transforms.combiners import SumGlobally, Summarise
 from liftline.transforms.parallel import LargeElement, MapBatches, Redistribute
 from liftline.transforms.spill import GroupByKeyRange
@@ -45,7 +38,7 @@ class CountClicks(beam.PTransform):
         work: A folder that all workers can reach, for the pairs to spill to.
         input_bytes: The size of the log's files. The larger it is, the more partitions the pairs are spread over.
         id_types: The types in which the ids of users and of items come out.
-        keeps_pairs: Whether to leave the distinct pairs in `work`, as `ClickCounts.pair_files`.
+        keeps_pairs: Whether to leave the pairs' events in `work`, as `ClickCounts.pair_files`.
     """
 
     def __init__(
@@ -66,15 +59,17 @@ class CountClicks(beam.PTransform):
         row_sums = keyed | Summarise(RowSums.from_clicks, self._columns, self._id_types)
         pair_sums = (
             keyed
-            | "Pairs" >> beam.Map(lambda clicks: clicks.pairs).with_output_types(LargeElement())
-            | GroupByKeyRange(self._work, self._input_bytes, keep_first_clicks)
-            | Summarise(PairSums.from_pairs, self._work if self._keeps_pairs else None)
+            | "Pairs" >> beam.Map(lambda clicks: clicks.events).with_output_types(LargeElement())
+            | GroupByKeyRange(self._work, self._input_bytes, merge_events)
+            | Summarise(PairSums.from_events, self._columns.repeats, self._work if self._keeps_pairs else None)
         )
         return row_sums | "Join" >> beam.Map(ClickCounts.from_sums, beam.pvalue.AsSingleton(pair_sums), self._columns)
 
 
 class PackClicks(beam.PTransform):
     """Write the trainer's shards: from the paths in `ClickCounts.pair_files` to the number of pairs in each split.
+
+    Those are the pairs that were clicked in the split or, unless the model lists repeats, first clicked in it.
 
     Args:
         folder: The prepared folder, which must hold the model card and the vocabularies already.
@@ -92,12 +87,14 @@ class PackClicks(beam.PTransform):
 
 
 def _write_shard(path: str, folder: str, boundaries: SplitBoundaries, shared: Shared) -> np.ndarray:
-    """Write one file's pairs as indices with their splits, and return the size of each split."""
-    prepared, pairs = shared.acquire(lambda: ModelFolder(folder)), from_npz(storage.read(path))
-    split = boundaries.assign(pairs)
-    shard = to_npz(user=prepared.users.indices(pairs[USER]), item=prepared.items.indices(pairs[ITEM]), split=split)
-    storage.write(storage.join(folder, click_files.SHARDS, path.rpartition("/")[2]), shard)
-    return np.bincount(split, minlength=len(Split))
+    """Write one file's events as a row of indices for each pair and split, and return the size of each split."""
+    prepared, events = shared.acquire(lambda: ModelFolder(folder)), from_npz(storage.read(path))
+    events[SPLIT] = boundaries.assign(events)
+    rows = to_interactions(events, prepared.card.exposure, prepared.card.repeats)
+    shard = rows | {USER: prepared.users.indices(rows[USER]), ITEM: prepared.items.indices(rows[ITEM])}
+    storage.write(storage.join(folder, click_files.SHARDS, path.rpartition("/")[2]), to_npz(**shard))
+    counted = rows[SPLIT][rows[COUNT] > 0] if prepared.card.repeats else first_of_pairs(clicks_among(events))[SPLIT]
+    return np.bincount(counted, minlength=len(Split))
 
 
 ROWS_PER_BLOCK = 500_000  # of lists

@@ -33,9 +33,10 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from liftline import storage
-from liftline.artifacts.click_log import ClickFilter
+from liftline.artifacts.click_log import ClickFilter, Exposure
 from liftline.artifacts.serialization import FORMAT_VERSION, from_json, from_npz, to_json, to_npz
 from liftline.errors import UsageError
+from liftline.ingest.features import Feature
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.interactions import Interactions
 
@@ -99,6 +100,12 @@ class RecsModelCard:
         clicked: Which of the log's rows were clicks, if not all.
         accepted_columns: Those that seemed to mark non-clicks, where `--accept` said otherwise.
         repeats: Whether users click items again, so that lists and tests include those that they have clicked.
+        time: The log's column of times, if it was given. This and the rest say how to read a later day's files.
+        weight: Its column of weights.
+        event: Its column of events.
+        event_weights: The weight of each of those.
+        position: Its column of positions.
+        exposure: How its rows count as impressions, if it has any.
     """
 
     format_version: int
@@ -115,6 +122,12 @@ class RecsModelCard:
     clicked: ClickFilter | None = None
     accepted_columns: tuple[str, ...] = ()
     repeats: bool = False
+    time: Feature | None = None
+    weight: str | None = None
+    event: str | None = None
+    event_weights: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
+    position: str | None = None
+    exposure: Exposure | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

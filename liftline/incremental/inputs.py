@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from liftline.artifacts.click_log import ClickColumns
 from liftline.artifacts.impression_files import ImpressionColumns
 from liftline.errors import UsageError
 from liftline.incremental.settings import IncrementalSettings
@@ -23,7 +24,7 @@ from liftline.ingest.formats.names import normalize_name
 from liftline.ingest.preview import IdList, Preview
 from liftline.ingest.table import Table
 from liftline.recs.ids import IdTypes
-from liftline.recs.non_clicks import choose_click_columns, may_mark_non_clicks
+from liftline.recs.non_clicks import choose_other_columns, may_mark_non_clicks
 
 DEFAULT_FLAG = "shown"
 FLAG_NAMES = (DEFAULT_FLAG, "was_shown", "is_shown")
@@ -98,7 +99,7 @@ def describe_logs(shown: Table, outcomes: Table, users: Table | None, options: I
         unnamed_time=unnamed_times[0],
     )
     time = outcome_preview.time(outcome_time) if outcome_time else None
-    others = choose_click_columns(outcomes, user, item, None, time or unnamed_times[1]).others
+    others = choose_other_columns(outcomes, ClickColumns(user, item, time or unnamed_times[1]))
     outcome_columns = ImpressionColumns(
         user, item, time=time, unnamed_time=unnamed_times[1], others=tuple(filter(may_mark_non_clicks, others))
     )

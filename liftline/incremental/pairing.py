@@ -28,13 +28,15 @@ from liftline.errors import UsageError
 from liftline.ingest import values
 from liftline.ingest.features import Feature, Kind
 from liftline.ingest.formats.names import normalize_name
-from liftline.recs.click_counts import ITEM, TIME, required_times
+from liftline.recs.click_counts import required_times
+from liftline.recs.events import TIME
 from liftline.recs.ids import IdCounts, IdTypes, write_vocabularies
 from liftline.stats.common.hashing import argsort_keys, pair_keys, run_starts
 from liftline.stats.common.moments import Moments
 from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, UNSHOWN, ImpressionPairs
 from liftline.stats.incremental.propensity import PropensityCalibration, PropensityConvention
 from liftline.stats.incremental.windows import ImpressionCalendar, Purchases, matched_outcomes, observed_outcomes
+from liftline.stats.ranking.interactions import ITEM
 
 EVENT, LOGGED = "event", "logged"
 MAX_DAY_NUMBER = 1e6

@@ -1,4 +1,4 @@
-"""Rows of a log that are not clicks: leave them out as --clicked says, or find a column that seems to mark some.
+"""Rows of a log that are not clicks: tell them apart as --clicked says, or find a column that seems to mark some.
 
 A log of impressions that is taken for a log of clicks trains a model of what was shown, and nothing else would reveal
 the mistake. So a log, a test set and a night's data are all put to the check in this module.
@@ -20,7 +20,6 @@ import pyarrow.compute as pc
 from liftline.artifacts.click_log import ClickColumns, ClickFilter
 from liftline.errors import UsageError, quote_names
 from liftline.ingest import casts, values
-from liftline.ingest.features import Feature
 from liftline.ingest.formats.names import normalize_column_name, normalize_name
 from liftline.ingest.inference import truth_values
 from liftline.ingest.table import Table
@@ -79,43 +78,57 @@ class NonClickSign:
         share: The share of such rows.
         holding: What those rows hold, in words.
         clicked: The value of --clicked that would leave them out, if any would.
+        holds_events: Whether it holds labels of events, which --event could weigh instead.
     """
 
     column: str
     share: float
     holding: str
     clicked: str | None
+    holds_events: bool = False
 
 
-def choose_click_columns(
-    table: Table, user: str, item: str, clicked: ClickFilter | None, time: Feature | None = None
-) -> ClickColumns:
-    """Return the columns to read. Of the others in a wide table, those that may mark non-clicks are kept first."""
-    required = ClickColumns(user, item, time, clicked=clicked).required
-    taken = set(map(normalize_column_name, required))
-    if len(taken) < len(required):
-        raise UsageError("--user, --item, --time and --clicked must name different columns.")
-    others = [name for name in dict.fromkeys(table.header(*required)) if normalize_column_name(name) not in taken]
+def choose_other_columns(table: Table, columns: ClickColumns) -> tuple[str, ...]:
+    """Return the columns to read besides the named ones. In a wide table, those that may mark non-clicks come first."""
+    options: dict[str, str] = {}
+    for option, name in columns.by_option.items():
+        other = options.setdefault(normalize_column_name(name), option)
+        if other != option and (other, option) not in (("clicked", "weight"), ("clicked", "event")):
+            raise UsageError(f"--{other} and --{option} must name different columns.")
+    header = dict.fromkeys(table.header(*columns.required))
+    others = [name for name in header if normalize_column_name(name) not in options]
     kept = sorted(others, key=may_mark_non_clicks, reverse=True)[:MAX_OTHER_COLUMNS]
-    return ClickColumns(user, item, time, tuple(name for name in others if name in kept), clicked)
+    return tuple(name for name in others if name in kept)
 
 
-def filter_clicks(batch: pa.RecordBatch, clicked: ClickFilter) -> tuple[pa.RecordBatch, dict[str, int]]:
-    """Return the rows that are clicks, and how many hold each of the filter's labels. A blank is no click."""
+def find_clicks(batch: pa.RecordBatch, clicked: ClickFilter) -> tuple[np.ndarray, dict[str, int]]:
+    """Return which rows are clicks, and how many hold each of the filter's labels. A blank is no click."""
     if not clicked.labels:
         fix = advise_labels(clicked)
         flags = values.convert_column(batch, clicked.column, casts.to_number, "true and false, or numbers", fix)
-        return batch.filter(pc.greater(flags, 0)), {}
-    encoded = values.convert_column(batch, clicked.column, casts.to_label, "one label a row").dictionary_encode()
+        return pc.greater(flags, 0).fill_null(False).to_numpy(zero_copy_only=False), {}
+    masks = match_labels(batch, clicked.column, clicked.labels)
+    return np.any(list(masks.values()), axis=0), {label: int(mask.sum()) for label, mask in masks.items()}
+
+
+def filter_clicks(batch: pa.RecordBatch, clicked: ClickFilter) -> tuple[pa.RecordBatch, dict[str, int]]:
+    """Return what `find_clicks` does, with the rows in the place of their mask."""
+    is_click, label_rows = find_clicks(batch, clicked)
+    return batch.filter(is_click), label_rows
+
+
+def match_labels(batch: pa.RecordBatch, column: str, labels: Sequence[str]) -> dict[str, np.ndarray]:
+    """Return a mask of the rows that hold each label, in any letter case."""
+    encoded = values.convert_column(batch, column, casts.to_label, "one label a row").dictionary_encode()
     distinct = [normalize_name(label) for label in encoded.dictionary.to_pylist()]
     texts, truths = np.array(distinct, str), np.array(truth_values(distinct), float)
     codes, masks = encoded.indices.to_numpy(), {}
-    for label in clicked.labels:
+    for label in labels:
         matches = texts == normalize_name(label)
         if (truth := truth_values([normalize_name(label)])[0]) is not None:  # one file writes 1, and another True
             matches |= truths == truth
         masks[label] = matches[codes]
-    return batch.filter(np.any(list(masks.values()), axis=0)), {label: int(mask.sum()) for label, mask in masks.items()}
+    return masks
 
 
 def advise_labels(clicked: ClickFilter) -> str:
@@ -143,11 +156,18 @@ def refuse_non_clicks(signs: Sequence[NonClickSign], accepted: Collection[str] =
     """Stop if there is a sign outside the `accepted` columns. `also` is a sentence with another way out."""
     if problem := describe_non_clicks(signs, accepted):
         clicked = next((sign.clicked for sign in _unaccepted(signs, accepted) if sign.clicked), None)
-        fix = f"count only the clicks with --clicked {shlex.quote(clicked)}." if clicked else "remove them."
+        fix = f"name the clicks with --clicked {shlex.quote(clicked)}." if clicked else "remove them."
         raise UsageError(
             f"{problem} If those rows were merely shown, {fix}{also} If every row is a click, and the column "
             f"tells what followed it, pass --accept {CLICKS_CHECK}."
         )
+
+
+def advise_events(signs: Sequence[NonClickSign]) -> str:
+    """Return the sentence for `refuse_non_clicks` that offers --event, if one of the signs is in a column of events."""
+    if column := next((sign.column for sign in signs if sign.holds_events), None):
+        return f" If they show a weaker interest, weigh them with --event {shlex.quote(column)} and --event-weights."
+    return ""
 
 
 def _unaccepted(signs: Sequence[NonClickSign], accepted: Collection[str]) -> list[NonClickSign]:
@@ -213,7 +233,7 @@ def _sign_in_labels(name: str, text: pa.Array) -> NonClickSign | None:
         return None
     share = sum(counts[label] for label in non_clicks) / len(text)
     holding = " or ".join(map(repr, sorted(non_clicks)))
-    return NonClickSign(name, share, holding, f"{name}={','.join(responses) or 'A,B'}")
+    return NonClickSign(name, share, holding, f"{name}={','.join(responses) or 'A,B'}", holds_events=True)
 
 
 def _split_words(name: str) -> list[str]:

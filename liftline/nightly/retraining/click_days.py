@@ -1,4 +1,4 @@
-"""Days of clicks: each is counted once, put to the gates, and kept as its distinct pairs and ids.
+"""Days of clicks: each is counted once, put to the gates, and kept as its events and ids.
 
 A model cannot unlearn a click, so a day is checked before any model learns from it. Its folder in `days/` records a
 stop too, so that later steps and nights know of it without counting again. A day's record is a `NightRecord`, which
@@ -10,6 +10,7 @@ that stopped it has proved real.
 
 import dataclasses
 import datetime
+import functools
 import math
 import zlib
 from collections.abc import Collection, Iterator, Sequence
@@ -17,41 +18,37 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from scipy.sparse import csr_array
 
 from liftline import progress, storage
-from liftline.artifacts import click_files, serialization
 from liftline.artifacts.checks import Finding
-from liftline.artifacts.click_files import RecsModelCard
-from liftline.artifacts.click_log import LOG_FILE, ClickColumns, LogStatistics
+from liftline.artifacts.click_files import RecsModelCard, read_recs_card
+from liftline.artifacts.click_log import LOG_FILE, ClickColumns, LeftOut, LogStatistics, describe_left_out
 from liftline.artifacts.record import run_of
 from liftline.artifacts.serialization import from_json
-from liftline.artifacts.vocabulary import Vocabulary
 from liftline.errors import InputChanged, NoInput, StorageFault, UsageError
-from liftline.ingest.formats.names import normalize_column_name
+from liftline.ingest.formats.names import normalize_column_name, partition_values
 from liftline.ingest.table import Table
 from liftline.nightly import fingerprints, gates
 from liftline.nightly.gates import CLICKS, COMPARED_NIGHTS, DISTINCT_CLICKS, MIN_COUNT_FACTOR
+from liftline.nightly.retraining.day_events import FILES, DayEvents, reading_digest, write_day
 from liftline.nightly.retraining.lineage import Lineage
 from liftline.nightly.retraining.model_update import ids_fit_type
 from liftline.nightly.schedule import Schedule, fill_date
 from liftline.nightly.store import ArtifactStore, NightRecord, start_time
 from liftline.pipelines.recs import count_clicks
 from liftline.recs import non_clicks
-from liftline.recs.click_counts import ITEM, USER, ClickCounts, describe_click_log
-from liftline.recs.ids import write_vocabularies
+from liftline.recs.click_counts import ClickCounts, ClickLog, describe_click_log
 from liftline.recs.recommender import ModelFolder
 from liftline.stats.common.drift import ColumnSketch, DataProfile
-from liftline.stats.ranking import csr
 from liftline.uplift.drift_gates import MIN_GATED_ROWS, STOP_SIGMAS, apply_accept, stop_message, stops_among
 
-DAYS, DAY_RECORD, PAIRS = "days", "day.json", "pairs.parquet"
-OUTPUTS = (click_files.USERS, click_files.ITEMS, PAIRS)
+DAYS, DAY_RECORD = "days", "day.json"
 COMMAND = "recs count"  # as a day's run.json names it
 INPUT_GATE = "input"  # stops files that cannot be read as clicks
 LOOKBACK_DAYS = 14  # in which late and corrected files are noticed
 MAX_UNKNOWN_SHARE = 0.9  # of a day's users or items, at which their ids seem to be spelled differently
 MIN_FIRST_DAY_SHARE = 0.1  # of an average day in the run's log
+MAX_UNUSABLE_SHARE = 0.1  # of a day's clicks, that are left out for an unknown event or a blank
 ONE_DAY = datetime.timedelta(1)
 
 
@@ -67,23 +64,52 @@ class ClickDay:
         """Why the day was stopped, or nothing if it passed the gates."""
         return stops_among(self.record.findings)
 
-    def read(self) -> tuple[Vocabulary, Vocabulary, csr_array]:
-        """Return the day's users, its items, and its clicks by their indices in those."""
+    def read(self, card: RecsModelCard, usual_weight: float = 1.0) -> DayEvents:
+        """Return the day's events, as `DayEvents.read` gives them for the model of this card."""
         try:
-            users = Vocabulary.read(storage.join(self.folder, click_files.USERS))
-            items = Vocabulary.read(storage.join(self.folder, click_files.ITEMS))
-            pairs = storage.read_parquet(storage.join(self.folder, PAIRS))
+            return DayEvents.read(self.folder, self.record.date, card, usual_weight)
         except (OSError, ValueError) as error:
             advice = f"Delete it, and run {self.record.date} again."
             raise UsageError(f"{self.folder} is damaged ({error}). {advice}") from error
-        return users, items, csr.from_pairs(pairs[USER].to_numpy(), pairs[ITEM].to_numpy(), (len(users), len(items)))
 
 
 def find_click_columns(table: Table, card: RecsModelCard) -> ClickColumns | None:
     """Return a table's user and item columns, or None if it lacks either and so holds no clicks."""
     columns = ClickColumns(table.column(card.user, "user"), table.column(card.item, "item"))
-    header = set(map(normalize_column_name, table.header(*columns.required)))
-    return columns if header >= set(map(normalize_column_name, columns.required)) else None
+    return None if _lacking(table, columns) else columns
+
+
+def _lacking(table: Table, columns: ClickColumns) -> dict[str, str]:
+    """Return those of `ClickColumns.by_option` that a table does not have."""
+    header = set(map(normalize_column_name, [*table.header(*columns.required), *partition_values(table.files[0])]))
+    return {option: name for option, name in columns.by_option.items() if normalize_column_name(name) not in header}
+
+
+def _describe_day(table: Table, card: RecsModelCard) -> ClickLog:
+    """Return a day's table, to be read as the run's log was. Of the run's columns, it may lack only the time."""
+    if not (ids := find_click_columns(table, card)):
+        raise UsageError(
+            f"The data lacks {card.user!r} or {card.item!r}, so it holds no clicks. "
+            "If it is whom to serve, run with --accept schema."
+        )
+    columns = dataclasses.replace(
+        ids,
+        time=card.time,
+        clicked=card.clicked,
+        weight=card.weight,
+        event=card.event,
+        event_weights=card.event_weights,
+        position=card.position,
+        repeats=card.repeats,
+        impressions=card.exposure is not None,
+        exposure=card.exposure,
+    )
+    lacking = _lacking(table, columns)
+    if lacking.pop("time", None):
+        columns = dataclasses.replace(columns, time=None)
+    for option, name in lacking.items():
+        raise UsageError(f"The data lacks {name!r}, which the run had as --{option}. Add it, or make a run without it.")
+    return describe_click_log(table, columns)
 
 
 class ClickDays:
@@ -171,11 +197,16 @@ class ClickDays:
         key = date, self._fingerprint(date)
         return next((day for day in reversed(self.counted) if (day.record.date, day.record.fingerprint) == key), None)
 
+    @functools.cached_property
+    def _reading(self) -> list[str]:
+        """What the model adds to a day's fingerprint, so that a run with other columns has the days counted again."""
+        return list(filter(None, [reading_digest(read_recs_card(self._base.folder))]))
+
     def _fingerprint(self, date: datetime.date) -> str:
         """Return the fingerprint of a date's files and of how they are read. Raise `NoInput` if there are none."""
         files = fingerprints.input_files(self._schedule.data_path(date))
         options = fingerprints.hashed_options(self._schedule.read_options)
-        return fingerprints.digest(options, fingerprints.file_versions(files))
+        return fingerprints.digest(options, fingerprints.file_versions(files), *self._reading)
 
     def _count(self, date: datetime.date, model: ModelFolder, accept: Collection[str]) -> NightRecord:
         """Count a day's files, and return its record. Files that cannot be read as clicks are a stop, and no error."""
@@ -205,14 +236,9 @@ class ClickDays:
     def _count_and_check(self, record: NightRecord, model: ModelFolder, accept: Collection[str]) -> ClickDay:
         """Run the stages of a day: count its clicks in one pass, put them to the gates, and keep them if they pass."""
         date, card = record.date, model.card
-        with self.store.new_attempt(date, COMMAND, self._schedule.execution, OUTPUTS) as job:
+        with self.store.new_attempt(date, COMMAND, self._schedule.execution, FILES) as job:
             table = job.tables.open(self._schedule.data_path(date), columns=[card.user, card.item])
-            if not (columns := find_click_columns(table, card)):
-                raise UsageError(
-                    f"The data lacks {card.user!r} or {card.item!r}, so it holds no clicks. "
-                    "If it is whom to serve, run with --accept schema."
-                )
-            log = describe_click_log(table, columns.user, columns.item, card.clicked)
+            log = _describe_day(table, card)
             with progress.stage(f"count {date}"):
                 clicks = count_clicks(job.engine, log, keeps_pairs=True)
             fingerprints.require_unchanged(record.fingerprint, self._fingerprint(date))
@@ -221,18 +247,9 @@ class ClickDays:
             findings = apply_accept(gates.check_history(self.store.damaged_records(date - ONE_DAY), others), accept)
             findings += _check_day(record, clicks, model, others, self._base.folder, accept)
             if not stops_among(findings):
-                _write_clicks(job.path(), clicks)
-            record = self.store.write_record(job, dataclasses.replace(record, findings=findings), OUTPUTS)
+                write_day(job.path(), clicks, card)
+            record = self.store.write_record(job, dataclasses.replace(record, findings=findings), FILES)
         return ClickDay(job.out, record)
-
-
-def _write_clicks(folder: str, clicks: ClickCounts) -> None:
-    """Write a day's vocabularies, and its distinct pairs as indices in those."""
-    parts = [serialization.from_npz(storage.read(path)) for path in clicks.pair_files]
-    vocabularies = {USER: clicks.users, ITEM: clicks.items}
-    pairs = {name: ids.indices(np.concatenate([part[name] for part in parts])) for name, ids in vocabularies.items()}
-    storage.write_parquet(storage.join(folder, PAIRS), pa.table(pairs))
-    write_vocabularies(folder, clicks.users, clicks.items)
 
 
 class _IdColumn(NamedTuple):
@@ -299,7 +316,16 @@ def _check_day(
         findings.append(Finding(non_clicks.CLICKS_CHECK, "stop", message))
     if blank := clicks.statistics.rejected:
         findings.append(Finding("blank", "warn", f"{blank:,} rows lack a user or an item, and were left out."))
+    findings += _check_left_out(clicks.statistics)
     return apply_accept(findings, accept) + gates.check_night(day, neighbours, None, accept)
+
+
+def _check_left_out(log: LogStatistics) -> Iterator[Finding]:
+    """Yield a warning of rows with an unknown event or a blank, or a stop if they are many of the clicks."""
+    for gate, reasons in (("schema", [LeftOut.UNNAMED_EVENT]), ("blank", [LeftOut.BLANK_EVENT, LeftOut.BLANK_WEIGHT])):
+        if left_out := {reason: rows for reason, rows in log.left_out.items() if reason in reasons}:
+            is_many = sum(left_out.values()) > MAX_UNUSABLE_SHARE * (sum(left_out.values()) + log.clicks)
+            yield Finding(gate, "stop" if is_many else "warn", describe_left_out(left_out))
 
 
 def _check_ids(clicks: ClickCounts, model: ModelFolder, neighbours: Sequence[NightRecord]) -> Iterator[Finding]:

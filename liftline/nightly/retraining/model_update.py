@@ -21,11 +21,12 @@ from liftline.ingest import values
 from liftline.recs.recommender import ModelFolder
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.fold_in import fold_in
+from liftline.stats.ranking.interactions import Interactions
 from liftline.trainer.recs.model import Factors, Popularity
 
 MAX_FOLDED_SHARE = 0.08  # new clicks, as a share of those in the last fit
 
-NumberedClicks = tuple[Vocabulary, Vocabulary, csr_array]  # users, items, and clicks by their indices in those
+NumberedClicks = tuple[Vocabulary, Vocabulary, Interactions]  # users, items, and pairs by their indices in those
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,7 @@ class ModelUpdate:
         self._model = model
         self.users = _extend_vocabulary(model.users, [users for users, _, _ in days])
         self.items = _extend_vocabulary(model.items, [items for _, items, _ in days])
-        self.before = self._renumber([(model.users, model.items, model.seen)])
+        self.before = self._renumber([(model.users, model.items, Interactions(model.seen))])
         self.added = self._renumber(days) > self.before  # of booleans: the set difference
         self.clicks = self.before + self.added
 
@@ -134,7 +135,8 @@ class ModelUpdate:
     def _renumber(self, parts: Sequence[NumberedClicks]) -> csr_array:
         """Return the union of some sets of clicks, numbered by the extended vocabularies."""
         rows, columns = [np.empty(0, np.int32)], [np.empty(0, np.int32)]
-        for users, items, clicks in parts:
+        for users, items, log in parts:
+            clicks = log.clicks
             rows.append(self.users.indices(users.keys)[csr.row_indices(clicks)])
             columns.append(self.items.indices(items.keys)[clicks.indices])
         return csr.from_pairs(np.concatenate(rows), np.concatenate(columns), (len(self.users), len(self.items)))

@@ -5,20 +5,24 @@ model lacks, and a corrected day is one that it holds under another fingerprint.
 """
 
 import datetime
-from collections.abc import Mapping
+import functools
+from collections.abc import Collection, Mapping
+
+import numpy as np
 
 from liftline import storage
-from liftline.artifacts.click_files import read_recs_card
+from liftline.artifacts.click_files import read_interactions, read_recs_card
 from liftline.artifacts.record import MODEL
 from liftline.errors import NoInput, StorageFault, UsageError
 from liftline.ingest.table import Table
 from liftline.nightly import fingerprints
 from liftline.nightly.retraining.click_days import ClickDay, ClickDays, find_click_columns
+from liftline.nightly.retraining.day_events import DayEvents
 from liftline.nightly.retraining.lineage import Lineage, ModelVersion, RenewalDecision
-from liftline.nightly.retraining.model_update import ModelUpdate
+from liftline.nightly.retraining.model_update import ModelUpdate, NumberedClicks
 from liftline.nightly.schedule import Schedule
 from liftline.recs.recommender import ModelFolder
-from liftline.stats.ranking import csr
+from liftline.stats.ranking.interactions import WEIGHT, Interactions
 
 CLICKS_IN_LAST_FIT = "clicks_in_last_fit"  # among a decision's figures
 
@@ -80,9 +84,12 @@ def renew(lineage: Lineage, schedule: Schedule, date: datetime.date) -> list[str
         return []
 
     parent = _choose_parent(lineage, date, wanted)
-    held = parent.days if parent.decision else _days_in_base(lineage, days)
+    base = _BaseLog(lineage.base.folder)
+    inherited = {str(day.record.date) for day in click_days.counted if day.record.model != lineage.base.fingerprint}
+    held = parent.days if parent.decision else _days_in_base(base, days, inherited)
     model = ModelFolder(parent.folder)
-    update = ModelUpdate(model, [day.read() for name, day in days.items() if name not in held])
+    new_days, repeated = _read_new_days(base, days, held)
+    update = ModelUpdate(model, new_days)
     fitted = int(parent.decision.figures[CLICKS_IN_LAST_FIT]) if parent.decision else update.before.nnz
     with lineage.store.new_attempt(date, "recs fold", schedule.execution, [MODEL]) as job:
         outcome = update.write(job.path(MODEL), lineage.base.folder, fitted)
@@ -91,6 +98,8 @@ def renew(lineage: Lineage, schedule: Schedule, date: datetime.date) -> list[str
             f"{update.added.nnz:,} new clicks, {len(update.users) - model.card.users:,} new users and "
             f"{len(update.items) - model.card.items:,} new items."
         )
+        if repeated:
+            job.record.verdict += f" It held {repeated:,} of the clicks already, and did not add those again."
         decision = RenewalDecision(
             date=date,
             state="promoted",
@@ -139,18 +148,62 @@ def _choose_parent(lineage: Lineage, date: datetime.date, wanted: Mapping[str, s
     )
 
 
-def _days_in_base(lineage: Lineage, days: Mapping[str, ClickDay]) -> dict[str, str]:
-    """Return the days, of those counted for an earlier run, that a newly configured run is not to be given.
+class _BaseLog:
+    """The log of the configured run, which is read only if it is needed."""
+
+    def __init__(self, folder: str) -> None:
+        self._model = ModelFolder(folder)
+        self.card = self._model.card
+
+    @functools.cached_property
+    def _log(self) -> Interactions:
+        return read_interactions(self._model.folder, self.card)
+
+    @functools.cached_property
+    def _usual_weight(self) -> float:
+        return float(np.median(self._log.clicked.columns[WEIGHT])) if self.card.weight or self.card.event else 1.0
+
+    def read_day(self, day: ClickDay) -> DayEvents:
+        """Return a day's events, with the columns of this log."""
+        return day.read(self.card, self._usual_weight)
+
+    def remove_from(self, day: DayEvents) -> DayEvents:
+        """Return the events of a day that this log does not hold."""
+        return day.without_log(self._model.users, self._model.items, self._log)
+
+
+def _days_in_base(base: _BaseLog, days: Mapping[str, ClickDay], inherited: Collection[str]) -> dict[str, str]:
+    """Return the days, of the dates `inherited` from an earlier run, that a newly configured run is not to be given.
 
     They are the last day that its log holds whole, and all before it. So the new run's own window of clicks is kept
     to, and the days between its log and its first night are not lost.
     """
-    model = ModelFolder(lineage.base.folder)
-    inherited = {date: day for date, day in days.items() if day.record.model != lineage.base.fingerprint}
-    for last, day in reversed(inherited.items()):
-        users, items, clicks = day.read()
-        user = model.users.indices(users.keys)[csr.row_indices(clicks)]
-        item = model.items.indices(items.keys)[clicks.indices]
-        if (user >= 0).all() and csr.contains(model.seen, user, item).all():
-            return _fingerprints({date: earlier for date, earlier in inherited.items() if date <= last})
+    days = {date: day for date, day in days.items() if date in inherited}
+    for last, day in reversed(days.items()):
+        if not base.remove_from(base.read_day(day)).n_clicks:
+            return _fingerprints({date: earlier for date, earlier in days.items() if date <= last})
     return {}
+
+
+def _read_new_days(
+    base: _BaseLog, days: Mapping[str, ClickDay], held: Collection[str]
+) -> tuple[list[NumberedClicks], int]:
+    """Return the days that a model lacks, and the number of their clicks that were dropped because it has them.
+
+    Those are the clicks that the run's log has too, or the day before, or a later day that came in first. They matter
+    only to a model that sums something.
+    """
+    card, new_days, repeated = base.card, [], 0
+    for date, day in days.items():
+        if date in held:
+            continue
+        events = whole = base.read_day(day)
+        if card.weight or card.event or card.repeats or card.exposure:
+            before = [other for other in days if other < date][-1:]
+            after = [other for other in days if other > date and other in held][:1]
+            events = base.remove_from(whole)
+            for other in before + after:
+                events = events.without_day(base.read_day(days[other]))
+        new_days.append(events.to_interactions(card))
+        repeated += whole.n_clicks - events.n_clicks
+    return new_days, repeated

@@ -219,7 +219,7 @@ def _describe_test(
     elif card.clicked and not options.liked:
         header = map(normalize_column_name, table.header(*test.columns))
         clicked = card.clicked if normalize_column_name(card.clicked.column) in header else None
-    log = describe_click_log(test.table, test.user, test.item, clicked)
+    log = describe_click_log(test.table, ClickColumns(test.user, test.item, clicked=clicked))
     in_doubt = options.clicked or (log.columns.others and not (options.liked or clicked))
     return dataclasses.replace(test, table=log.table, clicked=clicked), log.columns if in_doubt else None
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from liftline import progress, storage
 from liftline.artifacts.click_files import GIVEN_PROPENSITIES, SEARCH, SearchRecord
-from liftline.artifacts.click_log import LOG_FILE, PROPENSITIES, ClickFilter
+from liftline.artifacts.click_log import LOG_FILE, PROPENSITIES, ClickColumns, ClickFilter
 from liftline.artifacts.record import HELD_OUT, MODEL, PREPARED, REPORT_FILES
 from liftline.artifacts.serialization import to_json, to_npz
 from liftline.artifacts.vocabulary import Vocabulary
@@ -27,11 +27,12 @@ from liftline.pipelines.recs import count_clicks, prepare_clicks, write_lists
 from liftline.recs.click_counts import ClickCounts, ClickLog, describe_click_log, format_rounded_time, format_time
 from liftline.recs.commands.evaluate import evaluate_own_tests
 from liftline.recs.ids import read_item_values, write_item_table
-from liftline.recs.non_clicks import CLICKS_CHECK, refuse_absent_labels, refuse_non_clicks
+from liftline.recs.non_clicks import CLICKS_CHECK, advise_events, refuse_absent_labels, refuse_non_clicks
 from liftline.recs.recommender import ListRequest, ModelFolder
 from liftline.recs.report import RecsReport, build_report, most_recommended
 from liftline.recs.settings import ClickLogSettings, RecsPrepareSettings, RecsRunSettings, RecsTrainSettings
 from liftline.recs.unbiased import LIKED, describe_sample, write_sample
+from liftline.recs.weights import parse_event_weights
 from liftline.runtime.job import Job, resume_job, start_job
 from liftline.runtime.result import Result
 from liftline.runtime.table_io import TableIO
@@ -58,7 +59,7 @@ def propensities(options: ClickLogSettings) -> Result:
         with progress.stage("count"):
             counts = count_clicks(job.engine, log)
         _check_clicks(counts, log, options)
-        given = _read_given_propensities(propensity_table, options.item, counts.items)
+        given = _read_given_propensities(propensity_table, options.item, counts)
         job.record.rows |= _write_counts(job.path(), counts, given, options)
         job.write_report(build_report(RecsReport.from_folder(job.path()), job.record))
     return Result(options.out)
@@ -104,7 +105,7 @@ def _prepare_stages(job: Job, options: RecsPrepareSettings) -> None:
     prepared = prepare_clicks(job.engine, log, split_at, options, job.path(PREPARED))
     _check_clicks(prepared.counts, log, options)
 
-    given = _read_given_propensities(propensity_table, options.item, prepared.counts.items)
+    given = _read_given_propensities(propensity_table, options.item, prepared.counts)
     if given is not None:
         storage.write(storage.join(job.path(PREPARED), GIVEN_PROPENSITIES), to_npz(propensity=given))
     job.record.rows |= _write_counts(job.path(), prepared.counts, given, options) | prepared.split_rows
@@ -132,10 +133,33 @@ def _train_stages(job: Job, prepared: str, options: RecsRunSettings | RecsTrainS
 
 def _open_inputs(tables: TableIO, options: ClickLogSettings) -> tuple[ClickLog, Table | None]:
     """Return the log, and the table of --propensities if there is one."""
-    clicked = ClickFilter.parse(options.clicked) if options.clicked else None
-    table = tables.open(options.data, columns=[clicked.column] if clicked else [])
-    log = describe_click_log(table, options.user, options.item, clicked, options.time)
+    columns = _named_columns(options)
+    table = tables.open(options.data, columns=[columns.clicked.column] if columns.clicked else [])
+    log = describe_click_log(table, columns, options.time)
     return log, None if options.propensities is None else tables.open(options.propensities, "propensities")
+
+
+def _named_columns(options: ClickLogSettings) -> ClickColumns:
+    """Return the columns that the options name, but for the time, whose kind only the data can tell."""
+    if options.event and not options.event_weights:
+        raise UsageError("--event needs --event-weights, such as view=1,buy=5.")
+    if options.event_weights and not options.event:
+        raise UsageError("--event-weights needs --event, the column that holds those labels.")
+    if options.position and not options.clicked:
+        raise UsageError("--position needs --clicked, and a log that has the rows that were shown and not clicked.")
+    if options.repeats and not options.time:
+        raise UsageError("--repeats needs --time, to tell a user's later clicks from her earlier ones.")
+    return ClickColumns(
+        options.user,
+        options.item,
+        clicked=ClickFilter.parse(options.clicked) if options.clicked else None,
+        weight=options.weight,
+        event=options.event,
+        event_weights=parse_event_weights(options.event_weights),
+        position=options.position,
+        repeats=options.repeats,
+        impressions=bool(options.clicked),
+    )
 
 
 def _parse_split_time(split_at: str | None, time: Feature | None) -> float | None:
@@ -149,22 +173,23 @@ def _parse_split_time(split_at: str | None, time: Feature | None) -> float | Non
 
 def _check_clicks(counts: ClickCounts, log: ClickLog, options: ClickLogSettings) -> None:
     """Stop if the wrong rows seem to have been counted as clicks."""
-    refuse_absent_labels(log.columns.clicked, counts.label_rows)
+    refuse_absent_labels(log.columns.clicked, counts.rows.label_rows)
+    counts.rows.weights.refuse_lost_clicks(log.columns, counts.rows.clicks)
     if CLICKS_CHECK not in options.accept:
-        refuse_non_clicks(counts.non_clicks)
+        refuse_non_clicks(counts.non_clicks, also=advise_events(counts.non_clicks))
 
 
-def _read_given_propensities(table: Table | None, item: str, items: Vocabulary) -> np.ndarray | None:
-    """Return the user's own propensity of each clicked item, if she gave a table of them."""
+def _read_given_propensities(table: Table | None, item: str, counts: ClickCounts) -> np.ndarray | None:
+    """Return the user's own propensity of each item, if she gave any. One that nobody clicked may take the median."""
     if table is None:
         return None
     given = read_item_values(
-        table, item, "propensity", items, lambda p: (p > 0) & (p <= 1), "not above 0 and at most 1"
+        table, item, "propensity", counts.items, lambda p: (p > 0) & (p <= 1), "not above 0 and at most 1"
     )
-    if (missing := np.isnan(given)).any():
-        ids = to_text(items.ids.filter(missing)).to_pylist()
+    if (missing := np.isnan(given) & (counts.clickers > 0)).any():
+        ids = to_text(counts.items.ids.filter(missing)).to_pylist()
         raise UsageError(f"--propensities has none for the clicked items {quote_names(ids)}. Give one for each.")
-    return given
+    return np.nan_to_num(given, nan=np.nanmedian(given))
 
 
 def _write_counts(
@@ -180,7 +205,11 @@ def _write_counts(
         "repeats": statistics.repeats,
         "pairs": statistics.pairs,
     }
-    return rows | {"not_clicked": statistics.not_clicked} if options.clicked else rows
+    if options.clicked:
+        rows |= {"not_clicked": statistics.not_clicked, "impressions": statistics.impressions}
+    if options.position:
+        rows["blank_position"] = statistics.blank_positions
+    return rows | statistics.left_out
 
 
 def _write_propensities(
