@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from markupsafe import Markup
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from liftline import storage
 from liftline.artifacts.click_files import PUBLISHED, CorrectionRecord, SearchRecord
@@ -23,6 +23,7 @@ from liftline.report import page, plots
 from liftline.stats.common import disclosure
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.metrics import HEAD_SHARE, tail_items
+from liftline.stats.ranking.position_bias import PositionBias
 
 PLOTTED_POINTS = 300
 SAMPLED_USERS = 200  # whose lists tell the most recommended items
@@ -46,7 +47,7 @@ class RecsReport:
 
     Attributes:
         log: The log's statistics.
-        clickers: The distinct clickers of each item, the largest first.
+        clickers: The distinct clickers of each item that has any, the largest first.
         search: How the model was chosen, if one was trained.
         evaluations: How the models did on each test, with the headline's first.
         top_items: The most recommended items, if lists were made.
@@ -69,7 +70,7 @@ class RecsReport:
         """Read the statistics and the clickers from a run's folder, and add what is known of its models."""
         clickers = storage.read_parquet(storage.join(folder, PROPENSITIES))["clickers"].to_numpy()
         log = from_json(LogStatistics, storage.read(storage.join(folder, LOG_FILE)), folder)
-        return cls(log, clickers, search, evaluations, top_items)
+        return cls(log, clickers[clickers > 0], search, evaluations, top_items)
 
 
 def most_recommended(model: str, k: int) -> list[TopItem]:
@@ -100,6 +101,7 @@ def build_report(findings: RecsReport, record: RunRecord, run: RunRecord | None 
         run: Of the command that made the run, if that is another.
     """
     evaluations, search, run = findings.evaluations, findings.search, run or record
+    position_bias = findings.log.exposure.position_bias if findings.log.exposure else None
     answer = verdict(findings.log, findings.clickers, search, evaluations, run)
     html = page.render(
         "recs.html",
@@ -112,8 +114,9 @@ def build_report(findings: RecsReport, record: RunRecord, run: RunRecord | None 
         tests=[(evaluation, _plot_test(evaluation)) for evaluation in evaluations],
         trade_offs=_plot_trade_offs(search) if search else {},
         train_command=_train_command(run),
+        position_bias=position_bias and _plot_position_bias(position_bias),
         top_items=findings.top_items,
-        long_tail=_plot_long_tail(findings.clickers[findings.clickers > 0]),
+        long_tail=_plot_long_tail(findings.clickers),
         concentration=_plot_concentration(findings.clickers),
     )
     return CommandReport(answer, html, [row for evaluation in evaluations for row in evaluation.csv_rows] or None)
@@ -171,6 +174,17 @@ def _plot_models(evaluation: RankingEvaluation, metric: str, item_slice: str, la
     heights, margins = [estimate.value for estimate in estimates], [estimate.margin() for estimate in estimates]
     with plots.new_axes(label, "", left=0.22) as axes:
         plots.draw_bars(axes, models, heights, margins)
+        return plots.to_svg(axes)
+
+
+def _plot_position_bias(bias: PositionBias) -> Markup:
+    """Plot how often each position is examined, with its confidence band."""
+    with plots.new_axes("Position", "Examination, against the best position") as axes:
+        axes.fill_between(bias.positions, bias.low, bias.high, color=plots.colour(0), alpha=0.15, linewidth=0)
+        axes.plot(bias.positions, bias.examination, color=plots.colour(0), marker="o", markersize=4)
+        axes.set_ylim(bottom=0)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
         return plots.to_svg(axes)
 
 

@@ -30,7 +30,7 @@ from liftline.recs.evaluation import (
     sample_half,
     users_with_both_labels,
 )
-from liftline.recs.non_clicks import filter_clicks
+from liftline.recs.non_clicks import find_clicks
 from liftline.recs.recommender import ModelFolder
 from liftline.stats.common.hashing import Salt, hash_uniform, pair_keys
 from liftline.stats.ranking import csr
@@ -62,11 +62,10 @@ class UnbiasedSample:
         rows = self.pairs.pack(batch)
         if self.likes is None:
             return rows
-        name, positions = self.likes.column, np.arange(len(batch))
+        name = self.likes.column
         labels = values.convert_column(batch, name, values.to_label, "one label a row")
         values.refuse_rows(batch, labels.to_numpy(zero_copy_only=False) == "", f"{name!r} is blank", "Remove the row.")
-        liked, _ = filter_clicks(pa.record_batch({name: labels, values.ROW: positions}), self.likes)
-        return rows.drop_columns("relevant").append_column("relevant", pa.array(np.isin(positions, liked[values.ROW])))
+        return rows.drop_columns("relevant").append_column("relevant", pa.array(find_clicks(batch, self.likes)[0]))
 
 
 def describe_sample(table: Table, user: str, item: str, liked: str | None, clicked: str | None) -> UnbiasedSample:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from liftline.artifacts.click_files import CLICK_RATE, OTHER_LISTS, OWN_COUNTS, PUBLISHED, UNCORRECTED, SearchRecord
-from liftline.artifacts.click_log import LogStatistics
+from liftline.artifacts.click_log import LogStatistics, describe_left_out
 from liftline.artifacts.record import RunRecord
 from liftline.errors import quote_names
 from liftline.recs.evaluation import RANDOM
@@ -28,6 +28,7 @@ SECONDARY_METRICS = {
 }
 BASELINE_NAMES = {
     RANDOM: "a random order",
+    OTHER_LISTS: "the other lists",
     "popularity": "a list of bestsellers",
     "wmf": "plain matrix factorisation",
     OWN_COUNTS: "each user's most clicked items",
@@ -126,7 +127,7 @@ def verdict(
             paragraphs.append(" ".join(["Take care.", *gaps]))
         if headline.served_model != chosen:
             # The baselines saw only training clicks, so they are compared with the fit that saw no more.
-            quality = _describe_quality(headline)
+            quality = _describe_quality(headline, chosen)
             paragraphs.append(f'Fitted on the training clicks alone, as the baselines were, "{chosen}" {quality}')
         paragraphs += map(_describe_served_model, evaluations[1:])
         if search and chosen == search.chosen:
@@ -162,9 +163,16 @@ def _describe_log(log: LogStatistics, clickers: np.ndarray) -> list[str]:
         f"The most popular {HEAD_SHARE:.0%} of the items take {head_share:.0%} of them.",
     ]
     if log.not_clicked:
-        sentences.append(f"{log.not_clicked:,} rows that are not clicks were left out.")
+        fate = "count as impressions" if log.exposure else "were left out"
+        sentences.append(f"{log.not_clicked:,} rows that are not clicks {fate}.")
+    if log.exposure and log.exposure.separate_clicks:
+        sentences.append("Each click was taken to be a second row beside its impression.")
+    if log.blank_positions:
+        sentences.append(f"{log.blank_positions:,} rows without a position count as average impressions.")
     if log.rejected:
         sentences.append(f"{log.rejected:,} rows with a blank user or item were left out.")
+    if log.left_out:
+        sentences.append(describe_left_out(log.left_out))
     if log.accepted_columns:
         sentences.append(f"In the log, {describe_accepted_columns(log.accepted_columns)}")
     return sentences
@@ -183,24 +191,23 @@ def _describe_signals(search: SearchRecord | None) -> list[str]:
 
 
 def _describe_sample(counts: Mapping[str, int]) -> list[str]:
-    """Return a sentence on the pairs of --unbiased that were used, and on those that were not."""
+    """Return sentences on the pairs of --unbiased that were used, and on those that were not."""
     if "unbiased_test" not in counts:
         return []
-    used = f"Of --unbiased, {counts['unbiased_validation']:,} pairs are for validation and {counts['unbiased_test']:,}"
+    validation, test = counts["unbiased_validation"], counts["unbiased_test"]
+    used = f"Of --unbiased, {validation:,} pairs are for validation and {test:,} for the test."
     left_out = [f"{counts[name]:,} {words}" for name, words in SAMPLE_LEFT_OUT.items() if counts.get(name)]
-    return [f"{used} for the test{', without ' if left_out else ''}{_join(left_out)}."]
+    return [used, f"Pairs left out: {_join(left_out)}."] if left_out else [used]
 
 
 def _describe_served_model(evaluation: RankingEvaluation) -> str:
     among = " ranked among themselves" if evaluation.among_shown else ""
     lead = f"For {evaluation.users:,} users, on {evaluation.test_name}{among},"
-    if evaluation.served_model != PUBLISHED:
-        return f'{lead} "{evaluation.served_model}" {_describe_quality(evaluation)}'
-    sentences = [f"{lead} the published model {_describe_ndcg(evaluation, PUBLISHED)}"]
-    if OTHER_LISTS in evaluation.models:
-        sentences += _describe_comparisons(evaluation, PUBLISHED, {OTHER_LISTS: "the other lists"})
-        if evaluation.lists_fall_short:
-            sentences.append("That comparison is unfair to the other lists, which lack users or are shorter.")
+    model = evaluation.served_model
+    name = "the published model" if model == PUBLISHED else f'"{model}"'
+    sentences = [lead, name, _describe_quality(evaluation, model)]
+    if evaluation.lists_fall_short and model != OTHER_LISTS:
+        sentences.append("That comparison is unfair to the other lists, which lack users or are shorter.")
     return " ".join(sentences)
 
 
@@ -212,25 +219,23 @@ def _describe_ndcg(evaluation: RankingEvaluation, model: str) -> str:
     return f"has an NDCG@{evaluation.k} of {ndcg}{'' if np.isnan(repeat + first) else apart}."
 
 
-def _describe_quality(evaluation: RankingEvaluation) -> str:
-    """Return what follows the chosen model's name: its NDCG, and how it compares with the baselines."""
-    chosen, *others = evaluation.models
-    baselines = {name: words for name, words in BASELINE_NAMES.items() if name in others}
+def _describe_quality(evaluation: RankingEvaluation, model: str) -> str:
+    """Return what follows a model's name: its NDCG, and how it fares against those that it was compared with."""
     better = [
-        f'It loses to "{model}" ({format_number(evaluation.figure("ndcg", model))}), which the search did not choose.'
-        for model in evaluation.better_models
+        f'It loses to "{other}" ({format_number(evaluation.figure("ndcg", other))}), which the search did not choose.'
+        for other in (evaluation.better_models if model == evaluation.models[0] else ())
     ]
-    return " ".join(
-        [_describe_ndcg(evaluation, chosen), *better, *_describe_comparisons(evaluation, chosen, baselines)]
-    )
+    return " ".join([_describe_ndcg(evaluation, model), *better, *_describe_comparisons(evaluation, model)])
 
 
-def _describe_comparisons(evaluation: RankingEvaluation, model: str, baselines: Mapping[str, str]) -> list[str]:
+def _describe_comparisons(evaluation: RankingEvaluation, model: str) -> list[str]:
     """Return how `model` fares on NDCG against each baseline, losses first, and any loss on another metric."""
     by_verb: dict[str, list[str]] = {verb: [] for verb in (VERBS[-1], VERBS[0], VERBS[1], UNCOMPARED)}
     other_losses = []
-    for baseline, name in baselines.items():
+    for baseline, name in BASELINE_NAMES.items():
         difference = evaluation.difference("ndcg", model, baseline)
+        if np.isnan(difference.value):
+            continue
         verb = UNCOMPARED if np.isnan(difference.error) else VERBS[significant_sign(difference)]
         by_verb[verb].append(f"{name} ({format_number(evaluation.figure('ndcg', baseline))})")
         losses = [
@@ -241,7 +246,8 @@ def _describe_comparisons(evaluation: RankingEvaluation, model: str, baselines: 
         ]
         if losses and verb != VERBS[-1]:
             other_losses.append(f"But it loses to {name} on {_join(losses)}.")
-    return [f"It {verb} {_join(names)}." for verb, names in by_verb.items() if names] + other_losses
+    joined = {verb: _join(names, "or" if verb == VERBS[0] else "and") for verb, names in by_verb.items() if names}
+    return [f"It {verb} {names}." for verb, names in joined.items()] + other_losses
 
 
 def _describe_correction(evaluations: Sequence[RankingEvaluation], search: SearchRecord, is_given: bool) -> str:
@@ -314,9 +320,9 @@ def _both_values(evaluation: RankingEvaluation, metric: str, model: str, baselin
     return " against ".join(format_number(evaluation.figure(metric, name)) for name in (model, baseline))
 
 
-def _join(phrases: Sequence[str]) -> str:
+def _join(phrases: Sequence[str], word: str = "and") -> str:
     """Return "a", "a and b" or "a, b and c"."""
-    return " and ".join(filter(None, [", ".join(phrases[:-1]), *phrases[-1:]]))
+    return f" {word} ".join(filter(None, [", ".join(phrases[:-1]), *phrases[-1:]]))
 
 
 def _describe_truth(evaluation: RankingEvaluation) -> str:

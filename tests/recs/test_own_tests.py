@@ -92,8 +92,8 @@ def test_the_headline_is_the_test_half_and_held_out_clicks_keep_their_rows(run):
     assert figure(run, "unbiased_ndcg", model="published").value == pytest.approx(expected)
     assert run.verdict.startswith(f"For {users} users, on the test half") and "on held-out clicks" in run.verdict
     assert set(run.metrics.query("metric == 'ndcg'").model) == {"wmf", "popularity"}
-    ours, by_chance = (figure(run, "unbiased_ndcg", model=name).value for name in ("wmf", "random"))
-    assert figure(run, "unbiased_ndcg_difference", model="wmf - random").value == pytest.approx(ours - by_chance)
+    ours, by_chance = (figure(run, "unbiased_ndcg", model=name).value for name in ("published", "random"))
+    assert figure(run, "unbiased_ndcg_difference", model="published - random").value == pytest.approx(ours - by_chance)
     assert not run.metrics.duplicated(["metric", "model", "slice"]).any()
     assert "published" in [label.get_text() for label in run.plot().get_yticklabels()]
 

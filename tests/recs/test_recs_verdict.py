@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from liftline.artifacts.click_files import CandidateRecord, CorrectionRecord, SearchRecord
-from liftline.artifacts.click_log import LogStatistics
+from liftline.artifacts.click_log import Exposure, LogStatistics
 from liftline.artifacts.record import RunRecord
 from liftline.recs.commands.evaluate import summarize
 from liftline.recs.evaluation import ListEvaluationSums, MetricSettings
@@ -16,10 +16,11 @@ from liftline.recs.verdict import verdict
 from liftline.report import plots
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.metrics import RankingSums
+from liftline.stats.ranking.position_bias import PositionBias
 
 HIT, ALSO_HIT, RARE, MISS = range(4)
 EVERYBODY = [HIT, HIT, ALSO_HIT]  # an item that each user likes, though not the rare one
-LOG, CLICKERS = LogStatistics(100, 0, 100, 0, 10, 4, 0.5, {}, {}, None, []), np.array([40, 30, 20, 0])
+LOG, CLICKERS = LogStatistics(100, 0, 100, 0, 10, 4, 0.5, {}, {}, None, []), np.array([40, 30, 20, 10])
 RUN = RunRecord(command="recs run", settings={"eta": None, "k": 10, "seed": 0})
 WITHOUT_ETA = SearchRecord("blend", True, "", [], [])  # as format 1 and a named model have it
 CORRECTIONS = [
@@ -130,6 +131,15 @@ def test_the_report_plots_each_correction_and_gives_the_command_for_another():
     command = re.search("<code>(liftline recs train .*?)</code>", html)[1]
     assert command.startswith("liftline recs train RUN --eta X --overwrite") and command.count("--") == 4
     assert "--k 5" in command and "--seed 7" in command
+
+
+def test_a_log_of_impressions_shows_its_position_bias_and_what_was_left_out():
+    bias = PositionBias((1, 2, 3), (1, 0.6, 0.3), (1, 0.5, 0.2), (1, 0.7, 0.4), 0.6)
+    log = dataclasses.replace(LOG, not_clicked=900, left_out={"blank_weight": 3})
+    assert "900 rows that are not clicks were left out" in verdict(log, CLICKERS, None, [], RUN)[0]  # as in format 1
+    report = build_report(RecsReport(dataclasses.replace(log, exposure=Exposure(False, bias, "items")), CLICKERS), RUN)
+    assert "count as impressions" in report.verdict[0] and "3 rows with a blank weight" in report.verdict[0]
+    assert ">Position</text>" in report.html and "overstates the bias" in report.html
 
 
 def test_labels_of_points_that_coincide_do_not_cover_each_other():

@@ -20,6 +20,7 @@ from liftline.recs.click_counts import describe_click_log
 from liftline.recs.evaluation import (
     MAX_MISMATCH_SHARE,
     MIN_RANKED_USERS,
+    RANDOM,
     Evidence,
     ListEvaluationSums,
     MetricSettings,
@@ -38,7 +39,7 @@ from liftline.runtime.result import Result
 from liftline.stats.ranking.metrics import WEIGHT_CLIP, WEIGHT_ETA, RankingSums, tail_items
 from liftline.stats.ranking.propensities import item_propensities
 
-BASELINES = (*BASELINE_NAMES, UNCORRECTED, OTHER_LISTS)  # with which the chosen model is always compared
+BASELINES = (*BASELINE_NAMES, UNCORRECTED)  # with which the chosen model is always compared
 TEST_NAMES = {
     Evidence.UNBIASED: "the test half of the randomly shown items",
     Evidence.IMPRESSIONS: "held-out impressions",
@@ -245,8 +246,8 @@ def summarize(totals: ListEvaluationSums | None, test_name: str, settings: Metri
     sums, chosen = totals.sums, next(iter(totals.sums))
     metrics = [metric for name, model_sums in sums.items() for metric in model_sums.metrics(name)]
     for baseline in BASELINES:
-        # Another tool has seen the whole log, so its lists are compared with the model that has too.
-        ours = PUBLISHED if baseline == OTHER_LISTS and PUBLISHED in sums else chosen
+        # Only the run's own baselines saw no more than the training clicks. Any other meets the model that is served.
+        ours = PUBLISHED if baseline in (OTHER_LISTS, RANDOM) and PUBLISHED in sums else chosen
         if baseline in sums and baseline != ours:
             metrics += sums[ours].differences(sums[baseline], f"{ours} - {baseline}")
 
