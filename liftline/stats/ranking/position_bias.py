@@ -139,11 +139,13 @@ def estimate_position_bias(comparisons: PositionComparisons, positions: np.ndarr
     log_examination, covariance = _posterior(wins, np.diff(np.log(positions - positions[0] + 1)))
 
     shares = comparisons.impressions / comparisons.impressions.sum()
-    top = np.where(shares >= min(MIN_REFERENCE_SHARE, shares.max()), log_examination, -np.inf).argmax()
-    variances = covariance.diagonal() + covariance[top, top] - 2 * covariance[top]
+    references = np.flatnonzero(shares >= min(MIN_REFERENCE_SHARE, shares.max()))
+    log_ratios = np.subtract.outer(log_examination, log_examination)[:, references]
+    variances = (np.add.outer(covariance.diagonal(), covariance.diagonal()) - 2 * covariance)[:, references]
     margins = special.ndtri(1 - ALPHA / 2) * np.sqrt(np.maximum(variances, 0))
+    # The ratio to the most examined position is the least of the ratios to all, and so are its bounds.
     examination, low, high = (
-        tuple(np.exp(log_examination - log_examination[top] + shift).clip(MIN_EXAMINATION, 1).round(4).tolist())
+        tuple(np.exp((log_ratios + shift).min(axis=1)).clip(MIN_EXAMINATION, 1).round(4).tolist())
         for shift in (0, -margins, margins)
     )
     return PositionBias(tuple(positions.tolist()), examination, low, high, round(float(shares @ examination), 4))
