@@ -70,10 +70,9 @@ class PositionSums(Mergeable):
         within_pairs = {separate: _compare(pairs, bins, clicks, non_clicks, separate) for separate in (False, True)}
 
         cells = (events[ITEM] & ~BIN_BITS) | bins.astype(np.uint64)
-        by_item = (DistinctKeys(pa.table({KEY: cells, vocabulary.COUNT: rows})) for rows in (clicks, non_clicks))
         user_buckets = np.zeros((len(BIN_STARTS), JACKKNIFE_BUCKETS), bool)
         user_buckets[bins, jackknife_buckets(events[USER])] = True
-        return cls(within_pairs, next(by_item), next(by_item), user_buckets)
+        return cls(within_pairs, _sum_by_key(cells, clicks), _sum_by_key(cells, non_clicks), user_buckets)
 
     def to_exposure(self, separate_clicks: bool, column: str) -> Exposure:
         """Estimate the position bias within pairs if the log allows it, or else within items, or else stop."""
@@ -104,6 +103,11 @@ class PositionSums(Mergeable):
             f"Position bias cannot be estimated, since too few clicks are on items that change their {column!r}. So a "
             "good position cannot be told from a good item. Leave out --position, or shuffle some of the lists."
         )
+
+
+def _sum_by_key(keys: np.ndarray, counts: np.ndarray) -> DistinctKeys:
+    rows = DistinctKeys(pa.table({KEY: keys, vocabulary.COUNT: counts.astype(np.int64)})).rows()
+    return DistinctKeys(rows, len(rows))
 
 
 def _compare(

@@ -17,6 +17,7 @@ from liftline.recs.click_counts import ClickCounts, KeyedClicks, PairSums, RowSu
 from liftline.recs.events import merge_events
 from liftline.recs.recommender import ModelFolder
 from liftline.recs.weights import parse_event_weights
+from liftline.transforms import spill
 
 IDS = {"user": "user", "item": "item"}
 EVENT_WEIGHTS = {"view": 1, "buy": 5, "refund": 0}
@@ -64,7 +65,7 @@ def count(rows, **columns):
     return counts.statistics
 
 
-def test_every_column_is_summed_in_the_split_of_its_own_time_however_the_files_are_written(log, tmp_path):
+def test_every_column_is_summed_in_the_split_of_its_own_time_however_the_files_are_written(log, tmp_path, monkeypatch):
     options = {"time": "at", "clicked": "clicked", "position": "slot", "repeats": True, "weight": "amount"}
     options |= {"event": "event", "event_weights": EVENT_WEIGHTS, **IDS}
     result = recs.prepare(log, **options, out=tmp_path / "run")
@@ -91,6 +92,7 @@ def test_every_column_is_summed_in_the_split_of_its_own_time_however_the_files_a
     untidy["clicked"] = untidy.clicked.map({True: "Yes", False: "No"})
     for number in range(3):
         untidy[number::3].to_csv(tmp_path / f"log-{number}.csv", index=False, sep=";", decimal=",")
+    monkeypatch.setattr(spill, "PARTITION_BYTES", 500)  # so many ranges of pairs that some have no click
     again = recs.prepare(tmp_path / "log-*.csv", **options, out=tmp_path / "again")
     pd.testing.assert_frame_equal(shard_rows(again), shards, check_exact=True)
 

@@ -9,7 +9,7 @@ import dataclasses
 from typing import Self
 
 import numpy as np
-from scipy import optimize, special
+from scipy import special
 from scipy.sparse import csr_array
 
 from liftline.stats.common.intervals import ALPHA
@@ -153,6 +153,8 @@ def estimate_position_bias(comparisons: PositionComparisons, positions: np.ndarr
 
 def _posterior(wins: np.ndarray, log_rank_steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the mode and Laplace's covariance of the log examination, which is 0 in the first position."""
+    from scipy import optimize  # slow to load, and every model's card needs this module
+
     prior = np.linalg.inv(WALK_SD**2 * np.diag(log_rank_steps) + SLOPE_SD**2 * np.outer(log_rank_steps, log_rank_steps))
     cumulate = np.tri(len(wins), len(wins) - 1, k=-1)  # the parameters are the steps from one position to the next
 
