@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from liftline.stats.ranking import csr
+from liftline.stats.ranking.interactions import Interactions
 from liftline.trainer.recs.als import WMF, ExpoMF, RelMF
 from liftline.trainer.recs.logistic import ExposureMF, RelMFLog, bounded_logit
 from liftline.trainer.recs.model import RelevanceModel
@@ -45,7 +46,7 @@ class World:
         clicked = np.random.default_rng(seed).random(self.exposure.shape) < self.exposure * self.relevance
         clicks = csr.from_pairs(*clicked.nonzero(), clicked.shape)
         theta = self.exposure.mean(axis=0)
-        fit = model.fit(clicks, propensities=theta)
+        fit = model.fit(Interactions(clicks), propensities=theta)
         scores = fit.users @ fit.items.T
         probability = tf.sigmoid(bounded_logit(scores)).numpy() if isinstance(model, RelMFLog) else scores
         if isinstance(model, RelMF | RelMFLog):
@@ -87,7 +88,7 @@ def predicted_ratings(ratings: np.ndarray, ridge: float = 10.0, sweeps: int = 10
 def rating_probabilities(ratings: np.ndarray) -> np.ndarray:
     """Predict which pairs were rated, by logistic matrix factorisation: Rel-MF with every propensity 1."""
     rated = csr.from_pairs(*ratings.nonzero(), ratings.shape)
-    fit = RelMFLog(eta=0, factors=RANK, regularization=0.3).fit(rated)
+    fit = RelMFLog(eta=0, factors=RANK, regularization=0.3).fit(Interactions(rated))
     return tf.sigmoid(bounded_logit(fit.users @ fit.items.T)).numpy()
 
 

@@ -14,7 +14,7 @@ from apache_beam.utils.shared import Shared
 
 from liftline import progress, storage
 from liftline.artifacts import click_files
-from liftline.artifacts.click_files import RecsModelCard
+from liftline.artifacts.click_files import RecsModelCard, read_sample_half
 from liftline.artifacts.click_log import ClickColumns
 from liftline.artifacts.serialization import FORMAT_VERSION, to_json, to_npz
 from liftline.artifacts.trial import Split
@@ -31,7 +31,6 @@ from liftline.recs.evaluation import (
     PairTable,
     UserBlock,
     given_blocks,
-    read_sample_half,
 )
 from liftline.recs.ids import write_vocabularies
 from liftline.recs.recommender import ListRequest, ModelFolder

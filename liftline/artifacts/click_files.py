@@ -16,6 +16,7 @@ A model folder, which the trainer writes, holds the card, the ids, and
     NAME.npz            the `StoredFactors` of each model that the card names
     seen.npz            the pairs that were clicked, which lists leave out
     interactions.npz    the rows of `Interactions`, if the log has more than its clicks
+    propensities.npz    as above, for the nights
     candidates.npz      the pairs that a log of candidates covers, if it was one
 
 A run has two model folders. `model/` has the one model `published`, fitted to all clicks. `held_out/` has the models
@@ -26,8 +27,8 @@ that saw only training clicks, their `clickers.npz`, and the test clicks in `tes
 import contextlib
 import dataclasses
 import zipfile
-from collections.abc import Iterator, Sequence
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -35,9 +36,11 @@ from scipy.sparse import csr_array
 from liftline import storage
 from liftline.artifacts.click_log import ClickFilter, Exposure
 from liftline.artifacts.serialization import FORMAT_VERSION, from_json, from_npz, to_json, to_npz
+from liftline.artifacts.trial import Split
 from liftline.errors import UsageError
 from liftline.ingest.features import Feature
 from liftline.stats.ranking import csr
+from liftline.stats.ranking.factorization import Factorization, SparseFactors
 from liftline.stats.ranking.interactions import Interactions
 
 CARD = "liftline.json"
@@ -52,6 +55,7 @@ TEST_IMPRESSIONS = "shown.npz"
 INTERACTIONS = "interactions.npz"
 UNBIASED = "unbiased.npz"
 SEARCH = "search.json"  # in the run's own folder: a `SearchRecord`
+CSR_PARTS = ("data", "indices", "indptr")
 
 PUBLISHED = "published"  # the name of the model that is served
 OTHER_LISTS = "lists"  # the name of another tool's lists, as a model in metrics.csv
@@ -65,7 +69,7 @@ class ModelSettings:
     """A relevance model's algorithm and hyperparameters, as data from which it can be fitted again.
 
     Attributes:
-        name: A value of `--model`, or "blend".
+        name: A value of `--model`, "blend", or the name of a model that only a blend has.
         parameters: The hyperparameters by name. A blend has none.
         parts: The models in a blend.
         weights: One for each part.
@@ -131,25 +135,21 @@ class RecsModelCard:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class StoredFactors:
-    """The arrays of one model's file. A pair's score is `users[u] @ items[i]`.
+class StoredFactors(Factorization):
+    """The content of one model's file. In a model of uplift, `items` is the shown tower.
 
     Attributes:
-        users: By [user, factor].
-        items: By [item, factor]. In a model of uplift, the shown tower.
-        fallback: The factors of a user whom the model does not know.
         known: A mask of the items that the model learned about.
         unshown: In a model of uplift, the unshown tower.
+        trained: How many of the leading dense factors a night folds its clicks into. None is all.
 
     Raises:
         FloatingPointError: If a factor is not finite.
     """
 
-    users: np.ndarray
-    items: np.ndarray
-    fallback: np.ndarray
     known: np.ndarray
     unshown: np.ndarray | None = None
+    trained: int | None = None
 
     def __post_init__(self) -> None:
         if not all(np.isfinite(array).all() for array in self.arrays.values()):
@@ -157,8 +157,29 @@ class StoredFactors:
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:
-        """The arrays that it has, by name."""
-        return {name: array for name, array in vars(self).items() if array is not None}
+        """The arrays that it has, by name. A sparse factor is three: `sparse_users_data` and so on."""
+        arrays = {
+            name: np.asarray(value) for name, value in vars(self).items() if value is not None and name != "sparse"
+        }
+        for side, matrix in vars(self.sparse).items() if self.sparse else ():
+            arrays |= {f"sparse_{side}_{part}": getattr(matrix, part) for part in CSR_PARTS}
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, Any]) -> "StoredFactors":
+        """Return the factors whose `arrays` these are."""
+        if "trained" in arrays:
+            arrays["trained"] = int(arrays["trained"])
+        if "sparse_users_data" in arrays:
+            users, items = (
+                tuple(arrays.pop(f"sparse_{side}_{part}") for part in CSR_PARTS) for side in ("users", "items")
+            )
+            inner = len(items[-1]) - 1
+            sides = csr_array(users, (len(arrays["users"]), inner)), csr_array(items, (inner, len(arrays["items"])))
+            for side in sides:
+                side.check_format()  # SciPy's compiled code trusts the indices
+            arrays["sparse"] = SparseFactors(*sides)
+        return cls(**arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,7 +204,7 @@ class CorrectionRecord:
     Attributes:
         eta: The strength, as `--eta` gives it.
         ndcg: NDCG@10.
-        margin: Half the 95% interval of its paired difference from the best strength's NDCG, if that is known.
+        margin: Half the 95% interval of its paired difference from the NDCG without a correction, if that is known.
         coverage: The share of the items that are in a validation user's list of 10 from the whole catalogue.
         tail_recall: Recall@10 of relevant items outside the most clicked fifth, if there are any.
     """
@@ -250,16 +271,41 @@ def read_shards(prepared: str) -> list[dict[str, np.ndarray]]:
     return [from_npz(storage.read(storage.join(folder, name))) for name in names]
 
 
-def read_given_propensities(prepared: str) -> np.ndarray | None:
+def read_given_propensities(folder: str) -> np.ndarray | None:
     """Return the propensity that the user gave for each item, or None if there were none."""
-    with reading_file(prepared, GIVEN_PROPENSITIES) as path:
+    with reading_file(folder, GIVEN_PROPENSITIES) as path:
         return from_npz(storage.read(path))["propensity"] if storage.exists(path) else None
+
+
+def write_given_propensities(folder: str, propensities: np.ndarray | None) -> None:
+    """Write the propensity that the user gave for each item, if she gave any."""
+    if propensities is not None:
+        storage.write(storage.join(folder, GIVEN_PROPENSITIES), to_npz(propensity=propensities))
+
+
+def sample_half(sample: Mapping[str, np.ndarray], half: Split, shape: tuple[int, int]) -> tuple[csr_array, csr_array]:
+    """Return the liked and the shown pairs in one half of the arrays of `UNBIASED`."""
+    shown = sample["split"] == half
+    liked = shown & sample["liked"]
+    return (
+        csr.from_pairs(sample["user"][liked], sample["item"][liked], shape),
+        csr.from_pairs(sample["user"][shown], sample["item"][shown], shape),
+    )
+
+
+def read_sample_half(prepared: str, half: Split) -> tuple[csr_array, csr_array] | None:
+    """Return the `sample_half` of a prepared folder, or None if it was given no sample of randomly shown items."""
+    with reading_file(prepared, UNBIASED) as path:
+        if not storage.exists(path):
+            return None
+        card = read_recs_card(prepared)
+        return sample_half(from_npz(storage.read(path)), half, (card.users, card.items))
 
 
 def read_factors(folder: str, model: str) -> StoredFactors:
     """Return the factors of one of a folder's models."""
     with reading_file(folder, f"{model}.npz") as path:
-        return StoredFactors(**from_npz(storage.read(path)))
+        return StoredFactors.from_arrays(from_npz(storage.read(path)))
 
 
 def write_factors(folder: str, model: str, factors: StoredFactors) -> None:

@@ -24,6 +24,8 @@ RECS_MODELS = {
     "rel-mf-log": "liftline.trainer.recs.logistic:RelMFLog",
     "wmf": "liftline.trainer.recs.als:WMF",
     "expomf": "liftline.trainer.recs.als:ExpoMF",
+    "ease": "liftline.trainer.recs.item_to_item:EASE",
+    "rp3beta": "liftline.trainer.recs.item_to_item:RP3Beta",
     "popularity": "liftline.trainer.recs.model:Popularity",
 }
 
@@ -156,7 +158,7 @@ class RecsModelSettings(PropensitySettings):
     """Which relevance model to train."""
 
     model: RecsModelName = option(
-        f"The relevance model: {', '.join(RECS_MODELS)}, or auto to search among them.", "NAME", "auto"
+        f"The relevance model: {', '.join(RECS_MODELS)}, or auto for a blend that suits the log.", "NAME", "auto"
     )
     factors: int | None = option(
         "The most latent factors that a model has, if not its own number.", "N", None, minimum=1, maximum=1024

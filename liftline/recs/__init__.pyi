@@ -472,7 +472,7 @@ def run(
     clip: float | None = None,
     k: int = 10,
     test_users: int = 20000,
-    model: Literal['auto', 'exposure-mf', 'rel-mf', 'rel-mf-log', 'wmf', 'expomf', 'popularity'] = 'auto',
+    model: Literal['auto', 'exposure-mf', 'rel-mf', 'rel-mf-log', 'wmf', 'expomf', 'ease', 'rp3beta', 'popularity'] = 'auto',
     factors: int | None = None,
     seed: int = 0,
     time: str | None = None,
@@ -532,8 +532,8 @@ def run(
         clip: The least propensity, which bounds an item's weight. The default is 0.05, or a model's own.
         k: The number of items in each user's list.
         test_users: The most users to evaluate on held-out clicks, chosen by hash.
-        model: The relevance model: exposure-mf, rel-mf, rel-mf-log, wmf, expomf, popularity, or auto to search among
-            them.
+        model: The relevance model: exposure-mf, rel-mf, rel-mf-log, wmf, expomf, ease, rp3beta, popularity, or auto for
+            a blend that suits the log.
         factors: The most latent factors that a model has, if not its own number.
         seed: Seeds the training. The split into training and test rows does not depend on it.
         time: The column with each click's time. The latest clicks are then the test.
@@ -599,7 +599,7 @@ def train(
     test_users: int = 20000,
     eta: float | None = None,
     clip: float | None = None,
-    model: Literal['auto', 'exposure-mf', 'rel-mf', 'rel-mf-log', 'wmf', 'expomf', 'popularity'] = 'auto',
+    model: Literal['auto', 'exposure-mf', 'rel-mf', 'rel-mf-log', 'wmf', 'expomf', 'ease', 'rp3beta', 'popularity'] = 'auto',
     factors: int | None = None,
     seed: int = 0,
     to_bigquery: str | None = None,
@@ -631,8 +631,8 @@ def train(
         eta: An item's propensity is its popularity, relative to the most popular item's, to this power. The default is
             0.5, or a model's own.
         clip: The least propensity, which bounds an item's weight. The default is 0.05, or a model's own.
-        model: The relevance model: exposure-mf, rel-mf, rel-mf-log, wmf, expomf, popularity, or auto to search among
-            them.
+        model: The relevance model: exposure-mf, rel-mf, rel-mf-log, wmf, expomf, ease, rp3beta, popularity, or auto for
+            a blend that suits the log.
         factors: The most latent factors that a model has, if not its own number.
         seed: Seeds the training. The split into training and test rows does not depend on it.
         to_bigquery: Also write each table of results, such as scores, to this BigQuery dataset. PREFIX starts their

@@ -10,16 +10,15 @@ randomly shown items, each user's shown items are ranked among themselves instea
 
 import dataclasses
 import enum
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
-from liftline import storage
 from liftline.aggregates import KEY, Mergeable
-from liftline.artifacts.click_files import OTHER_LISTS, UNBIASED
+from liftline.artifacts.click_files import OTHER_LISTS, read_sample_half
 from liftline.artifacts.click_log import ClickColumns, ClickFilter
 from liftline.artifacts.trial import Split
 from liftline.ingest import values
@@ -211,24 +210,6 @@ def users_with_both_labels(relevant: csr_array, shown: csr_array | None) -> np.n
     """
     counts = csr.row_counts(relevant)
     return np.flatnonzero((counts > 0) & (shown is None or counts < csr.row_counts(shown)))
-
-
-def sample_half(sample: Mapping[str, np.ndarray], half: Split, shape: tuple[int, int]) -> tuple[csr_array, csr_array]:
-    """Return the liked and the shown pairs in one half of the arrays of `UNBIASED`."""
-    shown = sample["split"] == half
-    liked = shown & sample["liked"]
-    return (
-        csr.from_pairs(sample["user"][liked], sample["item"][liked], shape),
-        csr.from_pairs(sample["user"][shown], sample["item"][shown], shape),
-    )
-
-
-def read_sample_half(prepared: str, half: Split) -> tuple[csr_array, csr_array] | None:
-    """Return the `sample_half` of a prepared folder, or None if it was given no sample of randomly shown items."""
-    if not storage.exists(storage.join(prepared, UNBIASED)):
-        return None
-    folder = ModelFolder(prepared)
-    return sample_half(folder.arrays(UNBIASED), half, (folder.card.users, folder.card.items))
 
 
 def _pairs_in(log: csr_array, users: np.ndarray, pairs: csr_array) -> csr_array:

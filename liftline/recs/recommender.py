@@ -1,8 +1,7 @@
 """Stored recommendation models, and the lists that they serve. This needs NumPy and SciPy, and no TensorFlow.
 
 A `ModelFolder` opens the files that `liftline.artifacts.click_files` describes, and gives a `Recommender` for each
-model in them. Serving, evaluation and reports all ask that for lists and scores, by user and item index. So a new
-kind of stored model needs only a class with the same methods, which `ModelFolder._load` returns.
+model in them. Serving, evaluation and reports all ask that for lists and scores, by user and item index.
 """
 
 import dataclasses
@@ -22,7 +21,7 @@ from liftline.artifacts.vocabulary import Vocabulary
 from liftline.errors import UsageError
 from liftline.ingest import values
 from liftline.stats.ranking import csr
-from liftline.stats.ranking.topk import MIN_SHORTLIST, TopKIndex, UpliftTopKIndex, top_among, top_scored
+from liftline.stats.ranking.topk import MIN_SHORTLIST, TopKIndex, UpliftTopKIndex, top_scored
 
 MAX_SCANNED_PAIRS = 10**9  # past which an incremental model lists from a shortlist
 SHORTLIST_USERS, MAX_SHORTLIST_K = 4096, 200
@@ -33,9 +32,9 @@ _BLAS_LOCK = threading.Lock()
 
 
 class Recommender:
-    """One factor model. Users and items are given by index, and user -1 is unknown and gets the fallback factors.
+    """One model. Users and items are given by index, and user -1 is unknown and gets the fallback factors.
 
-    A pair's score is the dot product of its factors or, if the model has an unshown tower, its uplift.
+    A pair's score is that of its `Factorization` or, if the model has an unshown tower, its uplift.
 
     Args:
         factors: The model's arrays.
@@ -73,7 +72,8 @@ class Recommender:
         if among is None:
             with _BLAS_LOCK, _BLAS.limit(limits=1):
                 index = self._index(k, allowed, margins)
-                return index.top(self._user_factors(users), k, seen, threads=threads.count())
+                sparse = self.factors.sparse and self.factors.sparse.take(users)
+                return index.top(self.factors.user_factors(users), k, seen, sparse=sparse, threads=threads.count())
 
         rows, items = csr.row_indices(among), among.indices
         keep = self._listable(allowed, margins)[items]
@@ -88,20 +88,19 @@ class Recommender:
     def rank_shown(self, users: np.ndarray, shown: csr_array, k: int) -> np.ndarray:
         """Return the best `k` known items in each user's row of `shown`, which may have more items than the model."""
         known = np.pad(self.known, (0, shown.shape[1] - len(self.known)))
-        return top_among(
-            self._user_factors(users), self.factors.items, csr.filter_pairs(shown, known[shown.indices]), k
-        )
+        shown = csr.filter_pairs(shown, known[shown.indices])
+        return top_scored(shown, self.scores(users[csr.row_indices(shown)], shown.indices), k)[0]
 
     def scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Return the score of each pair `(users[p], items[p])`."""
         if self.factors.unshown is None:
-            return np.asarray(np.einsum("pd,pd->p", self._user_factors(users), self.factors.items[items]))
+            return self.factors.scores(users, items)
         return np.diff(self.probabilities(users, items))[:, 0]
 
     def probabilities(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Return a model of uplift's probabilities of an outcome by [pair, arm]: unshown, then shown."""
         assert self.factors.unshown is not None
-        user_factors, towers = self._user_factors(users), (self.factors.unshown, self.factors.items)
+        user_factors, towers = self.factors.user_factors(users), (self.factors.unshown, self.factors.items)
         logits = [np.einsum("pd,pd->p", user_factors, tower[items]) for tower in towers]
         return np.asarray(np.exp(-np.logaddexp(0, -np.stack(logits, axis=1, dtype=np.float64))))
 
@@ -125,9 +124,6 @@ class Recommender:
         """Return a mask of the items that are known, allowed, and have a margin if any do."""
         listable = self.known if allowed is None else self.known & np.isin(np.arange(len(self.known)), allowed)
         return listable if margins is None else listable & ~np.isnan(margins)
-
-    def _user_factors(self, users: np.ndarray) -> np.ndarray:
-        return np.where(users[:, np.newaxis] < 0, self.factors.fallback, self.factors.users[users])
 
 
 class ModelFolder:
@@ -189,7 +185,7 @@ class ModelFolder:
 
     @property
     def given_propensities(self) -> np.ndarray | None:
-        """In a prepared folder, the propensity that the user gave for each item, if any."""
+        """The propensity that the user gave for each item, if any."""
         return click_files.read_given_propensities(self.folder)
 
     def arrays(self, name: str) -> dict[str, np.ndarray]:

@@ -15,6 +15,7 @@ import pyarrow as pa
 from liftline import storage
 from liftline.aggregates import KEY
 from liftline.artifacts import click_files
+from liftline.artifacts.click_files import sample_half
 from liftline.artifacts.click_log import ClickFilter
 from liftline.artifacts.serialization import to_npz
 from liftline.artifacts.trial import Split
@@ -27,7 +28,6 @@ from liftline.recs.evaluation import (
     MAX_MISMATCH_SHARE,
     MIN_RANKED_USERS,
     PairTable,
-    sample_half,
     users_with_both_labels,
 )
 from liftline.recs.non_clicks import find_clicks

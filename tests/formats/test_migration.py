@@ -16,7 +16,7 @@ from liftline.errors import UsageError
 from liftline.stats.common.hashing import label_keys
 from liftline.trainer.recs.blend import Blend
 from liftline.trainer.recs.logistic import ExposureMF
-from liftline.trainer.recs.search import model_from_settings
+from liftline.trainer.recs.registry import model_from_settings
 
 
 @pytest.fixture(scope="module")

@@ -18,6 +18,7 @@ from liftline.recs.report import most_recommended
 from liftline.recs.unbiased import describe_sample, write_sample
 from liftline.stats.ranking import csr
 from support import figure
+from tests.helpers.rankings import all_scores
 
 PAIR = ["who", "sku"]
 
@@ -210,7 +211,7 @@ def test_with_repeats_lists_hold_a_users_own_items_and_the_two_kinds_are_shown_a
         folder.folder, click_files.TEST_CLICKS, csr.from_pairs(*(first | repeats).nonzero(), first.shape)
     )
     model, result = folder.model("wmf"), recs.evaluate(copy, out=tmp_path / "own")
-    scores = np.where(model.known, model.factors.users @ model.factors.items.T, -1e9)
+    scores = np.where(model.known, all_scores(model.factors), -1e9)
     for part, relevant in {"all": first | repeats, "repeat": repeats, "first": first}.items():
         expected = ndcg_score(relevant[relevant.any(axis=1)], scores[relevant.any(axis=1)], k=10)
         assert figure(result, "ndcg", model="wmf", slice=part).value == pytest.approx(expected)

@@ -1,7 +1,7 @@
-"""Matrix factorisation with squared loss, by alternating least squares (ALS): WMF, Rel-MF and ExpoMF.
+"""Matrix factorisation with squared loss, by alternating least squares (ALS): WMF, Rel-MF, ExpoMF and more.
 
 With the item factors fixed, each user's factors solve a small ridge regression, and the other way round. A sweep
-solves the users and then the items. The three models differ only in each pair's target and weight.
+solves the users and then the items. The models differ only in each pair's target and weight.
 
 In the formulas, `y[u, i]` is 1 for a click and 0 otherwise, `s[u, i] = users[u] @ items[i]` is the score, sums are
 over all pairs, and `penalty = |users|^2 + |items|^2`. Its weight is given in units of `noise_level`, so one default
@@ -18,21 +18,25 @@ from scipy.sparse import csr_array
 
 from liftline.errors import UsageError
 from liftline.stats.ranking import csr
+from liftline.stats.ranking.interactions import COUNT, IMPRESSIONS, Interactions
 from liftline.trainer.checkpoints import Checkpoint
 from liftline.trainer.recs import linalg
+from liftline.trainer.recs.item_biases import relative_click_rates
 from liftline.trainer.recs.linalg import (
     BLOCKS,
     INDICES,
     MATRIX,
     SCALAR,
+    VECTOR,
     RowBlocks,
     row_scores,
     weighted_sum,
     with_padding_row,
 )
-from liftline.trainer.recs.model import DebiasedModel, Factors, RelevanceModel, copy_earlier_rows
+from liftline.trainer.recs.model import DebiasedModel, Factors, RelevanceModel, copy_earlier_rows, noise_level
 
-WMF_CG_STEPS, EXPOMF_CG_STEPS = 2, 3  # of conjugate gradients, in each half sweep
+WMF_CG_STEPS, CG_STEPS = 2, 3  # of conjugate gradients, in each half sweep
+MAX_PAIR_IMPRESSIONS = 3.0  # Showing an item to the same user again tells ever less.
 MAX_EXPOMF_PAIRS = 20_000_000
 
 HalfSweep = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # (one side's factors, the other's) -> the first, solved
@@ -70,9 +74,10 @@ class WMF(RelevanceModel):
         return self.regularization * self.confidence * noise_level(clicks)
 
     def fit(
-        self, clicks: csr_array, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
+        self, log: Interactions, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         """Fit by ALS with conjugate gradients, ignoring `propensities`. See `RelevanceModel.fit`."""
+        clicks = log.clicks
         by_user, by_item = RowBlocks.from_matrix(clicks), RowBlocks.from_matrix(clicks.T.tocsr())
         ridge = self.ridge(clicks)
         return _alternate(
@@ -143,9 +148,10 @@ class RelMF(DebiasedModel):
     tolerance: float = 0.05
 
     def fit(
-        self, clicks: csr_array, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
+        self, log: Interactions, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         """Fit by exact ALS. See `RelevanceModel.fit`."""
+        clicks = log.clicks
         weights = 1 / self.clipped_propensities(clicks, propensities)
         ridge = self.regularization * noise_level(clicks, weights)
         by_user, by_item = _coordinates(clicks), _coordinates(clicks.T.tocsr())
@@ -232,9 +238,10 @@ class ExpoMF(RelevanceModel):
         return f"it touches every user-item pair, and this log has {pairs:,}, past its limit of {MAX_EXPOMF_PAIRS:,}"
 
     def fit(
-        self, clicks: csr_array, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
+        self, log: Interactions, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         """Fit by ALS with an E step before each half sweep, ignoring `propensities`. See `RelevanceModel.fit`."""
+        clicks = log.clicks
         if reason := self.why_unsuitable(clicks):
             raise UsageError(f"Cannot fit expomf: {reason}. Use the model wmf, rel-mf or auto.")
         n_users, n_items = clicks.shape
@@ -281,20 +288,82 @@ def _solve_expomf(
         lambda direction: (seen * tf.matmul(direction, fixed, transpose_b=True)) @ fixed + ridge * direction,
         own,
         (clicked - seen * scores) @ fixed - ridge * own,
-        EXPOMF_CG_STEPS,
+        CG_STEPS,
     )
     return solution, tf.reduce_sum(seen, axis=1)
 
 
-def noise_level(clicks: csr_array, item_weights: np.ndarray | float = 1.0) -> float:
-    """Return about the largest singular value of as many weighted clicks placed at random.
+@dataclasses.dataclass(frozen=True)
+class ImpressionMF(RelevanceModel):
+    """Matrix factorisation of the pairs that were shown. It needs no guess at exposure, and learns from non-clicks.
 
-    It is the unit of regularization: under an unweighted loss, a ridge of this size takes as much off every
-    singular value of the targets, and so removes the directions that noise alone would give.
+        minimise  sum_shown n[u, i] * (clicks[u, i] / impressions[u, i] - rate[u, i] - s[u, i])^2 + ridge * penalty
+
+    where `n` is the pair's impressions, up to 3, and `rate` is what `relative_click_rates` expects of the user and the
+    item. So the scores hold only personal taste. An impression counts by the probability that its position is
+    examined. Under the position-based model the ratio is then unbiased for the pair's attractiveness, and a non-click
+    far down a page weighs little.
+
+    Attributes:
+        factors: The length of each user's and item's vector.
+        regularization: The ridge, in units of the `noise_level` of the residuals.
+        sweeps: The most sweeps to take.
+        tolerance: Stop once a sweep changes the scores by less than this share of their norm.
+
+    References:
+        Joachims, Swaminathan and Schnabel (2017), "Unbiased learning-to-rank with biased feedback", WSDM.
     """
-    n_users, n_items = clicks.shape
-    sum_of_squares = max(float(np.sum(csr.column_counts(clicks) * np.square(item_weights))), 1.0)
-    return float(np.sqrt(sum_of_squares / n_users) + np.sqrt(sum_of_squares / n_items))
+
+    name = "impression-mf"
+    factors: int = 16
+    regularization: float = 0.9
+    sweeps: int = 15
+    tolerance: float = 0.05
+
+    def fit(
+        self, log: Interactions, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
+    ) -> Factors:
+        """Fit by ALS with conjugate gradients, ignoring `propensities`. See `RelevanceModel.fit`."""
+        shown, impressions = log.pairs, log.columns[IMPRESSIONS]
+        user_rates, item_factors = relative_click_rates(log)
+        user, item, weights = csr.row_indices(shown), shown.indices, np.minimum(impressions, MAX_PAIR_IMPRESSIONS)
+        weighted_targets = weights * (log.columns[COUNT] / impressions - user_rates[user] * item_factors[item])
+        ridge = self.regularization * noise_level(shown, np.sqrt(np.mean(np.square(weighted_targets))))
+
+        def half_sweep(rows: np.ndarray, columns: np.ndarray, n_rows: int) -> HalfSweep:
+            # The blocks hold the pairs' numbers, by which each pair's column, weight and target are looked up.
+            blocks = RowBlocks.from_matrix(csr.from_pairs(rows, np.arange(shown.nnz), (n_rows, shown.nnz)))
+            by_pair = [tf.constant(np.pad(array.astype(np.float32), (0, 1))) for array in (weights, weighted_targets)]
+            column_of = tf.constant(np.pad(columns, (0, 1)), tf.int32)
+            return lambda own, fixed: _solve_shown(own, fixed, blocks, column_of, *by_pair, ridge)
+
+        n_users, n_items = log.shape
+        return _alternate(self, half_sweep(user, item, n_users), half_sweep(item, user, n_items), shown, start, seed)
+
+
+@tf.function(input_signature=[MATRIX, MATRIX, BLOCKS, INDICES, VECTOR, VECTOR, SCALAR], autograph=False)
+def _solve_shown(
+    own: tf.Tensor,
+    fixed: tf.Tensor,
+    blocks: RowBlocks,
+    columns: tf.Tensor,
+    weights: tf.Tensor,
+    weighted_targets: tf.Tensor,
+    ridge: tf.Tensor,
+) -> tf.Tensor:
+    """Improve each row `x` of `own` in `(S'WS + ridge * I) x = S'Wt`, where `S` has the `fixed` rows of its pairs."""
+
+    def solve_block(rows: tf.Tensor, pairs: tf.Tensor) -> tf.Tensor:
+        shown, weight = tf.gather(fixed, tf.gather(columns, pairs)), tf.gather(weights, pairs)
+
+        def matvec(vectors: tf.Tensor) -> tf.Tensor:
+            return weighted_sum(shown, weight * row_scores(shown, vectors)) + ridge * vectors
+
+        solution = tf.gather(own, rows)
+        residual = weighted_sum(shown, tf.gather(weighted_targets, pairs)) - matvec(solution)
+        return linalg.conjugate_gradient(matvec, solution, residual, CG_STEPS)
+
+    return blocks.map(solve_block)
 
 
 def _initial_factors(
@@ -314,7 +383,7 @@ def _initial_factors(
 
 
 def _alternate(
-    model: WMF | RelMF | ExpoMF,
+    model: WMF | RelMF | ExpoMF | ImpressionMF,
     solve_users: HalfSweep,
     solve_items: HalfSweep,
     clicks: csr_array,

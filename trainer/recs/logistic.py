@@ -15,10 +15,11 @@ import tensorflow as tf
 from scipy.sparse import csr_array
 
 from liftline.stats.ranking import csr
-from liftline.trainer.recs.als import RelMF, noise_level
+from liftline.stats.ranking.interactions import Interactions
+from liftline.trainer.recs.als import RelMF
 from liftline.trainer.recs.gradients import BIAS, EXPOSURE, FACTORS, PairLoss, gradient_function, register_gradients
 from liftline.trainer.recs.linalg import compact
-from liftline.trainer.recs.model import DebiasedModel, Factors
+from liftline.trainer.recs.model import DebiasedModel, Factors, noise_level
 from liftline.trainer.recs.optimizer import EmbeddingParams, minimize
 
 # The standard deviations of exposure-mf's priors, in log odds.
@@ -74,9 +75,10 @@ class ExposureMF(DebiasedModel):
     tolerance: float = 0.05
 
     def fit(
-        self, clicks: csr_array, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
+        self, log: Interactions, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         """Fit by stochastic variational inference. See `RelevanceModel.fit`."""
+        clicks = log.clicks
         log_given = None if propensities is None else np.log(self.clipped_propensities(clicks, propensities))
         users, items = self._initial_params(clicks, log_given, seed)
         if start is not None:
@@ -190,9 +192,10 @@ class RelMFLog(DebiasedModel):
     tolerance: float = 0.05
 
     def fit(
-        self, clicks: csr_array, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
+        self, log: Interactions, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         """Find the maximum a posteriori fit. See `RelevanceModel.fit`."""
+        clicks = log.clicks
         users, items = self._initial_params(clicks, self.clipped_propensities(clicks, propensities), seed)
         if start is not None:
             users.warm_start(start.state[0])
@@ -260,7 +263,7 @@ register_gradients(RelMFLog.name, gradient_function(UNBIASED_LOG_LOSS))
 
 def _spectral_start(clicks: csr_array, factors: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Return user and item factors along the log's main directions, scaled so that scores spread by about 0.7."""
-    fit = RelMF(clip=0, factors=factors, regularization=0.3, sweeps=4).fit(clicks, seed=seed)
+    fit = RelMF(clip=0, factors=factors, regularization=0.3, sweeps=4).fit(Interactions(clicks), seed=seed)
     users, items = fit.users / np.sqrt(csr.row_counts(clicks) + 1, dtype=np.float32)[:, None], fit.items
     users, items = users - users.mean(axis=0), items - items.mean(axis=0)
     return 0.7 * users / (users.std(axis=0) + 1e-6), items / (np.linalg.norm(items.std(axis=0)) + 1e-6)

@@ -4,7 +4,7 @@ A model is a frozen dataclass whose fields are its hyperparameters. It holds not
 `Factors`. So a model can be a dictionary key in a search, and can be stored as JSON and fitted again later.
 
 To add one, extend `RelevanceModel` and name it in `RECS_MODELS` in `liftline.config.settings`. That gives it `--model`,
-stored settings and the tests in `test_model_contract.py`. List it in `search.CANDIDATES` to let `auto` try it.
+stored settings and the tests in `test_model_contract.py`. List it in `search.CLICK_PARTS` to let `auto` blend it.
 
 This module loads no TensorFlow.
 """
@@ -18,39 +18,44 @@ from scipy.sparse import csr_array
 
 from liftline.artifacts.click_files import ModelSettings
 from liftline.stats.ranking import csr
+from liftline.stats.ranking.factorization import Factorization
+from liftline.stats.ranking.interactions import Interactions
 from liftline.stats.ranking.propensities import item_propensities
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Factors:
-    """A fitted model: `users[u] @ items[i]` ranks the items by their relevance to user `u`.
+class Factors(Factorization):
+    """A fitted model, whose scores rank the items by their relevance to each user.
 
     Attributes:
-        users: By [user, factor]. Biases are columns like any other.
-        items: By [item, factor].
-        fallback: The factors of a user without clicks.
         state: Whatever else a warm start needs. It is not stored.
+        trained: How many of the leading dense factors were trained by iteration. The rest, and any sparse factors,
+            were computed directly, which is cheap enough to do again every night.
     """
 
-    users: np.ndarray
-    items: np.ndarray
-    fallback: np.ndarray
     state: Any = None
+    trained: int = 0
 
     @classmethod
     def from_fit(cls, users: np.ndarray, items: np.ndarray, clicks: csr_array, state: Any = None) -> Self:
-        """Check that a fit is finite, and give each user without `clicks` the mean factors of the others."""
+        """Check that a trained fit is finite, and give each user without `clicks` the mean factors of the others."""
         users, items = np.array(users, np.float32), np.asarray(items, np.float32)
         if not (np.isfinite(users).all() and np.isfinite(items).all()):
             raise FloatingPointError("Training diverged: some factors are not finite.")
         active = csr.row_counts(clicks) > 0
         fallback = (active / max(active.sum(), 1)).astype(np.float32) @ users
         users[~active] = fallback
-        return cls(users, items, fallback, state)
+        return cls(users, items, fallback, state, trained=len(fallback))
+
+    @classmethod
+    def from_item_scores(cls, scores: np.ndarray, n_users: int) -> Self:
+        """Return the fit that gives all users the same score for each item."""
+        return cls(np.ones((n_users, 1), np.float32), scores.astype(np.float32)[:, None], np.ones(1, np.float32))
 
     def truncated(self, columns: int) -> "Factors":
         """Return a copy with only the leading `columns`."""
-        return Factors(*(array[..., :columns].copy() for array in (self.users, self.items, self.fallback)))
+        users, items, fallback = (array[..., :columns].copy() for array in (self.users, self.items, self.fallback))
+        return Factors(users, items, fallback, trained=columns)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,19 +65,21 @@ class RelevanceModel(abc.ABC):
     Attributes:
         name: What `--model` and stored settings call it.
         can_truncate: Whether a fit's leading columns are nearly a fit with fewer `factors`.
+        is_logit: Whether its scores are log odds or log ratios, which a blend need not standardise.
     """
 
     name: ClassVar[str]
     can_truncate: ClassVar[bool] = False
+    is_logit: ClassVar[bool] = False
 
     @abc.abstractmethod
     def fit(
-        self, clicks: csr_array, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
+        self, log: Interactions, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
-        """Learn factors from clicks.
+        """Learn factors from a log.
 
         Args:
-            clicks: A boolean users x items matrix, in the form that `liftline.stats.ranking.csr` describes.
+            log: The pairs and their columns. Most models read only its `clicks`.
             propensities: One for each item, in place of those that popularity implies. Not every model uses them.
             start: An earlier fit of this algorithm with as many factors, for a warm start. Users and items may have
                 been added at the end since.
@@ -102,7 +109,7 @@ class RelevanceModel(abc.ABC):
         return dataclasses.replace(self, **own)
 
     def to_settings(self) -> ModelSettings:
-        """Return what a model card stores. `search.model_from_settings` is the inverse."""
+        """Return what a model card stores. `registry.model_from_settings` is the inverse."""
         return ModelSettings(self.name, self.parameters)
 
     def __str__(self) -> str:
@@ -124,8 +131,8 @@ class DebiasedModel(RelevanceModel):
 
     @property
     def is_debiased(self) -> bool:
-        """Always true."""
-        return True
+        """Whether it corrects at all."""
+        return self.eta > 0 and self.clip < 1
 
     def clipped_propensities(self, clicks: csr_array, given: np.ndarray | None) -> np.ndarray:
         """Return the `given` propensities over their largest, or else those of popularity, floored at `clip`."""
@@ -139,11 +146,21 @@ class Popularity(RelevanceModel):
     name = "popularity"
 
     def fit(
-        self, clicks: csr_array, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
+        self, log: Interactions, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         """Count each item's clickers. See `RelevanceModel.fit`."""
-        n_users = clicks.shape[0]
-        return Factors.from_fit(np.ones((n_users, 1)), csr.column_counts(clicks)[:, None] / n_users, clicks)
+        return Factors.from_item_scores(csr.column_counts(log.clicks) / log.shape[0], log.shape[0])
+
+
+def noise_level(clicks: csr_array, item_weights: np.ndarray | float = 1.0) -> float:
+    """Return about the largest singular value of as many weighted clicks placed at random.
+
+    It is the unit of regularization: under an unweighted loss, a ridge of this size takes as much off every
+    singular value of the targets, and so removes the directions that noise alone would give.
+    """
+    n_users, n_items = clicks.shape
+    sum_of_squares = max(float(np.sum(csr.column_counts(clicks) * np.square(item_weights))), 1.0)
+    return float(np.sqrt(sum_of_squares / n_users) + np.sqrt(sum_of_squares / n_items))
 
 
 def copy_earlier_rows(initial: np.ndarray, earlier: np.ndarray) -> np.ndarray:

@@ -1,61 +1,71 @@
-"""Choose a model: the one that was named, or for `auto` the winner of a bounded search.
+"""Choose a model: the one that was named, or for `auto` a blend that is fitted to the log.
 
-The search has four steps:
+No single model is best on every real log, and tuning one gains less than blending several untuned ones. So `auto`
+fits a fixed set of parts, each once, and spends the validation data on how to combine them:
 
-1. Fit those of the `CANDIDATES` that suit the size of the log.
-2. Average the exposure-mf fits. This is the default.
-3. Blend the default with the best squared-loss fit, at a quarter and at half.
-4. Keep the default, unless a candidate beats it significantly on validation clicks.
-
-`ModelSelection` does the fitting and the scoring, so a search only says what to try and what to prefer.
+1. Fit the `CLICK_PARTS`, and those for any times, repeats and impressions.
+2. Choose how the item-to-item parts weight a user's history, by its times and weights.
+3. Stack the parts: on held-out clicks, or on held-out impressions if the log has them, and then on any unbiased sample.
+4. Correct for popularity, as far as the evidence supports.
 """
 
 import dataclasses
+import functools
 import math
-import pkgutil
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from liftline.artifacts.click_files import ModelSettings
+from liftline.artifacts import click_files
+from liftline.artifacts.click_files import CandidateRecord, CorrectionRecord, ModelSettings, SearchRecord
 from liftline.config.settings import RECS_MODELS
 from liftline.errors import UsageError, quote_names, suggestion
+from liftline.stats.common.intervals import Estimate
+from liftline.stats.ranking.interactions import IMPRESSIONS, LAST, WEIGHT, Interactions
 from liftline.stats.ranking.propensities import check_eta_and_clip
-from liftline.trainer.recs.als import WMF, ExpoMF, RelMF
-from liftline.trainer.recs.blend import Blend
-from liftline.trainer.recs.logistic import ExposureMF, RelMFLog
-from liftline.trainer.recs.model import Factors, Popularity, RelevanceModel
-from liftline.trainer.recs.selection import ModelSelection, ScoredCandidate
+from liftline.trainer.recs.als import WMF, ImpressionMF
+from liftline.trainer.recs.blend import Blend, top_spread
+from liftline.trainer.recs.item_biases import ClickRate, PopularityCorrection, Trend
+from liftline.trainer.recs.item_to_item import EASE, ItemToItemModel, RP3Beta
+from liftline.trainer.recs.logistic import ExposureMF
+from liftline.trainer.recs.model import DebiasedModel, Factors, Popularity, RelevanceModel
+from liftline.trainer.recs.registry import model_from_settings
+from liftline.trainer.recs.repeats import OwnCounts, Repurchase
+from liftline.trainer.recs.selection import VALIDATION_K, Holdout, Validation, is_gain
 
-MODELS: dict[str, Callable[..., RelevanceModel]] = {
-    name: pkgutil.resolve_name(path) for name, path in RECS_MODELS.items()
-}
-
-# Each candidate, and the largest log that it is tried on, as measured by `_log_size`.
-SMALL, MEDIUM, ANY = 500_000, 3_000_000, math.inf
-CANDIDATES: tuple[tuple[RelevanceModel, float], ...] = (
-    (Popularity(), ANY),
-    (WMF(), ANY),
-    (WMF(confidence=3, regularization=0.85), MEDIUM),
-    (WMF(confidence=20, regularization=0.4), MEDIUM),
-    (RelMF(), ANY),
-    (RelMF(regularization=0.8), MEDIUM),
-    (RelMF(regularization=1.1), MEDIUM),
-    (RelMF(eta=0.25, clip=0), MEDIUM),
-    (RelMFLog(), SMALL),
-    (ExpoMF(), ANY),
-    (ExpoMF(regularization=0.35), SMALL),
-    (ExposureMF(), ANY),
-    (ExposureMF(level=-3, prune=False, regularization=1), MEDIUM),
-    (ExposureMF(level=-2, regularization=1), SMALL),
+# The parts that learn from clicks. Each has its weight before validation has a say, and the largest log that it is
+# fitted to, as measured by `_log_size`.
+LARGE = 3_000_000
+CLICK_PARTS: tuple[tuple[RelevanceModel, float, float], ...] = (
+    (Popularity(), 0.05, math.inf),
+    (WMF(confidence=10, regularization=0.55, tolerance=0.07), 0.25, math.inf),
+    (ExposureMF(eta=0), 0.2, LARGE),
+    (EASE(regularization=0.7), 0.1, LARGE),
+    (EASE(regularization=4), 0.2, math.inf),
+    (RP3Beta(beta=0.15), 0.1, math.inf),
+    (RP3Beta(beta=0.5), 0.1, math.inf),
 )
+# The other parts' weights before validation has a say, where those above add up to 1. A trend must earn its weight.
+REPURCHASE_WEIGHT, CLICK_RATE_WEIGHT, IMPRESSION_MF_WEIGHT = 2.0, 3.0, 1.0
+TREND_HALF_LIVES = (0.25, 2.0)  # in validation periods
+MIN_TREND_GAIN = 4.0  # in log posterior
 
-# The paired standard errors by which a candidate must beat the one that it would replace. A neighbour is mostly the
-# same model: the quarter blend, or a fit with half the factors. The others are many, and a wrong pick costs far more.
-NEIGHBOUR_STANDARD_ERRORS, OTHER_STANDARD_ERRORS = 1.5, 3.5
+# For each column that can weight a history: its name in the report, the parameter, and the values to try in turn.
+HISTORY_WEIGHTINGS = {
+    LAST: ("recency", "recency", (0.25, 0.5, 1.0, 1.5)),
+    WEIGHT: ("weights", "strength", (0.25, 0.5, 1.0, 2.0)),
+}
+STANDARD_ERRORS = 1.5  # paired ones, by which a weighted history or a fit with fewer factors must gain
 MIN_FACTORS = 4
+
+ETAS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0)
+CORRECTION_K = 10
+MAX_HIDDEN_COST = 0.015  # the share of NDCG that a correction's cost plus its standard error must stay under
+
+LabelledPairs = tuple[csr_array, csr_array]  # those that were liked, and all that were shown
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,150 +74,318 @@ class SearchResult:
 
     Attributes:
         model: The winner.
-        fits: By algorithm name, on the training clicks: the winner's, and the best of each other algorithm.
-        candidates: All that were tried, in order.
-        notes: Sentences for the report, on what was skipped.
-        seed: Of the fits.
+        fits: By name, on the training part: the winner's first, and then those of the baselines.
+        record: What the report says of the choice.
     """
 
     model: RelevanceModel
     fits: dict[str, Factors]
-    candidates: list[ScoredCandidate]
-    notes: list[str]
-    seed: int
+    record: SearchRecord
 
     @property
     def factors(self) -> Factors:
-        """The winner's fit on the training clicks."""
+        """The winner's fit on the training part."""
         return self.fits[self.model.name]
-
-    def refit(self, clicks: csr_array, propensities: np.ndarray | None = None) -> Factors:
-        """Fit the winner to all `clicks`, from a warm start. New users and items must come after the old."""
-        return self.model.fit(clicks, propensities=propensities, start=self.factors, seed=self.seed)
 
 
 def select_model(
-    train: csr_array,
-    validation: csr_array,
+    holdout: Holdout,
     model: str = "auto",
     *,
+    unbiased: LabelledPairs | None = None,
     eta: float | None = None,
     clip: float | None = None,
     factors: int | None = None,
     propensities: np.ndarray | None = None,
     seed: int = 0,
-    on_candidate: Callable[[ScoredCandidate], None] | None = None,
+    on_fit: Callable[[], None] = lambda: None,
 ) -> SearchResult:
-    """Fit one model or search among many, and return the choice.
+    """Fit one model, or build the blend of `auto`.
 
     Args:
-        train: The clicks to fit on.
-        validation: The clicks to compare fits on, in the same shape.
-        model: A name in `MODELS`, or "auto" for the search.
-        eta: If given, it holds for every model that has this hyperparameter.
-        clip: Likewise.
-        factors: Likewise. Without it, a named model that can be truncated keeps only the factors that help.
+        holdout: The log to fit on, and that to validate on.
+        model: A name in `RECS_MODELS`, or "auto".
+        unbiased: Randomly shown pairs for `auto` to choose on.
+        eta: If given, the strength of the blend's correction, or the hyperparameter of a named model that has it.
+        clip: The floor of the propensities, likewise.
+        factors: For every model that has them. Without it, a model may keep only the factors that help.
         propensities: The user's own, one for each item.
         seed: Of all random draws.
-        on_candidate: Called with each candidate once it is scored, to show progress.
+        on_fit: Called after each candidate, to show progress.
     """
-    if model != "auto" and model not in MODELS:
-        names = ["auto", *MODELS]
+    if model != "auto" and model not in RECS_MODELS:
+        names = ["auto", *RECS_MODELS]
         raise UsageError(f"There is no model {model!r}.{suggestion(model, names)} Use one of {quote_names(names)}.")
     if factors is not None and factors < 1:
         raise UsageError(f"factors is {factors}, but a model needs at least 1. Leave it out for the default.")
-    if not train.nnz:
+    if not holdout.train.clicks.nnz:
         raise UsageError("There are no clicks to train on. Give a log of at least 1,000 clicks.")
     check_eta_and_clip(eta or 0, clip or 0)
 
-    overrides = {"eta": eta, "clip": clip, "factors": factors}
-    selection = ModelSelection(train, validation, propensities, seed, on_candidate)
-    notes: list[str] = []
+    search = _Search(holdout, propensities, seed, on_fit)
     if model == "auto":
-        notes = _add_candidates(selection, train, overrides)
-        if not validation.nnz:
-            notes.append("No validation click has a known user and item, so the default was kept untested.")
-        default, neighbour = _add_blends(selection)
-        if _log_size(train) > MEDIUM and not factors:  # WMF had one setting, which alone is a weak baseline
-            _drop_weak_factors(selection, selection.best_of(WMF.name))
-        winner = _choose_winner(selection, default, neighbour)
-    else:
-        winner = MODELS[model]().with_parameters(**overrides)
-        selection.add(winner)
-        if not factors:
-            winner = _drop_weak_factors(selection, winner)
-
-    best = {tried.name: selection.best_of(tried.name) for tried in selection.fits} | {winner.name: winner}
-    fits = {name: selection.fits[candidate] for name, candidate in best.items()}
-    return SearchResult(winner, fits, selection.candidates, notes, seed)
+        return search.blend(unbiased, eta, clip or 0.0, factors)
+    named = model_from_settings(ModelSettings(model)).with_parameters(eta=eta, clip=clip, factors=factors)
+    return search.single(named, may_truncate=not factors)
 
 
-def model_from_settings(settings: ModelSettings) -> RelevanceModel:
-    """Return the model that a card describes: the inverse of `RelevanceModel.to_settings`."""
-    if settings.name == Blend.name:
-        return Blend(tuple(map(model_from_settings, settings.parts)), settings.weights)
-    try:
-        return MODELS[settings.name](**settings.parameters)
-    except (KeyError, TypeError) as error:
-        raise UsageError(f"This Liftline has no model {settings.name!r} with {settings.parameters}") from error
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Candidate:
+    """A model, its fit on the training part, and its validation lists with their `Validation.ndcg`."""
+
+    model: RelevanceModel
+    fit: Factors
+    lists: np.ndarray
+    ndcg: np.ndarray
 
 
-def _add_candidates(selection: ModelSelection, train: csr_array, overrides: Mapping[str, Any]) -> list[str]:
-    """Fit the `CANDIDATES` that suit this log, and return a note on each algorithm that was skipped."""
-    size = _log_size(train)
-    # Overrides can make two candidates the same.
-    affordable = dict.fromkeys(model.with_parameters(**overrides) for model, largest in CANDIDATES if size <= largest)
-    notes = {}
-    for model in affordable:
-        if reason := model.why_unsuitable(train):
-            notes[model.name] = f"{model.name} was skipped: {reason}."
-        else:
-            selection.add(model)
-    affordable_names = {model.name for model in affordable}
-    for model, _ in CANDIDATES:
-        if model.name not in affordable_names:
-            notes[model.name] = f"{model.name} was skipped to save time on a log this large."
-    return list(notes.values())
+class _Search:
+    """The steps of a search, and the record of what they tried."""
+
+    def __init__(
+        self, holdout: Holdout, propensities: np.ndarray | None, seed: int, on_fit: Callable[[], None]
+    ) -> None:
+        self._holdout, self._log = holdout, holdout.train
+        self._propensities, self._seed, self._on_fit = propensities, seed, on_fit
+        self._has_impressions = IMPRESSIONS in self._log.columns
+        shown = holdout.validation.pairs if self._has_impressions else None
+        self._validation = Validation(holdout, holdout.validation.clicks, shown, propensities, seed)
+        self._tried: list[CandidateRecord] = []
+        self._notes: list[str] = []
+        self._signals: dict[str, bool] = {}
+
+    def single(self, model: RelevanceModel, may_truncate: bool) -> SearchResult:
+        """Return a named model, with only the factors or the weighting of histories chosen."""
+        candidate = self._try(model, propensities=self._propensities)
+        (candidate,) = self._weight_histories([self._drop_weak_factors(candidate) if may_truncate else candidate])
+        if self._log.columns and not isinstance(model, ItemToItemModel):
+            self._notes.append(f"{model.name} learns from the clicks alone. `--model auto` uses the other columns too.")
+        return self._result(candidate.model, {model.name: candidate.fit})
+
+    def blend(
+        self, unbiased: LabelledPairs | None, eta: float | None, clip: float, factors: int | None
+    ) -> SearchResult:
+        """Return the blend of `auto`. See `select_model` for the arguments."""
+        parts, prior = self._fit_parts(factors)
+        parts = self._weight_histories(parts)
+        spreads = np.array([top_spread(part.model, part.fit) for part in parts])
+        # Labels of shown items can tell how strong the correction should be. Clicks would always ask for none.
+        stackable = PopularityCorrection(1.0).fit(self._log, propensities=self._propensities) if eta is None else None
+        validation, evidence = self._validation, "impressions" if self._has_impressions else "clicks"
+        stacked = _stack(
+            validation, parts, prior, spreads, stackable if self._has_impressions else None, standardise=True
+        )
+        if not stacked:
+            self._notes.append("There is too little validation data, so the parts keep their default weights.")
+        weights, strength = stacked or (prior, 0.0)
+        if unbiased:
+            sample = Validation(self._holdout, *unbiased, seed=self._seed)
+            if stacked := _stack(sample, parts, weights, spreads, stackable):
+                validation, evidence, (weights, strength) = sample, "unbiased", stacked
+        if eta is None and evidence != "clicks":
+            eta = round(strength, 2)
+        kept = np.flatnonzero(weights)
+
+        def corrected(strength: float) -> tuple[Blend, Factors]:
+            models, fits = [parts[part].model for part in kept], [parts[part].fit for part in kept]
+            if strength:
+                models.append(PopularityCorrection(strength, clip))
+                fits.append(models[-1].fit(self._log, propensities=self._propensities))
+            blend = Blend(tuple(models), (*weights[kept].tolist(), 1.0)[: len(models)])
+            return blend, blend.combine(fits, np.append(spreads[kept], 1)[: len(models)])
+
+        etas = sorted({*ETAS, eta or 0.0}) if len(validation.users) else []
+        corrections, strongest_free = _measure_corrections(validation, etas, lambda strength: corrected(strength)[1])
+        eta = strongest_free if eta is None else eta
+        blend, fit = corrected(eta)
+        self._try(blend, lambda: fit)
+
+        fits = {blend.name: fit} | {part.model.name: part.fit for part in parts if isinstance(part.model, WMF)}
+        if evidence == "unbiased" and eta:
+            fits[click_files.UNCORRECTED] = corrected(0)[1]
+        self._note_signals(blend, parts)
+        return self._result(blend, fits, evidence=evidence, eta=eta, corrections=corrections)
+
+    def _fit_parts(self, factors: int | None) -> tuple[list[_Candidate], np.ndarray]:
+        """Fit the parts that suit the log, and return them with their prior weights."""
+        size, period, prior = _log_size(self._log), self._holdout.period, {}
+        for model, weight, largest in CLICK_PARTS:
+            if size <= largest:
+                prior[model.with_parameters(factors=factors)] = weight
+        if size > LARGE:
+            self._notes.append("exposure-mf and one setting of ease were skipped to save time on a log this large.")
+        if period:
+            prior |= {Trend(float(f"{share * period:.3g}")): 0.0 for share in TREND_HALF_LIVES}
+        if self._holdout.repeats:
+            repurchase = Repurchase().with_parameters(horizon=period)
+            if period:
+                repurchase = repurchase.learn(self._log, self._holdout.validation.clicks, self._seed)
+            prior[repurchase] = REPURCHASE_WEIGHT
+        if self._has_impressions:
+            prior |= {
+                ClickRate(): CLICK_RATE_WEIGHT,
+                ImpressionMF().with_parameters(factors=factors): IMPRESSION_MF_WEIGHT,
+            }
+        parts = [self._try(model) for model in prior]
+        if size > LARGE and not factors:  # WMF is then the only factor model
+            parts = [self._drop_weak_factors(part) for part in parts]
+        return parts, np.array(list(prior.values()))
+
+    def _weight_histories(self, parts: list[_Candidate]) -> list[_Candidate]:
+        """Return the parts with the weighting of histories that suits the best item-to-item model among them.
+
+        Each parameter rises for as long as that gains, and is kept only if the whole gain is significant.
+        """
+        weighable = [part for part in parts if isinstance(part.model, ItemToItemModel)]
+        if not weighable:
+            return parts
+        probe = start = max(weighable, key=lambda part: part.ndcg[0])
+        chosen = {}
+        for column, (signal, parameter, values) in HISTORY_WEIGHTINGS.items():
+            if column not in self._log.columns:
+                continue
+            best = probe
+            for value in values:
+                tried = self._reweighted(probe, {parameter: value})
+                if not tried.ndcg[0] >= best.ndcg[0]:
+                    break
+                best = tried
+            self._signals[signal] = is_gain(best.ndcg, probe.ndcg, STANDARD_ERRORS)
+            if self._signals[signal]:
+                probe, chosen[parameter] = best, best.model.parameters[parameter]
+        if not chosen:
+            return parts
+        return [
+            probe if part is start else self._reweighted(part, chosen) if part in weighable else part for part in parts
+        ]
+
+    def _reweighted(self, part: _Candidate, parameters: Mapping[str, float]) -> _Candidate:
+        model, sparse = part.model.with_parameters(**parameters), part.fit.sparse
+        assert isinstance(model, ItemToItemModel)
+        assert sparse
+        return self._try(model, lambda: model.with_similarities(sparse.items, self._log))
+
+    def _drop_weak_factors(self, candidate: _Candidate) -> _Candidate:
+        """Halve the factors for as long as that is significantly better. The weakest often hold only noise."""
+        while candidate.model.can_truncate and (factors := candidate.model.parameters["factors"] // 2) >= MIN_FACTORS:
+            model = candidate.model.with_parameters(factors=factors)
+            smaller = self._try(model, functools.partial(candidate.fit.truncated, factors))
+            if not is_gain(smaller.ndcg, candidate.ndcg, STANDARD_ERRORS):
+                break
+            candidate = smaller
+        return candidate
+
+    def _note_signals(self, blend: Blend, parts: list[_Candidate]) -> None:
+        """Record which of the log's other columns the blend's parts use."""
+        kinds = {"recency": (Trend,), "repeats": (Repurchase,), "impressions": (ClickRate, ImpressionMF)}
+        weights_histories = any(isinstance(part, ItemToItemModel) for part in blend.parts)
+        self._signals = {signal: kept and weights_histories for signal, kept in self._signals.items()}
+        for signal, kind in kinds.items():
+            if any(isinstance(part.model, kind) for part in parts):
+                is_kept = any(isinstance(part, kind) for part in blend.parts)
+                self._signals[signal] = self._signals.get(signal, False) or is_kept
+
+    def _try(
+        self,
+        model: RelevanceModel,
+        make_fit: Callable[[], Factors] | None = None,
+        propensities: np.ndarray | None = None,
+    ) -> _Candidate:
+        """Fit a model, or take the fit that `make_fit` gives, and score and record it."""
+        started = time.perf_counter()
+        fit = make_fit() if make_fit else model.fit(self._log, propensities=propensities, seed=self._seed)
+        lists = self._validation.lists(fit)
+        candidate = _Candidate(model, fit, lists, self._validation.ndcg(lists))
+        self._tried.append(CandidateRecord(str(model), float(candidate.ndcg[0]), time.perf_counter() - started))
+        self._on_fit()
+        return candidate
+
+    def _result(self, model: RelevanceModel, fits: dict[str, Factors], **details: Any) -> SearchResult:
+        """Return the result, with the fits of the baselines that apply to the log."""
+        baselines = [Popularity(), *[OwnCounts()] * self._holdout.repeats, *[ClickRate()] * self._has_impressions]
+        fits |= {baseline.name: baseline.fit(self._log) for baseline in baselines}
+        weighted = self._propensities is not None and not self._has_impressions
+        metric = f"NDCG@{VALIDATION_K}{', weighted by the inverse of your propensities' if weighted else ''}"
+        debiased = model.is_debiased or (isinstance(model, DebiasedModel) and self._propensities is not None)
+        record = SearchRecord(model.name, debiased, metric, self._tried, self._notes, signals=self._signals, **details)
+        return SearchResult(model, fits, record)
 
 
-def _add_blends(selection: ModelSelection) -> tuple[RelevanceModel, RelevanceModel]:
-    """Try the mean of the exposure-mf fits, alone and with the best squared-loss fit.
+def _stack(
+    validation: Validation,
+    parts: Sequence[_Candidate],
+    prior: np.ndarray,
+    scales: np.ndarray,
+    correction: Factors | None,
+    standardise: bool = False,
+) -> tuple[np.ndarray, float] | None:
+    """Return the parts' stacked weights and the strength of the correction, or None without validation data.
+
+    Args:
+        validation: The data to stack on.
+        parts: The fitted parts.
+        prior: The weights to fall back on.
+        scales: What a blend divides each part's scores by.
+        correction: The fit of a correction with an eta of 1, if its strength is to be stacked like a part's weight.
+        standardise: Whether `prior` is for scores of equal spread among the candidates, rather than a blend's own.
+    """
+    choices = validation.choices([part.lists for part in parts])
+    if not len(choices.users):
+        return None
+    users, fits = validation.users[choices.users], [part.fit for part in parts] + ([correction] if correction else [])
+    scores = np.column_stack([fit.scores(users, choices.items) for fit in fits])
+    scores[:, : len(parts)] /= scales
+    prior = np.pad(prior, (0, len(fits) - len(parts)))
+    if standardise:
+        prior = prior / (choices.spreads(scores) + 1e-12)
+    best = choices.stack(scores, prior)
+    weights = best.weights
+    others = np.array([not isinstance(part.model, Trend) for part in parts] + [True] * bool(correction)) | (prior > 0)
+    if not others.all():
+        without = choices.stack(scores[:, others], prior[others])
+        if best.log_posterior - without.log_posterior < MIN_TREND_GAIN:
+            weights = np.zeros(len(fits))
+            weights[others] = without.weights
+    return weights[: len(parts)], float(weights[len(parts) :].sum())
+
+
+def _measure_corrections(
+    validation: Validation, etas: Iterable[float], corrected: Callable[[float], Factors]
+) -> tuple[list[CorrectionRecord], float]:
+    """Measure the fit that is `corrected` by each of the `etas`, which rise from 0.
 
     Returns:
-        The default, which is that mean, and the blend nearest to it.
+        The accuracy, the coverage and the tail recall under each, and the strongest that `_is_free`, with lists of
+        both lengths.
     """
-    core = tuple(model for model in selection.fits if model.name == ExposureMF.name)
-    default = selection.add_blend(core, (1 / len(core),) * len(core)) if len(core) > 1 else core[0]
-    partner = selection.best_of(RelMF.name, WMF.name, ExpoMF.name)
-
-    def add_with_partner(share: float) -> Blend:
-        return selection.add_blend((*core, partner), ((1 - share) / len(core),) * len(core) + (share,))
-
-    neighbour = add_with_partner(0.25)
-    add_with_partner(0.5)
-    return default, neighbour
-
-
-def _choose_winner(selection: ModelSelection, default: RelevanceModel, neighbour: RelevanceModel) -> RelevanceModel:
-    """Return the candidate with the highest lower bound on its gain over the default, or that if none is positive."""
-
-    def lower_bound(model: RelevanceModel) -> float:
-        standard_errors = NEIGHBOUR_STANDARD_ERRORS if model == neighbour else OTHER_STANDARD_ERRORS
-        return selection.gain_lower_bound(model, default, standard_errors)
-
-    return max([default, *selection.fits], key=lower_bound)
+    records, strongest, uncorrected = [], 0.0, None
+    for eta in etas:
+        fit = corrected(eta)
+        lists = validation.lists(fit)
+        short = lists[:, :CORRECTION_K]
+        scores = validation.ndcg(short), validation.ndcg(lists)
+        uncorrected = uncorrected or scores
+        if all(map(_is_free, scores, uncorrected)):
+            strongest = eta
+        margin, tail_recall = (
+            Estimate.from_replicates(scores[0] - uncorrected[0]).margin(),
+            validation.tail_recall(short),
+        )
+        coverage = validation.coverage(fit, short)
+        records.append(CorrectionRecord(eta, float(scores[0][0]), _or_none(margin), coverage, _or_none(tail_recall)))
+    return records, strongest
 
 
-def _drop_weak_factors(selection: ModelSelection, model: RelevanceModel) -> RelevanceModel:
-    """Halve a candidate's factors for as long as that is significantly better. The weakest often hold only noise."""
-    while model.can_truncate and (factors := model.parameters["factors"] // 2) >= MIN_FACTORS:
-        smaller = selection.add_truncated(model, factors)
-        if selection.gain_lower_bound(smaller, model, NEIGHBOUR_STANDARD_ERRORS) <= 0:
-            break
-        model = smaller
-    return model
+def _is_free(ndcg: np.ndarray, uncorrected: np.ndarray) -> bool:
+    """Return whether a correction costs no NDCG beyond noise, and the noise is too small to hide a real cost."""
+    cost = Estimate.from_replicates(uncorrected - ndcg)
+    return bool(cost.value <= cost.margin() and cost.value + cost.error < MAX_HIDDEN_COST * uncorrected[0])
 
 
-def _log_size(clicks: csr_array) -> int:
+def _or_none(figure: float) -> float | None:
+    return None if math.isnan(figure) else float(figure)
+
+
+def _log_size(log: Interactions) -> int:
     """Return the work of a fit, in clicks. A user or an item costs about as much as 20."""
-    return int(clicks.nnz + 20 * sum(clicks.shape))
+    return int(log.clicks.nnz + 20 * sum(log.shape))

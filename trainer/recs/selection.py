@@ -1,20 +1,20 @@
-"""Model selection: score fitted candidates on validation clicks, and compare them in pairs.
+"""Validation: score fitted models on held-out data, and compare them in pairs.
 
-All candidates are scored by one metric on the same users, whatever their own propensities. Each score is kept for
-every jackknife replicate, so the difference between two candidates has a paired standard error, which is far smaller
-than that of either score. A search can therefore ask for a significant gain, and noise alone picks nothing.
+All models are scored by NDCG on the same users. Each score is kept for every jackknife replicate, so the difference
+between two has a paired standard error, which is far smaller than that of either score. A search can therefore ask
+for a significant gain, and noise alone picks nothing.
 
-This module knows no particular model. Which candidates to try, and which to prefer, is up to `search.py`.
+This module knows no particular model. Which to try, and which to prefer, is up to `search.py`.
 """
 
 import dataclasses
-import functools
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
+import threadpoolctl
 from scipy.sparse import csr_array
 
+from liftline import threads
 from liftline.stats.common.intervals import (
     JACKKNIFE_BUCKETS,
     Estimate,
@@ -23,122 +23,138 @@ from liftline.stats.common.intervals import (
     safe_divide,
 )
 from liftline.stats.ranking import csr
-from liftline.stats.ranking.metrics import WEIGHT_CLIP, WEIGHT_ETA, Hits, find_hits, ndcg
+from liftline.stats.ranking.factorization import Factorization
+from liftline.stats.ranking.interactions import FIRST, IMPRESSIONS, LAST, Interactions
+from liftline.stats.ranking.metrics import WEIGHT_CLIP, Hits, find_hits, ndcg, recall, tail_items
 from liftline.stats.ranking.propensities import item_propensities
-from liftline.stats.ranking.topk import TopKIndex
-from liftline.trainer.recs.blend import Blend
-from liftline.trainer.recs.model import Factors, RelevanceModel
+from liftline.stats.ranking.topk import TopKIndex, top_scored
+from liftline.trainer.recs.item_to_item import later_clicks
+from liftline.trainer.recs.stacking import Choices
 
-VALIDATION_K = 50
-VALIDATION_METRIC = f"NDCG@{VALIDATION_K}, weighted by inverse propensity (eta {WEIGHT_ETA}, clip {WEIGHT_CLIP})"
-MAX_VALIDATION_USERS = 10_000
-
-
-class ValidationScorer:
-    """Scores fits by self-normalised, propensity-weighted NDCG on the validation clicks of one fixed sample of users.
-
-    Args:
-        train: The training clicks, which are left out of the lists and give the propensities.
-        validation: The clicks that count as relevant.
-        propensities: The user's own, if any.
-        seed: Of the sample of users.
-    """
-
-    def __init__(self, train: csr_array, validation: csr_array, propensities: np.ndarray | None, seed: int) -> None:
-        users = np.flatnonzero(csr.row_counts(validation))
-        self._users = np.random.default_rng(seed).permutation(users)[:MAX_VALIDATION_USERS]
-        self._seen, self._relevant = train[self._users], validation[self._users]
-        self._weights = 1 / item_propensities(csr.column_counts(train), propensities, WEIGHT_ETA, WEIGHT_CLIP)
-
-    def replicates(self, fit: Factors) -> np.ndarray:
-        """Return the metric on all sampled users, then on each jackknife replicate of them."""
-        lists, _ = TopKIndex(fit.items).top(fit.users[self._users], VALIDATION_K, self._seen)
-        terms = ndcg(Hits(find_hits(lists, self._relevant), lists, self._relevant, self._weights))
-        buckets = jackknife_buckets(self._users)
-        sums = np.column_stack([np.bincount(buckets, term, JACKKNIFE_BUCKETS) for term in terms])
-        return safe_divide(*jackknife_replicates(sums, sums[:, 1] > 0).T)
+VALIDATION_K = 30  # Longer lists have more hits, and so tell models apart sooner than lists of 10.
+MAX_USERS, MAX_SHOWN_PAIRS = 5000, 1_000_000
+MIN_RETURNING_USERS, MIN_RETURNING_SHARE = 500, 1 / 3  # A later period needs one or the other, to validate on.
+VALIDATION_SHARE = 1 / 9  # of the clicks before the test
 
 
 @dataclasses.dataclass(frozen=True)
-class ScoredCandidate:
-    """A model that a search tried.
+class Holdout:
+    """A log before its test, in a part to fit on and a part to validate on.
 
     Attributes:
-        model: The algorithm and its hyperparameters.
-        score: Its `VALIDATION_METRIC`, which is NaN without validation clicks.
-        seconds: How long it took to fit and to score.
+        train: The first part.
+        validation: The second, in the same shape. Unless users repeat, it has no pair that was clicked in `train`.
+        repeats: Whether users click items again, so that their lists may hold those that they have clicked.
+        period: For how long `validation` runs on after `train`, if it is a later period for all users.
     """
 
-    model: RelevanceModel
-    score: Estimate
-    seconds: float
+    train: Interactions
+    validation: Interactions
+    repeats: bool = False
+    period: float | None = None
+
+    @classmethod
+    def from_splits(cls, train: Interactions, validation: Interactions, repeats: bool) -> "Holdout":
+        """Return the holdout for a prepared log's first two splits.
+
+        With times, the second is a later period. Where users come once and leave, that has too few known users to
+        choose on, so each user's own latest clicks take its place.
+        """
+        new = validation if repeats else validation.without(train.clicks)
+        if LAST not in train.columns or not (train.clicks.nnz and validation.clicks.nnz):
+            return cls(train, new, repeats)
+        is_known = csr.row_counts(train.clicks) > 0
+        returning = np.count_nonzero(csr.row_counts(new.clicks)[is_known])
+        enough = min(MIN_RETURNING_USERS, MIN_RETURNING_SHARE * is_known.sum())
+        if returning >= enough or repeats or IMPRESSIONS in train.columns:
+            period = validation.end - train.end
+            return cls(train, new, repeats, period if period > 0 else None)
+        log = train + validation
+        user, counts = csr.row_indices(log.clicks), csr.row_counts(log.clicks)
+        # The jitter breaks ties, and rounds each user's share up or down at random.
+        rng = np.random.default_rng(0)
+        places = later_clicks(log.clicks, later_clicks(log.clicks, log.columns[FIRST]) * -2.0 + rng.random(len(user)))
+        is_latest = places < np.minimum(np.floor(VALIDATION_SHARE * counts + rng.random(len(counts))), counts - 1)[user]
+        return cls(log.filter(~is_latest), log.filter(is_latest))
 
 
-class ModelSelection:
-    """The candidates of a search so far, with their fits and their paired validation scores.
+class Validation:
+    """Scores fits on the held-out data of one fixed sample of users.
 
     Args:
-        train: The clicks to fit on.
-        validation: The clicks to score on.
-        propensities: The user's own, if any, for both.
-        seed: Of every fit, and of the sample of validation users.
-        on_candidate: Called with each candidate once it is scored.
+        holdout: Gives the clicks that lists leave out, and the long tail.
+        relevant: The pairs that count as hits.
+        shown: If given, each user's items to rank among themselves, in place of the whole catalogue.
+        propensities: The user's own, if any. A held-out click then counts by its inverse propensity.
+        seed: Of the sample of users.
 
     Attributes:
-        candidates: In the order in which they were added.
-        fits: Each candidate's fit on `train`.
+        users: The sample. With `shown`, only users with both a relevant and another item are in it.
     """
 
     def __init__(
         self,
-        train: csr_array,
-        validation: csr_array,
+        holdout: Holdout,
+        relevant: csr_array,
+        shown: csr_array | None = None,
         propensities: np.ndarray | None = None,
         seed: int = 0,
-        on_candidate: Callable[[ScoredCandidate], None] | None = None,
     ) -> None:
-        self._train, self._propensities, self._seed = train, propensities, seed
-        self._scorer = ValidationScorer(train, validation, propensities, seed)
-        self._on_candidate = on_candidate
-        self._replicates: dict[RelevanceModel, np.ndarray] = {}
-        self.candidates: list[ScoredCandidate] = []
-        self.fits: dict[RelevanceModel, Factors] = {}
+        counts, clicks = csr.row_counts(relevant), holdout.train.clicks
+        usable = counts > 0 if shown is None else (counts > 0) & (counts < csr.row_counts(shown))
+        users = np.random.default_rng(seed).permutation(np.flatnonzero(usable))[:MAX_USERS]
+        if shown is not None:
+            users = users[: np.searchsorted(np.cumsum(csr.row_counts(shown)[users]), MAX_SHOWN_PAIRS) + 1]
+        self.users, self._relevant = users, relevant[users]
+        self._seen, self._shown = None if holdout.repeats else clicks[users], None if shown is None else shown[users]
+        clickers = csr.column_counts(clicks)
+        self._tail = tail_items(clickers)
+        self._weights = 1 / item_propensities(clickers, propensities if shown is None else None, 0, WEIGHT_CLIP)
 
-    def add(self, model: RelevanceModel) -> None:
-        """Fit a model to the training clicks, and score it."""
-        self._score(model, lambda: model.fit(self._train, propensities=self._propensities, seed=self._seed))
+    def lists(self, fit: Factorization, k: int = VALIDATION_K) -> np.ndarray:
+        """Return the users' lists by [user, rank]: of their shown items if there are any, or else of the catalogue."""
+        if self._shown is None:
+            return self._catalogue_lists(fit, k)
+        scores = fit.scores(self.users[csr.row_indices(self._shown)], self._shown.indices)
+        return top_scored(self._shown, scores, k)[0]
 
-    def add_blend(self, parts: tuple[RelevanceModel, ...], weights: tuple[float, ...]) -> Blend:
-        """Score a blend of earlier candidates, from the fits that they have, and return it."""
-        blend = Blend(parts, weights)
-        self._score(blend, lambda: blend.combine([self.fits[part] for part in parts], self._train))
-        return blend
+    def ndcg(self, lists: np.ndarray) -> np.ndarray:
+        """Return the NDCG of all the `lists`, and then that of each jackknife replicate of the users."""
+        terms = ndcg(Hits(find_hits(lists, self._relevant), lists, self._relevant, self._weights))
+        buckets = jackknife_buckets(self.users)
+        sums = np.column_stack([np.bincount(buckets, term, JACKKNIFE_BUCKETS) for term in terms])
+        return safe_divide(*jackknife_replicates(sums, sums[:, 1] > 0).T)
 
-    def add_truncated(self, model: RelevanceModel, factors: int) -> RelevanceModel:
-        """Score an earlier candidate with only its leading `factors`, and return that smaller model."""
-        smaller = model.with_parameters(factors=factors)
-        self._score(smaller, functools.partial(self.fits[model].truncated, factors))
-        return smaller
+    def tail_recall(self, lists: np.ndarray) -> float:
+        """Return the mean share of a user's relevant long-tail items that her list has."""
+        relevant = csr.filter_pairs(self._relevant, self._tail[self._relevant.indices])
+        found, possible = recall(Hits(find_hits(lists, relevant), lists, relevant, np.ones(len(self._tail))))
+        return float(safe_divide(found.sum(), possible.sum()))
 
-    def best_of(self, *names: str) -> RelevanceModel:
-        """Return the candidate with the highest score among those of the named algorithms."""
-        named = (model for model in self.fits if model.name in names)
-        return max(named, key=lambda model: self._replicates[model][0])
+    def coverage(self, fit: Factorization, lists: np.ndarray) -> float:
+        """Return the share of the items that lists as long as the fit's `lists` take from the whole catalogue."""
+        listed = lists if self._shown is None else self._catalogue_lists(fit, lists.shape[1])
+        return len(np.unique(listed[listed >= 0])) / len(self._tail)
 
-    def gain_lower_bound(self, model: RelevanceModel, baseline: RelevanceModel, standard_errors: float) -> float:
-        """Return the gain of one candidate over another, less so many paired standard errors.
+    def choices(self, lists: Sequence[np.ndarray]) -> Choices:
+        """Return the users' choices: among their shown items, or else among all that any of the `lists` has."""
+        if self._shown is not None:
+            return Choices(self._shown, self._relevant)
+        listed = np.hstack(lists)
+        return Choices(
+            csr.from_pairs(np.nonzero(listed >= 0)[0], listed[listed >= 0], self._relevant.shape), self._relevant
+        )
 
-        A positive result is a significant gain. It is 0 where there are too few validation clicks to tell.
-        """
-        gain = Estimate.from_replicates(self._replicates[model] - self._replicates[baseline])
-        return float(np.nan_to_num(gain.value - standard_errors * gain.error))
+    def _catalogue_lists(self, fit: Factorization, k: int) -> np.ndarray:
+        users, sparse = fit.users[self.users], fit.sparse and fit.sparse.take(self.users)
+        with threadpoolctl.threadpool_limits(1, "blas"):
+            return TopKIndex(fit.items).top(users, k, self._seen, sparse=sparse, threads=threads.count())[0]
 
-    def _score(self, model: RelevanceModel, make_fit: Callable[[], Factors]) -> None:
-        """Make the model's fit, score it, and record both."""
-        started = time.perf_counter()
-        self.fits[model] = make_fit()
-        self._replicates[model] = self._scorer.replicates(self.fits[model])
-        score = Estimate.from_replicates(self._replicates[model])
-        self.candidates.append(ScoredCandidate(model, score, time.perf_counter() - started))
-        if self._on_candidate:
-            self._on_candidate(self.candidates[-1])
+
+def is_gain(replicates: np.ndarray, baseline: np.ndarray, standard_errors: float) -> bool:
+    """Return whether one score of `Validation.ndcg` beats another by so many paired standard errors.
+
+    It does not where there is too little validation data to tell.
+    """
+    gain = Estimate.from_replicates(replicates - baseline)
+    return bool(gain.value > standard_errors * gain.error)

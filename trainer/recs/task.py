@@ -7,85 +7,69 @@ from scipy.sparse import csr_array
 
 from liftline import progress, storage
 from liftline.artifacts import click_files
-from liftline.artifacts.click_files import CandidateRecord, RecsModelCard, SearchRecord, StoredFactors
+from liftline.artifacts.click_files import RecsModelCard, SearchRecord, StoredFactors
 from liftline.artifacts.record import HELD_OUT, MODEL
 from liftline.artifacts.serialization import to_npz
 from liftline.artifacts.trial import Split
 from liftline.config.settings import RecsModelSettings
 from liftline.errors import UsageError
 from liftline.stats.ranking import csr
+from liftline.stats.ranking.factorization import SparseFactors
 from liftline.stats.ranking.interactions import IMPRESSIONS, Interactions
-from liftline.trainer.recs.model import Factors, Popularity
+from liftline.trainer.recs.model import Factors
 from liftline.trainer.recs.search import select_model
-from liftline.trainer.recs.selection import VALIDATION_METRIC
+from liftline.trainer.recs.selection import Holdout
 
 MIN_TRAINING_CLICKS = 100
 
 
 def train(source: str, out: str, options: RecsModelSettings) -> SearchRecord:
-    """Choose a model on the training clicks, and fit it again to all of them.
+    """Choose a model on the training part of a log, and fit it again to all of the log.
 
     Args:
         source: The prepared folder.
-        out: Gets `held_out/`, with the models that saw only training clicks, and `model/`, with the published one.
-        options: Which model to fit, or "auto" for a search.
+        out: Gets `held_out/`, with the models that saw only the training part, and `model/`, with the published one.
+        options: Which model to fit, or "auto" for a blend.
 
     Returns:
         How the model was chosen.
     """
     card = click_files.read_recs_card(source)
-    logs = _read_splits(source, card)
-    training, clicks = logs[0].clicks, logs[0].clicks + logs[1].clicks + logs[2].clicks
-    later = [
-        log if card.repeats else log.without(seen)
-        for log, seen in zip(logs[1:], (training, training + logs[1].clicks), strict=True)
-    ]
-    validation, test = (log.clicks for log in later)
-    if training.nnz < MIN_TRAINING_CLICKS:
+    training, validation, test = _read_splits(source, card)
+    holdout, log = Holdout.from_splits(training, validation, card.repeats), training + validation + test
+    if (n_clicks := holdout.train.clicks.nnz) < MIN_TRAINING_CLICKS:
         raise UsageError(
-            f"Only {training.nnz} distinct clicks are left for training, and a model needs {MIN_TRAINING_CLICKS}. "
+            f"Only {n_clicks} distinct clicks are left for training, and a model needs {MIN_TRAINING_CLICKS}. "
             "Give a log of 1,000 clicks or more."
         )
-    order = _TrainingOrder(training)
-    given = click_files.read_given_propensities(source)
-    propensities = None if given is None else given[order.items]
+    folder = storage.join(out, HELD_OUT)
+    _write_test(folder, holdout, training.clicks + validation.clicks, test)
 
+    order = _TrainingOrder(holdout.train.pairs)
+    holdout = dataclasses.replace(holdout, train=order.known(holdout.train), validation=order.known(holdout.validation))
+    del training, validation, test
+    given, sample = click_files.read_given_propensities(source), click_files.read_sample_half(source, Split.VALIDATION)
+    propensities = None if given is None else given[order.items]
     result = select_model(
-        order.known_part(training),
-        order.known_part(validation),
+        holdout,
         options.model,
+        unbiased=sample and (order.known(Interactions(sample[0])).pairs, order.known(Interactions(sample[1])).pairs),
         eta=options.eta,
         clip=options.clip,
         factors=options.factors,
-        propensities=None if propensities is None else propensities[: order.known_items],
+        propensities=None if propensities is None else propensities[: holdout.train.shape[1]],
         seed=options.seed,
-        on_candidate=lambda _: progress.advance(training.nnz),
+        on_fit=lambda: progress.advance(n_clicks),
     )
     card = dataclasses.replace(card, settings=result.model.to_settings())
-    fits = {result.model.name: result.factors} | result.fits  # the chosen one first
-    if Popularity.name not in fits:  # every report compares with it
-        fits[Popularity.name] = Popularity().fit(order.known_part(training))
+    _write_models(source, folder, card, {name: order.to_stored(fit) for name, fit in result.fits.items()})
 
-    folder = storage.join(out, HELD_OUT)
-    click_files.copy_ids(source, folder)
-    for name, fit in fits.items():
-        click_files.write_factors(folder, name, order.to_stored(fit))
-    click_files.write_clicks(folder, click_files.SEEN, training + validation)
-    click_files.write_clicks(folder, click_files.TEST_CLICKS, test)
-    if IMPRESSIONS in later[1].columns:
-        click_files.write_clicks(folder, click_files.TEST_IMPRESSIONS, later[1].pairs)
-    storage.write(storage.join(folder, click_files.CLICKERS), to_npz(clickers=csr.column_counts(training)))
-    click_files.write_card(folder, card, models=list(fits))
-
-    published = result.refit(order.reorder(clicks), propensities)
+    published = result.model.fit(order.whole(log), propensities=propensities, start=result.factors, seed=options.seed)
     folder = storage.join(out, MODEL)
-    click_files.copy_ids(source, folder)
-    click_files.write_factors(folder, click_files.PUBLISHED, order.to_stored(published))
-    click_files.write_interactions(folder, logs[0] + logs[1] + logs[2])
-    click_files.write_card(folder, card, models=[click_files.PUBLISHED])
-
-    candidates = [CandidateRecord(str(tried.model), tried.score.value, tried.seconds) for tried in result.candidates]
-    return SearchRecord(result.model.name, result.model.is_debiased, VALIDATION_METRIC, candidates, result.notes)
+    click_files.write_interactions(folder, log)
+    click_files.write_given_propensities(folder, given)
+    _write_models(source, folder, card, {click_files.PUBLISHED: order.to_stored(published)})
+    return result.record
 
 
 def _read_splits(source: str, card: RecsModelCard) -> list[Interactions]:
@@ -100,45 +84,58 @@ def _read_splits(source: str, card: RecsModelCard) -> list[Interactions]:
     ]
 
 
+def _write_test(folder: str, holdout: Holdout, seen: csr_array, test: Interactions) -> None:
+    """Write what the held-out models are evaluated with. Unless users repeat, a pair that was `seen` is no test."""
+    test = test if holdout.repeats else test.without(seen)
+    click_files.write_clicks(folder, click_files.SEEN, seen)
+    click_files.write_clicks(folder, click_files.TEST_CLICKS, test.clicks)
+    if IMPRESSIONS in test.columns:
+        click_files.write_clicks(folder, click_files.TEST_IMPRESSIONS, test.pairs)
+    storage.write(storage.join(folder, click_files.CLICKERS), to_npz(clickers=csr.column_counts(holdout.train.clicks)))
+
+
+def _write_models(source: str, folder: str, card: RecsModelCard, models: dict[str, StoredFactors]) -> None:
+    click_files.copy_ids(source, folder)
+    for name, factors in models.items():
+        click_files.write_factors(folder, name, factors)
+    click_files.write_card(folder, card, models=list(models))
+
+
 class _TrainingOrder:
-    """A numbering of the users and the items in which those with training clicks, the known ones, come first.
+    """A numbering of the users and the items in which those of the training part, the known ones, come first.
 
     Held-out models see only those, and a warm start finds the others added at the end.
 
     Attributes:
         users: The vocabulary's index of each user, in this order.
         items: Likewise.
-        known_users: How many have training clicks.
-        known_items: Likewise.
     """
 
     def __init__(self, training: csr_array) -> None:
         user_counts, item_counts = csr.row_counts(training), csr.column_counts(training)
-        self.users, self.known_users = np.argsort(user_counts == 0, stable=True), np.count_nonzero(user_counts)
-        self.items, self.known_items = np.argsort(item_counts == 0, stable=True), np.count_nonzero(item_counts)
+        self.users, self.items = np.argsort(user_counts == 0, stable=True), np.argsort(item_counts == 0, stable=True)
+        self._numbers = [np.argsort(order).astype(np.int32) for order in (self.users, self.items)]
+        self._known_shape = int(np.count_nonzero(user_counts)), int(np.count_nonzero(item_counts))
 
-    def reorder(self, clicks: csr_array) -> csr_array:
-        """Return all the clicks in this numbering."""
-        return _submatrix(clicks, self.users, self.items)
+    def whole(self, log: Interactions) -> Interactions:
+        """Return all of a log in this numbering."""
+        return log.renumbered(self._numbers[0], self._numbers[1], log.shape)
 
-    def known_part(self, clicks: csr_array) -> csr_array:
-        """Return the clicks of known users on known items, in this numbering."""
-        return _submatrix(clicks, self.users[: self.known_users], self.items[: self.known_items])
+    def known(self, log: Interactions) -> Interactions:
+        """Return the pairs of known users and known items, in this numbering."""
+        return log.renumbered(self._numbers[0], self._numbers[1], self._known_shape)
 
     def to_stored(self, fit: Factors) -> StoredFactors:
         """Return a fit in the vocabularies' numbering. A user whom it lacks gets the fallback, and an item zeros."""
-        fitted_users, fitted_items = self.users[: len(fit.users)], self.items[: len(fit.items)]
-        users = np.tile(fit.fallback, (len(self.users), 1))
+        user_rows = np.where(self._numbers[0] < len(fit.users), self._numbers[0], -1)
         items, known = np.zeros((len(self.items), len(fit.fallback)), np.float32), np.zeros(len(self.items), bool)
-        users[fitted_users], items[fitted_items], known[fitted_items] = fit.users, fit.items, True
-        return StoredFactors(users, items, fit.fallback, known)
-
-
-def _submatrix(clicks: csr_array, users: np.ndarray, items: np.ndarray) -> csr_array:
-    """Return these rows and columns in canonical form, copying the matrix only for an axis that changes."""
-    if not np.array_equal(users, np.arange(clicks.shape[0])):
-        clicks = clicks[users]
-    if not np.array_equal(items, np.arange(clicks.shape[1])):
-        clicks = clicks[:, items]
-        clicks.sort_indices()
-    return clicks
+        fitted_items = self.items[: len(fit.items)].astype(np.int32)
+        items[fitted_items], known[fitted_items] = fit.items, True
+        sparse = None
+        if fit.sparse:
+            right = fit.sparse.items
+            right = csr_array((right.data, fitted_items[right.indices], right.indptr), (right.shape[0], len(items)))
+            sparse = SparseFactors(fit.sparse.users, right).take(user_rows)
+        return StoredFactors(
+            fit.user_factors(user_rows), items, fit.fallback, known, trained=fit.trained, sparse=sparse
+        )

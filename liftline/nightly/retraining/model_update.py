@@ -1,7 +1,9 @@
 """Bring a stored recommender up to date with more days of clicks.
 
-Most nights fold the new clicks in, which takes seconds and needs no TensorFlow. Folding in drifts from a true fit as
-clicks mount, so once they have grown by `MAX_FOLDED_SHARE`, the model is fitted anew with its stored settings.
+Most nights need no TensorFlow. They fold the new clicks into the trained factors, and compute the model's other parts
+anew: similarities, weighted histories, trends and the like. So older clicks fade just as they would in a new run.
+Folding in drifts from a true fit as clicks mount, so once they have grown by `MAX_FOLDED_SHARE`, the whole model is
+fitted anew with its stored settings.
 """
 
 import dataclasses
@@ -9,7 +11,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-from scipy.sparse import csr_array
 
 from liftline import progress, storage
 from liftline.artifacts import click_files
@@ -21,8 +22,10 @@ from liftline.ingest import values
 from liftline.recs.recommender import ModelFolder
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.fold_in import fold_in
-from liftline.stats.ranking.interactions import Interactions
-from liftline.trainer.recs.model import Factors, Popularity
+from liftline.stats.ranking.interactions import COUNT, FIRST, LAST, Interactions, Rows
+from liftline.trainer.recs.blend import add_fits
+from liftline.trainer.recs.model import Factors
+from liftline.trainer.recs.registry import direct_part, model_from_settings
 
 MAX_FOLDED_SHARE = 0.08  # new clicks, as a share of those in the last fit
 
@@ -49,7 +52,7 @@ class ModelUpdate:
 
     Args:
         model: The model so far.
-        days: The clicks to add. They may repeat each other's, and the model's.
+        days: The events to add. Their counts and weights add up, so none may be in the model or in another day.
 
     Attributes:
         users: The old and the new.
@@ -63,9 +66,12 @@ class ModelUpdate:
         self._model = model
         self.users = _extend_vocabulary(model.users, [users for users, _, _ in days])
         self.items = _extend_vocabulary(model.items, [items for _, items, _ in days])
-        self.before = self._renumber([(model.users, model.items, Interactions(model.seen))])
-        self.added = self._renumber(days) > self.before  # of booleans: the set difference
-        self.clicks = self.before + self.added
+        held = self._renumber(model.users, model.items, click_files.read_interactions(model.folder, model.card))
+        rows = [_with_times(self._renumber(*day), held) for day in days]
+        self._log = Interactions.from_rows([held.rows(), *rows], held.shape)
+        self.before, self.clicks = held.clicks, self._log.clicks
+        self.added = self.clicks > self.before  # of booleans: the set difference
+        self._propensities = self._given_propensities(model)
 
     def write(self, folder: str, base: str, clicks_in_last_fit: int) -> UpdateOutcome:
         """Fit the model anew if that is due, or else fold the clicks in, and write the result as a model folder.
@@ -78,11 +84,15 @@ class ModelUpdate:
             clicks_in_last_fit: From the outcome of the last update, or else the number of clicks in `base`.
         """
         settings, warnings = read_recs_card(base).settings, []
-        is_popularity = settings is not None and settings.name == Popularity.name  # counting is as cheap as folding in
-        if is_popularity or self.clicks.nnz > (1 + MAX_FOLDED_SHARE) * clicks_in_last_fit:
+        direct = direct_part(settings) if settings else None
+        if direct and direct.to_settings() == settings:  # nothing needs training, so every night is a new fit
+            with progress.stage("fit"):
+                self._write_model(folder, direct.fit(self._log, propensities=self._propensities))
+            return UpdateOutcome(self.clicks.nnz)
+        if self.clicks.nnz > (1 + MAX_FOLDED_SHARE) * clicks_in_last_fit:
             try:
                 with progress.stage("fit"):
-                    fit = Popularity().fit(self.clicks) if is_popularity else self._refit(settings, run_of(base))
+                    fit = self._refit(settings, run_of(base))
                 self._write_model(folder, fit)
                 return UpdateOutcome(self.clicks.nnz)
             except (UsageError, FloatingPointError) as error:
@@ -91,55 +101,62 @@ class ModelUpdate:
                     f"The model is due for a new fit, which failed ({cause}). Renew it with `liftline recs run`."
                 )
         with progress.stage("fold in"):
-            self._write_model(folder, self._fold_in())
+            fits = [self._fold_in(), *([direct.fit(self._log, propensities=self._propensities)] if direct else [])]
+            self._write_model(folder, add_fits(fits))
         return UpdateOutcome(clicks_in_last_fit, tuple(warnings))
 
     def _fold_in(self) -> Factors:
-        """Return the stored factors, moved by the added clicks. A new user starts from the fallback."""
+        """Return the trained factors, moved by the added clicks. A new user starts from the fallback."""
         stored = click_files.read_factors(self._model.folder, click_files.PUBLISHED)
-        users = np.tile(stored.fallback, (len(self.users), 1))
+        trained = slice(stored.trained)
+        users = np.tile(stored.fallback[trained], (len(self.users), 1))
         items = np.zeros((len(self.items), users.shape[1]), np.float32)
-        users[self.users.indices(self._model.users.keys)] = stored.users
-        items[self.items.indices(self._model.items.keys)] = stored.items
+        users[self.users.indices(self._model.users.keys)] = stored.users[:, trained]
+        items[self.items.indices(self._model.items.keys)] = stored.items[:, trained]
         users, items = fold_in(users, items, self.before, self.added)
-        return Factors(users, items, users.mean(axis=0, dtype=np.float64).astype(np.float32))
+        return Factors(users, items, users.mean(axis=0, dtype=np.float64).astype(np.float32), trained=users.shape[1])
 
     def _refit(self, settings: ModelSettings | None, run: str) -> Factors:
-        """Fit the run's chosen model to all clicks, with the run's seed and propensities, and no search."""
+        """Fit the run's chosen model to the whole log, with the run's seed and propensities, and no search."""
         if settings is None:
             raise UsageError(f"{run} lacks the settings of its model")
-        options = read_record(run).settings
-        propensities = self._given_propensities(run) if options.get("propensities") else None
+        options, propensities = read_record(run).settings, self._propensities
+        if propensities is None and options.get("propensities"):  # format 1 kept them only in the prepared folder
+            prepared = ModelFolder(storage.join(run, PREPARED))
+            if (propensities := self._given_propensities(prepared)) is None:
+                raise UsageError(f"{prepared.folder} lacks the propensities that the run was given")
+        return model_from_settings(settings).fit(self._log, propensities=propensities, seed=options.get("seed", 0))
 
-        from liftline.trainer.recs import search  # loads TensorFlow
-
-        model = search.model_from_settings(settings)
-        return model.fit(self.clicks, propensities=propensities, seed=options.get("seed", 0))
-
-    def _given_propensities(self, run: str) -> np.ndarray:
-        """Return the propensities that the run was given, with their median for each new item."""
-        prepared = ModelFolder(storage.join(run, PREPARED))
-        if (given := prepared.given_propensities) is None:
-            raise UsageError(f"{prepared.folder} lacks the propensities that the run was given")
-        return np.asarray(np.append(given, np.median(given))[prepared.items.indices(self.items.keys)])
+    def _given_propensities(self, folder: ModelFolder) -> np.ndarray | None:
+        """Return any propensities that the user gave, with their median for each new item."""
+        if (given := folder.given_propensities) is None:
+            return None
+        return np.asarray(np.append(given, np.median(given))[folder.items.indices(self.items.keys)])
 
     def _write_model(self, folder: str, fit: Factors) -> None:
-        factors = StoredFactors(fit.users, fit.items, fit.fallback, known=csr.column_counts(self.clicks) > 0)
+        known = csr.column_counts(self._log.pairs) > 0
+        factors = StoredFactors(fit.users, fit.items, fit.fallback, known, trained=fit.trained, sparse=fit.sparse)
         self.users.write(storage.join(folder, click_files.USERS))
         self.items.write(storage.join(folder, click_files.ITEMS))
         click_files.write_factors(folder, click_files.PUBLISHED, factors)
-        click_files.write_clicks(folder, click_files.SEEN, self.clicks)
+        click_files.write_interactions(folder, self._log)
+        click_files.write_given_propensities(folder, self._propensities)
         card = dataclasses.replace(self._model.card, users=len(self.users), items=len(self.items))
         click_files.write_card(folder, card, models=[click_files.PUBLISHED])
 
-    def _renumber(self, parts: Sequence[NumberedClicks]) -> csr_array:
-        """Return the union of some sets of clicks, numbered by the extended vocabularies."""
-        rows, columns = [np.empty(0, np.int32)], [np.empty(0, np.int32)]
-        for users, items, log in parts:
-            clicks = log.clicks
-            rows.append(self.users.indices(users.keys)[csr.row_indices(clicks)])
-            columns.append(self.items.indices(items.keys)[clicks.indices])
-        return csr.from_pairs(np.concatenate(rows), np.concatenate(columns), (len(self.users), len(self.items)))
+    def _renumber(self, users: Vocabulary, items: Vocabulary, log: Interactions) -> Interactions:
+        """Return a log of these users and items, numbered by the extended vocabularies."""
+        shape = len(self.users), len(self.items)
+        return log.renumbered(self.users.indices(users.keys), self.items.indices(items.keys), shape)
+
+
+def _with_times(day: Interactions, held: Interactions) -> Rows:
+    """Return a day's rows. If it lacks the times that the `held` log has, its clicks come just after all of those."""
+    rows = day.rows()
+    if LAST in held.columns and LAST not in rows:
+        now = np.full(day.pairs.nnz, np.nextafter(np.nanmax(held.columns[LAST]), np.inf))
+        rows[FIRST] = rows[LAST] = np.where(rows[COUNT] > 0, now, np.nan) if COUNT in rows else now
+    return rows
 
 
 def ids_fit_type(ids: pa.Array, id_type: pa.DataType) -> bool:

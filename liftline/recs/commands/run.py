@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from liftline import progress, storage
-from liftline.artifacts.click_files import GIVEN_PROPENSITIES, SEARCH, SearchRecord
+from liftline.artifacts.click_files import SEARCH, SearchRecord, write_given_propensities
 from liftline.artifacts.click_log import LOG_FILE, PROPENSITIES, ClickColumns, ClickFilter
 from liftline.artifacts.record import HELD_OUT, MODEL, PREPARED, REPORT_FILES
-from liftline.artifacts.serialization import to_json, to_npz
+from liftline.artifacts.serialization import to_json
 from liftline.artifacts.vocabulary import Vocabulary
 from liftline.config.settings import DEFAULT_CLIP, DEFAULT_ETA, PropensitySettings
 from liftline.errors import UsageError, quote_names
@@ -106,8 +106,7 @@ def _prepare_stages(job: Job, options: RecsPrepareSettings) -> None:
     _check_clicks(prepared.counts, log, options)
 
     given = _read_given_propensities(propensity_table, options.item, prepared.counts)
-    if given is not None:
-        storage.write(storage.join(job.path(PREPARED), GIVEN_PROPENSITIES), to_npz(propensity=given))
+    write_given_propensities(job.path(PREPARED), given)
     job.record.rows |= _write_counts(job.path(), prepared.counts, given, options) | prepared.split_rows
     if log.columns.time:
         # A boundary that the user did not give is the time of somebody's click.

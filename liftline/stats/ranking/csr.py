@@ -32,6 +32,11 @@ def from_indices(indptr: np.ndarray, indices: np.ndarray, n_columns: int) -> csr
     return csr_array((np.ones(len(indices), bool), indices, indptr), (len(indptr) - 1, n_columns))
 
 
+def with_values(matrix: csr_array, values: np.ndarray) -> csr_array:
+    """Return a float32 matrix with the same pairs, and these `values` in the order of `matrix.indices`."""
+    return csr_array((np.asarray(values, np.float32), matrix.indices, matrix.indptr), matrix.shape)
+
+
 def row_counts(matrix: csr_array) -> np.ndarray:
     """Return the number of pairs in each row: how many items each user clicked."""
     return np.diff(matrix.indptr).astype(np.int64)
@@ -51,7 +56,8 @@ def take_rows(matrix: csr_array, rows: np.ndarray) -> csr_array:
     """Return `matrix[rows]`, except that row -1 stands for an unknown user and is empty."""
     known = rows >= 0
     taken = matrix[rows[known]]
-    return from_indices(taken.indptr[np.append(0, np.cumsum(known))], taken.indices, matrix.shape[1])
+    indptr = taken.indptr[np.append(0, np.cumsum(known))]
+    return csr_array((taken.data, taken.indices, indptr), (len(rows), matrix.shape[1]))
 
 
 def filter_pairs(matrix: csr_array, keep: np.ndarray) -> csr_array:

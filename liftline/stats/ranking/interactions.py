@@ -79,6 +79,15 @@ class Interactions:
         """The set of the pairs that were clicked."""
         return self.clicked.pairs
 
+    @functools.cached_property
+    def end(self) -> float:
+        """The time by which all but a thousandth of the pairs had their last click, so wrong dates do not move it."""
+        return float(np.quantile(self.clicked.columns[LAST], 0.999, method="lower"))
+
+    def ages(self, column: str) -> np.ndarray:
+        """Return the time from each clicked pair's `FIRST` or `LAST` click to the `end`."""
+        return np.asarray(np.maximum(self.end - self.clicked.columns[column], 0))
+
     def rows(self) -> Rows:
         """Return a row for each pair: the inverse of `from_rows`."""
         return {USER: csr.row_indices(self.pairs), ITEM: self.pairs.indices, **self.columns}
@@ -91,6 +100,13 @@ class Interactions:
     def without(self, pairs: csr_array) -> "Interactions":
         """Return all but the given pairs."""
         return self.filter(~csr.contains(pairs, csr.row_indices(self.pairs), self.pairs.indices))
+
+    def renumbered(self, users: np.ndarray, items: np.ndarray, shape: tuple[int, int]) -> "Interactions":
+        """Return the log with user `u` as `users[u]` and item `i` as `items[i]`, less any that lie outside `shape`."""
+        rows = self.rows()
+        rows[USER], rows[ITEM] = users[rows[USER]], items[rows[ITEM]]
+        inside = (rows[USER] < shape[0]) & (rows[ITEM] < shape[1])
+        return self.from_rows([{name: column[inside] for name, column in rows.items()}], shape)
 
     def __add__(self, other: "Interactions") -> "Interactions":
         return self.from_rows([self.rows(), other.rows()], self.shape)

@@ -193,7 +193,7 @@ class RankingSums:
 
         Args:
             lists: Distinct item indices by [user, rank], padded with -1. For a test on randomly shown items, take
-                them from `topk.top_among`.
+                them from `topk.top_scored`.
             relevant: The same users' relevant items.
             user_keys: The users' 64-bit keys, which decide their jackknife buckets.
             propensities: Of each item. They are all 1 for a test on randomly shown items.

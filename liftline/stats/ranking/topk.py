@@ -3,8 +3,8 @@
 A list is a pair of arrays by [user, rank]: item indices and their scores, best first. Ties go to the lower item
 index, and a short list ends in item -1 with score -inf.
 
-`TopKIndex` searches the whole catalogue (maximum inner product search). `top_among` and `top_scored` rank only
-each user's own candidates, so any model that gives sparse scores can make its lists with `top_scored`.
+`TopKIndex` searches the whole catalogue (maximum inner product search), and can add sparse scores to the products.
+`top_scored` ranks only each user's own candidates.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +13,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from liftline.stats.ranking import csr
+from liftline.stats.ranking.factorization import USERS_PER_BLOCK, SparseFactors, dot_products
 
-USERS_PER_BLOCK = 512
 FIRST_CHUNK_ITEMS, MAX_CHUNK_ITEMS = 512, 2048
 MIN_SHORTLIST = 4096
 SHORTLIST_RECALL = 0.99  # the share of the entries of exact lists that a shortlist must hold
@@ -40,16 +40,22 @@ class TopKIndex:
             items = np.unique(items[allowed]) if len(allowed) else items[:0]
         norms = _row_norms(factors)[items]
         order = np.argsort(-norms, kind="stable")
-        self._items, self._norms = items[order], norms[order] * _NORM_SLACK
+        self._items, self._norms = items[order], (norms[order] * _NORM_SLACK).astype(np.float32)
         self._factors = factors[self._items]
-        self._position = np.full(len(factors), -1, np.int32)  # of each item in the scan
+        self._position = np.full(len(factors), len(items), np.int32)  # of each item in the scan, or past its end
         self._position[self._items] = np.arange(len(items))
 
     def __len__(self) -> int:
         return len(self._items)
 
     def top(
-        self, user_factors: np.ndarray, k: int, seen: csr_array | None = None, *, threads: int = 1
+        self,
+        user_factors: np.ndarray,
+        k: int,
+        seen: csr_array | None = None,
+        *,
+        sparse: SparseFactors | None = None,
+        threads: int = 1,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return each user's `k` best items and their scores.
 
@@ -57,6 +63,7 @@ class TopKIndex:
             user_factors: By [user, factor].
             k: The length of a list.
             seen: The items to leave out, with a row for each of these users.
+            sparse: Factors whose scores are added, with a row for each of these users.
             threads: How many blocks of users to scan at once. With several, hold BLAS to one thread, or the two
                 pools compete.
         """
@@ -70,7 +77,11 @@ class TopKIndex:
 
         def fill_block(start: int) -> None:
             rows = slice(start, start + USERS_PER_BLOCK)
-            best = self._scan(users[rows], length, seen[rows])
+            left_out = seen[rows]
+            offsets = csr.with_values(left_out, np.full(left_out.nnz, -np.inf))
+            if sparse:
+                offsets = sparse.users[rows] @ sparse.items + offsets
+            best = self._scan(users[rows], length, offsets)
             items[rows, :length], scores[rows, :length] = _unpack(best[:, ::-1])
 
         with ThreadPoolExecutor(threads) as pool:
@@ -96,24 +107,31 @@ class TopKIndex:
         """Return the scores by [user, item], for the items at these positions of the scan."""
         return np.asarray(users @ self._factors[positions].T)
 
-    def _scan(self, users: np.ndarray, k: int, seen: csr_array) -> np.ndarray:
-        """Return the packed entries of each user's list, worst first."""
+    def _scan(self, users: np.ndarray, k: int, offsets: csr_array) -> np.ndarray:
+        """Return the packed entries of each user's list, worst first. `offsets` are added to the scores."""
         best = np.full((len(users), k), _NO_ENTRY)
         threshold = np.full(len(users), _LOWEST)  # each user's k-th best score so far
-        user_norms = _row_norms(users)
-        seen_user, seen_position = csr.row_indices(seen), self._position[seen.indices]
-        start, stop = 0, max(FIRST_CHUNK_ITEMS, 2 * k)
+        user_norms, scanned = _row_norms(users).astype(np.float32), np.zeros(len(users), np.int32)
+        # By position in the scan, with a last column for all the items that are not allowed.
+        by_position = csr_array(
+            (offsets.data, self._position[offsets.indices], offsets.indptr), (len(users), len(self) + 1)
+        ).tocsc()
+        rows_of, values = by_position.indices, by_position.data
+        positions = np.repeat(np.arange(len(self) + 1, dtype=np.int32), np.diff(by_position.indptr))
+
+        start, stop = 0, min(max(FIRST_CHUNK_ITEMS, 2 * k), len(self))
         while start < len(self):
             is_active = user_norms * self._norms[start] >= threshold
             active = np.flatnonzero(is_active)
             if not len(active):
                 break
-            scores = self._scores(users[active], slice(start, stop))
+            scores, scanned[active] = self._scores(users[active], slice(start, stop)), stop
 
-            ahead = is_active[seen_user] & (seen_position >= start)
-            seen_user, seen_position = seen_user[ahead], seen_position[ahead]
-            in_chunk = seen_position < stop
-            scores[(np.cumsum(is_active) - 1)[seen_user[in_chunk]], seen_position[in_chunk] - start] = -np.inf
+            chunk: slice | np.ndarray = slice(by_position.indptr[start], by_position.indptr[stop])
+            if len(active) < len(users):
+                chunk = by_position.indptr[start] + np.flatnonzero(is_active[rows_of[chunk]])
+            row_starts = (np.cumsum(is_active) - 1) * scores.shape[1] - start
+            np.add.at(scores.reshape(-1), row_starts[rows_of[chunk]] + positions[chunk], values[chunk])
 
             if start == 0:
                 threshold = np.maximum(np.partition(scores, -k)[:, -k], _LOWEST)
@@ -122,7 +140,19 @@ class TopKIndex:
                 entries = _pack(self._items[start + columns], scores[rows, columns])
                 changed = _merge(best, active[rows], entries)
                 threshold[changed] = np.maximum(_unpack(best[changed, 0])[1], _LOWEST)
-            start, stop = stop, stop + min(stop, MAX_CHUNK_ITEMS)
+            start, stop = stop, min(stop + min(stop, MAX_CHUNK_ITEMS), len(self))
+
+        # Past the point at which a user left the scan, only a positive offset can lift an item into her list.
+        rest = slice(by_position.indptr[scanned.min()], by_position.indptr[-2])
+        rows, columns, lifts = rows_of[rest], positions[rest], values[rest]
+        hopeful = np.flatnonzero(columns >= scanned[rows])
+        rows, columns, lifts = rows[hopeful], columns[hopeful], lifts[hopeful]
+        hopeful = np.flatnonzero(lifts + user_norms[rows] * self._norms[columns] >= threshold[rows])
+        if len(hopeful):
+            hopeful = hopeful[np.argsort(rows[hopeful], stable=True)]
+            rows, columns = rows[hopeful], columns[hopeful]
+            scores = dot_products(users, self._factors, rows, columns) + lifts[hopeful]
+            _merge(best, rows, _pack(self._items[columns], scores))
         return np.sort(best)
 
 
@@ -150,13 +180,6 @@ class UpliftTopKIndex(TopKIndex):
         np.tanh(shown, out=shown)
         shown -= np.tanh(unshown, out=unshown)
         return np.asarray(np.multiply(shown, self._half_margins[positions], out=shown))
-
-
-def top_among(user_factors: np.ndarray, item_factors: np.ndarray, candidates: csr_array, k: int) -> np.ndarray:
-    """Return each user's `k` best items among her row of `candidates`, without their scores."""
-    users = _checked_float32(user_factors, "user")[csr.row_indices(candidates)]
-    items = _checked_float32(item_factors[candidates.indices], "item")
-    return top_scored(candidates, np.einsum("pd,pd->p", users, items), k)[0]
 
 
 def top_scored(candidates: csr_array, scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:

@@ -4,23 +4,26 @@ import numpy as np
 import pytest
 
 import liftline
+from liftline.artifacts.click_files import ModelSettings
+from liftline.config.settings import RECS_MODELS
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.fold_in import fold_in
+from liftline.stats.ranking.interactions import Interactions
 from liftline.stats.ranking.topk import TopKIndex
-from liftline.trainer.recs.search import MODELS
+from liftline.trainer.recs.registry import direct_part, model_from_settings
 
-PERSONAL = [name for name in MODELS if name != "popularity"]
+TRAINED = [name for name in RECS_MODELS if not direct_part(ModelSettings(name))]
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "wmf" else pytest.param(name, marks=pytest.mark.slow) for name in PERSONAL]
+    "name", [name if name == "wmf" else pytest.param(name, marks=pytest.mark.slow) for name in TRAINED]
 )
 def test_new_users_are_served_nearly_as_by_a_new_fit(name):
     log, new_users = liftline.simulate.clicks(800, 300, 16_000, seed=5), np.arange(60)
     clicks = csr.from_pairs(log.table["user"], log.table["item"], (800, 300))
     is_new = csr.row_indices(clicks) < len(new_users)
     before, added = csr.filter_pairs(clicks, ~is_new), csr.filter_pairs(clicks, is_new)
-    old, refit = MODELS[name]().fit(before), MODELS[name]().fit(clicks)
+    old, refit = (model_from_settings(ModelSettings(name)).fit(Interactions(part)) for part in (before, clicks))
 
     def true_precision(users, items):
         lists, _ = TopKIndex(items).top(users[new_users], 10, clicks[new_users])

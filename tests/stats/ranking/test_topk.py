@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from scipy.sparse import csr_array
 from scipy.special import expit
 
 from liftline.stats.ranking import csr
-from liftline.stats.ranking.topk import TopKIndex, UpliftTopKIndex, top_among
+from liftline.stats.ranking.factorization import Factorization, SparseFactors
+from liftline.stats.ranking.topk import TopKIndex, UpliftTopKIndex, top_scored
 
 
 def brute_force(users, items, k, open_pairs):
@@ -30,6 +32,25 @@ def test_lists_equal_brute_force(n_users, n_items, k, seen_share):
     seen, allowed = rng.random((n_users, n_items)) < seen_share, rng.random(n_items) < 0.8
     lists = TopKIndex(items, allowed).top(users, k, csr.from_pairs(*seen.nonzero(), seen.shape), threads=2)
     np.testing.assert_equal(lists, brute_force(users, items, k, allowed & ~seen))
+
+
+@pytest.mark.parametrize(("n_users", "n_items", "k"), [(600, 6000, 10), (20, 3000, 700), (5, 7, 20)])
+@pytest.mark.parametrize("scale", [1, 100])
+def test_sparse_scores_are_added_exactly_also_to_items_that_the_scan_never_reaches(n_users, n_items, k, scale):
+    rng = np.random.default_rng(n_items)
+    users, items = small_integers(rng, n_users), small_integers(rng, n_items)
+    left, right = (
+        np.float32(rng.integers(-3, 4, (rows, 30)) * (rng.random((rows, 30)) < 0.1)) for rows in (n_users, n_items)
+    )
+    sparse = SparseFactors(csr_array(scale * left), csr_array(right.T))
+    seen, allowed = rng.random((n_users, n_items)) < 0.1, rng.random(n_items) < 0.8
+    lists = TopKIndex(items, allowed).top(users, k, csr.from_pairs(*seen.nonzero(), seen.shape), sparse=sparse)
+    all_users, all_items = np.c_[users, scale * left], np.c_[items, right]
+    np.testing.assert_equal(lists, brute_force(all_users, all_items, k, allowed & ~seen))
+
+    user, item = rng.integers(-1, n_users, 2000), rng.integers(n_items, size=2000)
+    expected = np.where(user < 0, items[item] @ users[0], (all_users[user] * all_items[item]).sum(axis=1))
+    np.testing.assert_array_equal(Factorization(users, items, users[0], sparse=sparse).scores(user, item), expected)
 
 
 def test_real_valued_scores_equal_brute_force():
@@ -66,7 +87,7 @@ def test_a_non_finite_factor_fails(bad):
 def test_ranking_among_shown_items_equals_brute_force():
     rng = np.random.default_rng(0)
     users, items, shown = small_integers(rng, 50), small_integers(rng, 40), rng.random((50, 40)) < 0.1
-    lists = top_among(users, items, csr.from_pairs(*shown.nonzero(), shown.shape), 5)
+    lists = top_scored(csr.from_pairs(*shown.nonzero(), shown.shape), (users @ items.T)[shown], 5)[0]
     np.testing.assert_equal(lists, brute_force(users, items, 5, shown)[0])
 
 

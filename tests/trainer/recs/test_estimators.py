@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from liftline.stats.ranking import csr
+from liftline.stats.ranking.interactions import Interactions
 from liftline.trainer.recs.als import WMF, ExpoMF, RelMF
 from liftline.trainer.recs.logistic import RelMFLog, bounded_logit
 
@@ -19,7 +20,7 @@ def simulate(seed, users=2000):
 
 def item_scores(model, clicks):
     """Each item's mean score, as a probability if the model has a link, by [rarely or always seen, item]."""
-    fit = model.fit(clicks, propensities=THETA)
+    fit = model.fit(Interactions(clicks), propensities=THETA)
     scores = fit.users @ fit.items.T
     if isinstance(model, RelMFLog):
         scores = tf.sigmoid(bounded_logit(scores)).numpy()

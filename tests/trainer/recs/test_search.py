@@ -1,4 +1,6 @@
-"""Which model the search picks, and the settings from which it can be fitted again."""
+"""What the search makes of a log, on simulations with known truth, and the settings from which it is fitted again."""
+
+import functools
 
 import numpy as np
 import pytest
@@ -8,108 +10,227 @@ from liftline.artifacts.serialization import from_json, to_json
 from liftline.errors import UsageError
 from liftline.simulate.click_logs import clicks as simulate
 from liftline.stats.ranking import csr
-from liftline.stats.ranking.topk import TopKIndex
-from liftline.trainer.recs import als, search
+from liftline.stats.ranking.interactions import Interactions
+from liftline.trainer.recs import search
 from liftline.trainer.recs.als import WMF, RelMF
 from liftline.trainer.recs.blend import Blend
-from liftline.trainer.recs.logistic import ExposureMF, RelMFLog
+from liftline.trainer.recs.item_biases import PopularityCorrection, Trend
+from liftline.trainer.recs.item_to_item import EASE
+from liftline.trainer.recs.logistic import ExposureMF
 from liftline.trainer.recs.model import Popularity
-from liftline.trainer.recs.search import CANDIDATES, MODELS, model_from_settings, select_model
-from liftline.trainer.recs.selection import ValidationScorer
+from liftline.trainer.recs.registry import BLEND_PARTS, direct_part, model_from_settings
+from liftline.trainer.recs.search import CLICK_PARTS, select_model
+from liftline.trainer.recs.selection import Holdout
+from tests.helpers.rankings import top_items
+
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))]
+SHAPE = 500, 300
 
 
-def split(log):
-    clicks = csr.from_pairs(log.table["user"], log.table["item"], (log.n_users, log.n_items))
-    held_out = np.random.default_rng(0).random(clicks.nnz) < 0.1
-    return csr.filter_pairs(clicks, ~held_out), csr.filter_pairs(clicks, held_out)
+def holdout_of(shape, user, item, held_out=None, repeats=False, **columns):
+    """Hold out the given rows, or else a random tenth."""
+    held_out = np.random.default_rng(0).random(len(user)) < 0.1 if held_out is None else held_out
+    rows = {name: np.asarray(column) for name, column in {"user": user, "item": item, **columns}.items()}
+    parts = ({name: column[part] for name, column in rows.items()} for part in (~held_out, held_out))
+    return Holdout.from_splits(*(Interactions.from_rows([part], shape) for part in parts), repeats)
 
 
-LOG = simulate(500, 300, 10_000, "promoted", seed=50)
-TRAIN, VALIDATION = split(LOG)
-TINY = split(simulate(150, 150, 1000, "boutique"))
-WEAK_DEFAULT = ExposureMF(factors=1, steps=10)
+@functools.cache
+def promoted(seed):
+    log = simulate(*SHAPE, 10_000, "promoted", seed=seed)
+    return log, holdout_of(SHAPE, log.table["user"], log.table["item"])
 
 
-def true_precision(fit):
-    lists, _ = TopKIndex(fit.items).top(fit.users, 10, TRAIN + VALIDATION)
-    return np.take_along_axis(LOG.truth.relevance(np.arange(500)), lists, axis=1).mean()
+@functools.cache
+def searched(seed, **options):
+    return select_model(promoted(seed)[1], **options)
 
 
-def try_only(monkeypatch, *models):
-    monkeypatch.setattr(search, "CANDIDATES", [(model, search.ANY) for model in models])
+def true_precision(fit, seed=0):
+    log, holdout = promoted(seed)
+    lists = top_items(fit, 10, holdout.train.clicks + holdout.validation.clicks)
+    return np.take_along_axis(log.truth.relevance(np.arange(SHAPE[0])), lists, axis=1).mean()
 
 
-def test_auto_beats_the_baselines_on_true_relevance():
-    reported = []
-    result = select_model(TRAIN, VALIDATION, on_candidate=reported.append)
-    assert reported == result.candidates
-    assert set(result.fits) == {*MODELS, "blend"}
-    assert result.notes == []
-    chosen, wmf, popularity = map(true_precision, (result.factors, result.fits["wmf"], result.fits["popularity"]))
-    assert chosen > 1.1 * wmf > 1.5 * popularity
-    assert true_precision(result.refit(TRAIN + VALIDATION)) > chosen
+TINY_LOG = simulate(150, 150, 1000, "boutique").table
+TINY = holdout_of((150, 150), TINY_LOG["user"], TINY_LOG["item"])
+
+
+@pytest.fixture
+def few_parts(monkeypatch):
+    monkeypatch.setattr(search, "CLICK_PARTS", [(Popularity(), 0.2, np.inf), (EASE(), 0.8, np.inf)])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_auto_beats_the_baselines_on_true_relevance(seed):
+    result, holdout = searched(seed), promoted(seed)[1]
+    assert list(result.fits) == ["blend", "wmf", "popularity"]
+    assert (result.record.notes, result.record.signals, result.record.evidence) == ([], {}, "clicks")
+    chosen, wmf, popularity = (true_precision(fit, seed) for fit in result.fits.values())
+    assert chosen > wmf > 1.2 * popularity
+    assert true_precision(result.model.fit(holdout.train + holdout.validation, start=result.factors), seed) > chosen
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_without_labels_the_correction_costs_no_accuracy_and_a_stronger_one_lists_more(seed):
+    record = searched(seed).record
+    by_eta = {correction.eta: correction for correction in record.corrections}
+    assert by_eta[record.eta].ndcg >= by_eta[0].ndcg - min(by_eta[record.eta].margin, 0.015 * by_eta[0].ndcg)
+    assert record.eta < 1
+    assert by_eta[1].coverage > by_eta[0].coverage
+    assert by_eta[1].tail_recall > by_eta[0].tail_recall
+
+
+@pytest.mark.parametrize(("costs", "eta"), [((0, 0, 0), 0.3), ((0, 0.012, 0.012), 0.1), ((0.012, 0.012, 0.012), 0)])
+def test_the_strongest_correction_without_a_significant_cost_is_taken(monkeypatch, few_parts, costs, eta):
+    monkeypatch.setattr(search, "ETAS", (0, 0.1, 0.2, 0.3))
+    noise = np.array([0, 1e-4, -1e-4])
+    scores = iter([np.ones(3)] * 4 + [1 - cost + noise for cost in np.repeat(costs, 2)] + [np.ones(3)])
+    monkeypatch.setattr(search.Validation, "ndcg", lambda *_: next(scores))
+    assert select_model(TINY).record.eta == eta
+
+
+def test_a_given_eta_is_the_blends_and_is_measured_too():
+    result = searched(0, eta=0.65, clip=0.1)
+    assert (result.record.eta, result.model.parts[-1]) == (0.65, PopularityCorrection(0.65, 0.1))
+    assert 0.65 in [correction.eta for correction in result.record.corrections]
+    assert true_precision(result.factors) > 1.03 * true_precision(searched(0, eta=0).factors)
+    assert not searched(0, eta=0).record.debiased
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_an_unbiased_sample_gets_the_strong_correction_that_random_exposure_calls_for(seed):
+    log, holdout = promoted(seed)
+    user, item = np.nonzero((np.random.default_rng(seed).random(SHAPE) < 0.1) & ~holdout.train.clicks.toarray())
+    liked = log.truth.likes(user, item)
+    sample = csr.from_pairs(user[liked], item[liked], SHAPE), csr.from_pairs(user, item, SHAPE)
+    result = select_model(holdout, unbiased=sample)
+    assert result.record.evidence == "unbiased"
+    assert result.record.eta > 0.3
+    assert true_precision(result.factors, seed) > 1.04 * true_precision(searched(seed, eta=0).factors, seed)
+    assert true_precision(result.factors, seed) > true_precision(result.fits["uncorrected"], seed)
+
+
+def genre_clicks(rng, genres):
+    """Return a user and an item for each cell of `genres`, which are by [user, click]. A genre has 30 items."""
+    return np.indices(genres.shape)[0].ravel(), (30 * genres + rng.integers(30, size=genres.shape)).ravel()
+
+
+def share_in_genre(result, holdout, genre):
+    return np.mean(top_items(result.factors, 5, holdout.train.clicks) // 30 == np.reshape(genre, (-1, 1)))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("come_back", [True, False])
+def test_recency_follows_a_change_of_taste_even_if_users_come_only_once(few_parts, seed, come_back):
+    rng = np.random.default_rng(seed)
+    old, new = rng.integers(10, size=(2, 500, 1))
+    step = np.tile(np.arange(20.0), 500)
+    user, item = genre_clicks(rng, np.where(np.arange(20) < 12, old, new))
+    time = step if come_back else 20 * user + step
+    holdout = holdout_of(SHAPE, user, item, time >= 0.9 * time.max(), first=time, last=time)
+    assert (holdout.period is not None) == come_back
+    result = select_model(holdout)
+    assert result.record.signals == {"recency": True}
+    assert share_in_genre(result, holdout, new) > 0.85
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_trend_retires_items_that_are_no_longer_clicked(few_parts, seed):
+    rng = np.random.default_rng(seed)
+    user, time = rng.integers(500, size=10_000), rng.uniform(0, 100, 10_000)
+    item = (2.5 * time + rng.uniform(0, 50, 10_000)).astype(int)  # each is on offer for 20 days
+    holdout = holdout_of(SHAPE, user, item, time >= 95, first=time, last=time)
+    result = select_model(holdout)
+    assert any(isinstance(part, Trend) for part in result.model.parts)
+    assert np.mean(top_items(result.factors, 5, holdout.train.clicks) > 230) > 0.9
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_weights_that_mark_real_interest_are_kept(few_parts, seed):
+    rng = np.random.default_rng(seed)
+    liked, glanced = rng.integers(10, size=(2, 500, 1))
+    step = np.tile(np.arange(20), 500)
+    user, item = genre_clicks(rng, np.where(np.arange(20) < 11, glanced, liked))
+    holdout = holdout_of(SHAPE, user, item, step >= 18, weight=np.where(step < 11, 1.0, 5))
+    result = select_model(holdout)
+    assert result.record.signals == {"weights": True}
+    assert share_in_genre(result, holdout, liked) > 0.85
+
+
+def test_weights_and_times_that_are_noise_are_seldom_kept(few_parts):
+    kept = []
+    for seed in range(6):
+        rng, table = np.random.default_rng(seed), promoted(0)[0].table
+        time, weight = rng.uniform(0, 100, 10_000), rng.lognormal(size=10_000)
+        holdout = holdout_of(SHAPE, table["user"], table["item"], time > 90, first=time, last=time, weight=weight)
+        kept += select_model(holdout, eta=0).record.signals.values()
+    assert len(kept) == 12
+    assert sum(kept) <= 3
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_with_repeats_the_blend_beats_a_users_own_counts_where_habits_lapse(few_parts, seed):
+    rng = np.random.default_rng(seed)
+    habit = rng.integers(10_000, size=80_000)
+    user, item, begins = rng.integers(500, size=10_000), rng.integers(300, size=10_000), rng.uniform(-30, 120, 10_000)
+    time = begins[habit] + rng.uniform(0, 40, len(habit))
+    habit, later, time = (array[(time > 0) & (time < 110)] for array in (habit, time >= 100, time))
+    columns = {"first": time, "last": time, "count": np.ones(len(time), int)}
+    holdout = holdout_of(SHAPE, user[habit], item[habit], later, repeats=True, **columns)
+    result = select_model(holdout)
+    bought = holdout.validation.clicks.toarray()
+    ours, counts = (
+        np.take_along_axis(bought, top_items(result.fits[name], 3), 1).mean() for name in ("blend", "own-counts")
+    )
+    assert result.record.signals["repeats"]
+    assert ours > 2 * counts
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_with_impressions_lists_follow_what_is_liked_and_not_what_is_shown(few_parts, seed):
+    rng, truth = np.random.default_rng(seed), promoted(seed)[0].truth
+    user, item = np.nonzero(rng.random(SHAPE) < rng.permutation(np.geomspace(0.05, 1, 300)))
+    liked = truth.likes(user, item)
+    result = select_model(holdout_of(SHAPE, user, item, count=liked.astype(int), impressions=np.ones(len(user))))
+    assert (result.record.evidence, result.record.signals) == ("impressions", {"impressions": True})
+    blind = select_model(holdout_of(SHAPE, user[liked], item[liked]))
+    relevance = truth.relevance(np.arange(500))
+    ours, by_rate, by_clicks = (
+        np.take_along_axis(relevance, top_items(fit, 10, csr.from_pairs(user[liked], item[liked], SHAPE)), 1).mean()
+        for fit in (result.factors, result.fits["click-rate"], blind.factors)
+    )
+    assert ours > 1.1 * max(by_rate, by_clicks)
+
+
+def test_without_validation_clicks_the_parts_keep_their_weights_and_a_note_says_so(few_parts):
+    result = select_model(Holdout(TINY.train, Interactions(csr.from_pairs([], [], TINY.train.shape))))
+    assert result.model == Blend((Popularity(), EASE()), (0.2, 0.8))
+    assert (result.record.eta, result.record.corrections) == (0, [])
+    assert "too little validation data" in result.record.notes[-1]
+
+
+def test_a_large_log_gets_fewer_parts_and_says_what_was_skipped(monkeypatch):
+    monkeypatch.setattr(search, "_log_size", lambda log: 10**8)
+    record = select_model(TINY, factors=4).record
+    names = [tried.model.partition("(")[0] for tried in record.candidates[:-1]]
+    assert names == ["popularity", "wmf", "ease", "rp3beta", "rp3beta"]
+    assert "factors=4" in record.candidates[1].model
+    assert record.notes[0].startswith("exposure-mf")
 
 
 def test_a_named_model_does_no_search_and_takes_the_given_settings():
-    result = select_model(*TINY, "rel-mf", eta=0.2, clip=0.0, factors=5)
-    assert [tried.model for tried in result.candidates] == [result.model] == [RelMF(0.2, 0.0, 5)]
+    result = select_model(TINY, "rel-mf", eta=0.2, clip=0.0, factors=5)
+    assert [tried.model for tried in result.record.candidates] == [str(result.model)] == [str(RelMF(0.2, 0.0, 5))]
     assert result.factors.users.shape == (150, 5)
 
 
-def test_a_clearly_better_candidate_replaces_the_default_and_its_blends(monkeypatch):
-    """The rival is in no blend, so only its own score can get it chosen."""
-    rival = RelMFLog()
-    try_only(monkeypatch, WEAK_DEFAULT, RelMF(factors=1), rival)
-    result = select_model(TRAIN, VALIDATION)
-    assert result.model == rival
-    assert true_precision(result.factors) > 1.2 * true_precision(result.fits["exposure-mf"])
-
-
-@pytest.mark.parametrize(
-    ("gains", "winner"),
-    [
-        ((3.4, 1.4, 3.4), 0),
-        ((3.6, 1.4, 3.4), 1),
-        ((3.4, 1.6, 3.4), 2),
-        ((3.4, 1.4, 3.6), 3),
-        ((5.0, 3.1, 4.0), 2),  # not the highest score, but the furthest past its bar
-    ],
-)
-def test_the_quarter_blend_must_gain_1_5_standard_errors_and_any_other_3_5(monkeypatch, gains, winner):
-    """The gains over the default are those of the rival, the quarter blend and the half blend."""
-    rival = RelMF(factors=1)
-    try_only(monkeypatch, WEAK_DEFAULT, rival)
-    shared_noise = np.array([0.0, 50, -50])  # which a paired comparison cancels
-    replicates = iter([shared_noise, *(shared_noise + gain + [0, 1, -1] for gain in gains)])
-    monkeypatch.setattr(ValidationScorer, "replicates", lambda *_: next(replicates))
-    blends = [Blend((WEAK_DEFAULT, rival), weights) for weights in ((0.75, 0.25), (0.5, 0.5))]
-    assert select_model(*TINY).model == [WEAK_DEFAULT, rival, *blends][winner]
-
-
-def test_a_win_on_one_validation_click_keeps_the_default(monkeypatch):
-    try_only(monkeypatch, WMF(), WEAK_DEFAULT)
-    wmf, default = (model.fit(TRAIN) for model in (WMF(), WEAK_DEFAULT))
-    wmf_first, default_first = (TopKIndex(fit.items).top(fit.users, 1, TRAIN)[0][:, 0] for fit in (wmf, default))
-    user = np.flatnonzero(wmf_first != default_first)[0]
-    result = select_model(TRAIN, csr.from_pairs([user], [wmf_first[user]], TRAIN.shape))
-    assert result.candidates[0].score.value > result.candidates[1].score.value
-    assert result.model == WEAK_DEFAULT
-
-
-def test_without_validation_clicks_the_default_is_kept_and_a_note_says_so(monkeypatch):
-    try_only(monkeypatch, Popularity(), WMF(), WEAK_DEFAULT)
-    result = select_model(TINY[0], csr.from_pairs([], [], TINY[0].shape))
-    assert result.model == WEAK_DEFAULT
-    assert "untested" in result.notes[-1]
-
-
-def test_a_large_log_gets_fewer_candidates_and_says_what_was_skipped(monkeypatch):
-    monkeypatch.setattr(als, "MAX_EXPOMF_PAIRS", 1000)
-    monkeypatch.setattr(search, "_log_size", lambda clicks: 10**8)
-    result = select_model(*TINY, factors=4)
-    names = [tried.model.name for tried in result.candidates]
-    assert names == ["popularity", "wmf", "rel-mf", "exposure-mf", "blend", "blend"]
-    assert [note.split()[0] for note in result.notes] == ["expomf", "rel-mf-log"]
+def test_a_named_model_drops_factors_that_only_fit_noise(monkeypatch):
+    monkeypatch.setattr(search, "model_from_settings", lambda _: WMF(regularization=0.05))
+    holdout = promoted(0)[1]
+    trimmed, whole = select_model(holdout, "wmf"), select_model(holdout, "wmf", factors=64)
+    assert trimmed.factors.items.shape[1] == trimmed.model.factors < whole.model.factors
+    assert true_precision(trimmed.model.fit(holdout.train, start=trimmed.factors)) > 1.1 * true_precision(whole.factors)
 
 
 @pytest.mark.parametrize(
@@ -123,33 +244,30 @@ def test_a_large_log_gets_fewer_candidates_and_says_what_was_skipped(monkeypatch
 )
 def test_a_wrong_option_names_the_fix(options, message):
     with pytest.raises(UsageError, match=message):
-        select_model(*TINY, **options)
-
-
-def test_a_named_model_drops_factors_that_only_fit_noise(monkeypatch):
-    monkeypatch.setitem(MODELS, "wmf", lambda: WMF(regularization=0.05))
-    trimmed, whole = select_model(TRAIN, VALIDATION, "wmf"), select_model(TRAIN, VALIDATION, "wmf", factors=64)
-    assert trimmed.factors.items.shape[1] == trimmed.model.factors < whole.model.factors
-    assert true_precision(trimmed.refit(TRAIN)) > 1.1 * true_precision(whole.factors)
+        select_model(TINY, **options)
 
 
 def stored_and_read(model):
     return model_from_settings(from_json(ModelSettings, to_json(model.to_settings()), "liftline.json"))
 
 
-@pytest.mark.parametrize("model", [*(model for model, _ in CANDIDATES), RelMF(eta=1 / 3)], ids=str)
+OTHER_PARTS = [model_from_settings(ModelSettings(name)) for name in BLEND_PARTS]
+
+
+@pytest.mark.parametrize("model", [*(part[0] for part in CLICK_PARTS), *OTHER_PARTS, RelMF(eta=1 / 3)], ids=str)
 def test_stored_settings_give_back_the_model_with_the_types_of_its_parameters(model):
     read = stored_and_read(model)
     assert read == model
     assert list(map(type, read.parameters.values())) == list(map(type, model.parameters.values()))
 
 
-def test_stored_settings_keep_the_exact_weights_of_a_blend():
-    blend = Blend((ExposureMF(), ExposureMF(prune=False), Popularity()), (1 / 3, 1 / 6, 1 / 2))
+def test_stored_settings_keep_the_exact_weights_of_a_blend_and_tell_its_direct_part():
+    blend = Blend((ExposureMF(), EASE(), Popularity()), (1 / 3, 1 / 6, 1 / 2))
     assert stored_and_read(blend) == blend
+    assert direct_part(blend.to_settings()) == Blend(blend.parts[1:], blend.weights[1:])
 
 
-@pytest.mark.parametrize("settings", [ModelSettings("ease"), ModelSettings("wmf", {"depth": 3})])
+@pytest.mark.parametrize("settings", [ModelSettings("slim"), ModelSettings("wmf", {"depth": 3})])
 def test_settings_that_this_version_lacks_are_refused(settings):
     with pytest.raises(UsageError, match="has no model"):
         model_from_settings(settings)

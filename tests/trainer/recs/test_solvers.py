@@ -10,14 +10,13 @@ from liftline.errors import UsageError
 from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, UNSHOWN, HeldOutPairs, ImpressionPairs
 from liftline.stats.incremental.propensity import ImpressionPropensity
 from liftline.stats.ranking import csr
+from liftline.stats.ranking.interactions import Interactions
 from liftline.stats.ranking.propensities import popularity_propensities
 from liftline.trainer.incremental.towers import PairLikelihood
 from liftline.trainer.recs import als, linalg
 from liftline.trainer.recs.als import WMF, ExpoMF, RelMF
-from liftline.trainer.recs.blend import Blend
 from liftline.trainer.recs.gradients import gradient_function, sample_columns
 from liftline.trainer.recs.logistic import EXPOSURE_LIKELIHOOD, UNBIASED_LOG_LOSS, RelMFLog, bounded_logit
-from liftline.trainer.recs.model import Popularity
 
 
 @pytest.fixture
@@ -85,13 +84,17 @@ def test_conjugate_gradients_solve_each_system_in_as_many_steps_as_it_has_unknow
 def test_wmf_converges_to_the_scores_of_exact_alternating_least_squares(clicks, monkeypatch):
     monkeypatch.setattr(linalg, "CELLS_PER_BLOCK", 30)
     model = WMF(factors=2, regularization=0.2, sweeps=150, tolerance=-1)
-    assert_scores(model.fit(clicks), reference_wmf(clicks.toarray(), model.confidence, model.ridge(clicks), 2), clicks)
+    assert_scores(
+        model.fit(Interactions(clicks)),
+        reference_wmf(clicks.toarray(), model.confidence, model.ridge(clicks), 2),
+        clicks,
+    )
 
 
 def test_expomf_converges_to_the_scores_of_exact_expectation_maximisation(clicks):
     model = ExpoMF(factors=1, sweeps=100, tolerance=-1)
     ridge = model.regularization * als.noise_level(clicks)
-    assert_scores(model.fit(clicks), reference_expomf(clicks.toarray(), model.exposure, ridge, 1), clicks)
+    assert_scores(model.fit(Interactions(clicks)), reference_expomf(clicks.toarray(), model.exposure, ridge, 1), clicks)
 
 
 @pytest.mark.parametrize(("eta", "clip", "factors"), [(0.5, 0, 40), (1, 0.3, 40), (0.5, 0, 2)])
@@ -99,12 +102,14 @@ def test_rel_mf_is_the_soft_thresholded_svd(clicks, eta, clip, factors):
     theta = popularity_propensities(csr.column_counts(clicks), eta, clip)
     left, values, right = np.linalg.svd(clicks.toarray() / theta, full_matrices=False)
     shrunk = np.maximum(values - 0.6 * als.noise_level(clicks, 1 / theta), 0) * (np.arange(40) < factors)
-    fit = RelMF(eta, clip, factors, regularization=0.6, sweeps=300, tolerance=-1).fit(clicks)
+    fit = RelMF(eta, clip, factors, regularization=0.6, sweeps=300, tolerance=-1).fit(Interactions(clicks))
     assert_scores(fit, left * shrunk @ right, clicks)
 
 
 def test_als_stops_once_converged(clicks):
-    np.testing.assert_array_equal(RelMF(sweeps=20).fit(clicks).items, RelMF(sweeps=2000).fit(clicks).items)
+    np.testing.assert_array_equal(
+        RelMF(sweeps=20).fit(Interactions(clicks)).items, RelMF(sweeps=2000).fit(Interactions(clicks)).items
+    )
 
 
 def exposure_likelihood(clicked, score, exposure):
@@ -163,7 +168,7 @@ def test_sampled_columns_keep_the_expectation():
 
 def test_the_log_loss_does_not_diverge_with_extreme_weights_and_little_penalty(clicks):
     def largest_score(steps):
-        fit = RelMFLog(eta=1, clip=0, regularization=0.01, steps=steps, tolerance=0).fit(clicks)
+        fit = RelMFLog(eta=1, clip=0, regularization=0.01, steps=steps, tolerance=0).fit(Interactions(clicks))
         return np.abs(fit.users @ fit.items.T).max()
 
     assert largest_score(600) < min(1.5 * largest_score(200), 200)
@@ -171,16 +176,7 @@ def test_the_log_loss_does_not_diverge_with_extreme_weights_and_little_penalty(c
 
 def test_expomf_names_its_limit():
     with pytest.raises(UsageError, match="20,000,000"):
-        ExpoMF().fit(csr.from_pairs([0], [0], (5000, 4001)))
-
-
-def test_a_blend_is_the_weighted_sum_of_standardised_scores(clicks, monkeypatch):
-    monkeypatch.setattr(linalg, "MIN_SINGULAR_VALUE", 0)
-    parts, weights = (WMF(factors=3), Popularity()), (0.7, 0.3)
-    fit = Blend(parts, weights).fit(clicks)
-    scores = [part.users @ (part.items - part.items.mean(axis=0)).T for part in fit.state]
-    expected = sum(weight * score / score.std(axis=1).mean() for weight, score in zip(weights, scores, strict=True))
-    np.testing.assert_allclose(fit.users @ fit.items.T, expected, atol=1e-3)
+        ExpoMF().fit(Interactions(csr.from_pairs([0], [0], (5000, 4001))))
 
 
 def test_relative_change_is_the_distance_between_score_matrices():

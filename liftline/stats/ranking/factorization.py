@@ -1,0 +1,82 @@
+"""The form in which every recommender's scores are held: a product of dense factors, plus one of sparse factors.
+
+Matrix factorisation gives the first and item-to-item models the second. A weighted sum of such scores has the same
+form again, so a blend is stored, served and evaluated like any single model.
+"""
+
+import dataclasses
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from liftline.stats.ranking import csr
+
+USERS_PER_BLOCK, PAIRS_PER_BLOCK = 512, 8192
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SparseFactors:
+    """The scores `users @ items`, which are 0 for most pairs.
+
+    In an item-to-item model, `users` holds each user's weighted history and `items` each item's similarities. Scores
+    of a user's own items take the same form, with the identity as `items`.
+
+    Attributes:
+        users: By [user, factor], in float32.
+        items: By [factor, item], in float32.
+    """
+
+    users: csr_array
+    items: csr_array
+
+    def take(self, users: np.ndarray) -> "SparseFactors":
+        """Return the factors of only these users. User -1 is unknown, and scores 0."""
+        return SparseFactors(csr.take_rows(self.users, users), self.items)
+
+    def scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Return the score of each pair `(users[p], items[p])`."""
+        order = np.argsort(users, stable=True)
+        distinct, row = np.unique(users[order], return_inverse=True)
+        scores = np.zeros(len(users), np.float32)
+        for start in range(0, len(distinct), USERS_PER_BLOCK):
+            pairs = slice(*np.searchsorted(row, [start, start + USERS_PER_BLOCK]))
+            product = csr.take_rows(self.users, distinct[start : start + USERS_PER_BLOCK]) @ self.items
+            # A product's rows are long and unsorted. Its columns are short, and so quicker to search.
+            scores[order[pairs]] = product.tocsc()[row[pairs] - start, items[order[pairs]]]
+        return scores
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factorization:
+    """A score for every pair: `users[u] @ items[i]`, plus that of any sparse factors.
+
+    Attributes:
+        users: By [user, factor]. Biases are columns like any other.
+        items: By [item, factor].
+        fallback: The factors of a user whom the model does not know, and whose index is -1.
+        sparse: The sparse factors, if there are any.
+    """
+
+    users: np.ndarray
+    items: np.ndarray
+    fallback: np.ndarray
+    sparse: SparseFactors | None = dataclasses.field(default=None, kw_only=True)
+
+    def user_factors(self, users: np.ndarray) -> np.ndarray:
+        """Return the dense factors of these users."""
+        return np.where(users[:, np.newaxis] < 0, self.fallback, self.users[users])
+
+    def scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Return the score of each pair `(users[p], items[p])`."""
+        distinct, rows = np.unique(users, return_inverse=True)
+        dense = dot_products(self.user_factors(distinct), self.items, rows, items)
+        return dense + self.sparse.scores(users, items) if self.sparse else dense
+
+
+def dot_products(user_factors: np.ndarray, item_factors: np.ndarray, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """Return `user_factors[rows[p]] @ item_factors[items[p]]` for each pair `p`."""
+    scores = np.empty(len(rows), np.float32)
+    for start in range(0, len(rows), PAIRS_PER_BLOCK):
+        block = slice(start, start + PAIRS_PER_BLOCK)
+        scores[block] = np.einsum("pd,pd->p", user_factors[rows[block]], item_factors[items[block]])
+    return scores

@@ -1,0 +1,134 @@
+"""Scores of items that are the same for all users. Each is a logarithm, and so adds to a blend's logits.
+
+This module loads no TensorFlow.
+"""
+
+import abc
+import dataclasses
+
+import numpy as np
+
+from liftline.stats.ranking import csr
+from liftline.stats.ranking.interactions import COUNT, IMPRESSIONS, LAST, Interactions
+from liftline.trainer.recs.model import Factors, RelevanceModel
+
+MIN_PRIOR_CLICKS, MAX_PRIOR_CLICKS = 0.5, 1000.0  # that a smoothed rate is given, at the overall rate
+
+
+@dataclasses.dataclass(frozen=True)
+class ItemBias(RelevanceModel):
+    """A model with one score for each item."""
+
+    is_logit = True
+
+    @abc.abstractmethod
+    def biases(self, log: Interactions, propensities: np.ndarray | None) -> np.ndarray:
+        """Return each item's score."""
+
+    def fit(
+        self, log: Interactions, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
+    ) -> Factors:
+        """Compute the `biases`. See `RelevanceModel.fit`."""
+        return Factors.from_item_scores(self.biases(log, propensities), log.shape[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class PopularityCorrection(ItemBias):
+    """Minus the log of each item's propensity. Added to the logits of clicks, it gives those of relevance.
+
+    That follows from `P(click) = theta * P(relevant)`. The propensity is
+
+        theta[i] = max((popularity[i] / max(popularity)) ** eta, clip),  popularity = clickers + mean(clickers)
+
+    Without the mean, a strong correction would fill the lists with items that were clicked once, of which nothing is
+    known. A constant is taken off the scores, so that the rarest items get 0.
+
+    Attributes:
+        eta: The exponent that turns relative popularity into a propensity. Given propensities stand in for popularity.
+        clip: The floor of the propensities.
+    """
+
+    name = "correction"
+    eta: float = 1.0
+    clip: float = 0.0
+
+    @property
+    def is_debiased(self) -> bool:
+        """Whether it corrects at all."""
+        return self.eta > 0 and self.clip < 1
+
+    def biases(self, log: Interactions, propensities: np.ndarray | None) -> np.ndarray:
+        """Return `log(min(theta) / theta)`."""
+        clickers = csr.column_counts(log.clicks)
+        exposure = clickers + clickers.mean() if propensities is None else propensities
+        theta = np.maximum((exposure / exposure.max()) ** self.eta, self.clip)
+        return np.asarray(np.log(theta.min() / theta))
+
+
+@dataclasses.dataclass(frozen=True)
+class Trend(ItemBias):
+    """The log of how much of an item's clicks is recent, relative to all items.
+
+        score[i] = log((recent[i] + 1) / (expected[i] + 1))
+
+    where `recent` counts each click by `0.5 ** (age / half_life)`, and `expected` is that count if the item's clicks
+    were as old as the log's. Added to a blend, it turns popularity over the whole log into that of late.
+
+    Attributes:
+        half_life: In days, or on the scale of the log's times if those are plain numbers.
+    """
+
+    name = "trend"
+    half_life: float = 7.0
+
+    def biases(self, log: Interactions, propensities: np.ndarray | None) -> np.ndarray:
+        """Return each item's trend as of the log's latest clicks."""
+        clicks = log.clicks
+        decayed = 0.5 ** (log.ages(LAST) / self.half_life)
+        recent, expected = (
+            np.bincount(clicks.indices, decayed, log.shape[1]),
+            csr.column_counts(clicks) * decayed.mean(),
+        )
+        return np.asarray(np.log((recent + 1) / (expected + 1)))
+
+
+@dataclasses.dataclass(frozen=True)
+class ClickRate(ItemBias):
+    """The log of each item's smoothed clicks per impression, allowing for how readily its viewers click."""
+
+    name = "click-rate"
+
+    def biases(self, log: Interactions, propensities: np.ndarray | None) -> np.ndarray:
+        """Return the log of the items' `relative_click_rates`."""
+        return np.asarray(np.log(relative_click_rates(log)[1]))
+
+
+def relative_click_rates(log: Interactions) -> tuple[np.ndarray, np.ndarray]:
+    """Return each user's clicks per impression of an average item, and each item's factor on that.
+
+    The model is `E[clicks[u, i]] = impressions[u, i] * user_rate[u] * item_factor[i]`. Impressions count by the
+    examination probability of their positions, so position bias is taken out. The two sides are fitted in turn.
+    """
+    rows, (n_users, n_items) = log.rows(), log.shape
+    user, item, clicks, impressions = csr.row_indices(log.pairs), log.pairs.indices, rows[COUNT], rows[IMPRESSIONS]
+    overall, items = clicks.sum() / impressions.sum(dtype=np.float64), np.ones(n_items)
+    for _ in range(3):
+        users = overall * smoothed_ratios(user, clicks, overall * impressions * items[item], n_users)
+        items = smoothed_ratios(item, clicks, impressions * users[user], n_items)
+    return users, items
+
+
+def smoothed_ratios(groups: np.ndarray, observed: np.ndarray, expected: np.ndarray, n_groups: int) -> np.ndarray:
+    """Return each group's ratio of observed to expected counts, shrunk toward 1 by empirical Bayes.
+
+    It is the posterior mean `(observed + a) / (expected + a)` under a gamma prior of variance `1 / a`. That variance
+    is what the groups' squared residuals have beyond the rows' own, so counts need not be Poisson.
+    """
+    residuals = observed - expected
+    totals = np.bincount(groups, expected, n_groups)
+    excess = np.square(np.bincount(groups, residuals, n_groups)) - np.bincount(groups, np.square(residuals), n_groups)
+    pairs = np.square(totals) - np.bincount(groups, np.square(expected), n_groups)
+    weights = 1 / np.square(totals + 10)  # so that a few large groups do not decide
+    variance = float(weights @ excess) / max(float(weights @ pairs), 1e-12)
+    prior = 1 / np.clip(variance, 1 / MAX_PRIOR_CLICKS, 1 / MIN_PRIOR_CLICKS)
+    return np.asarray((np.bincount(groups, observed, n_groups) + prior) / (totals + prior))

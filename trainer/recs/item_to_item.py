@@ -1,0 +1,208 @@
+"""Item-to-item models, which score an item by its similarity to those in the user's history: EASE and RP3beta.
+
+    score[u, i] = sum_j history[u, j] * similarity[j, i]
+
+Each item keeps only its strongest similarities, so memory and serving grow in step with the catalogue. The similarities
+are learned from the clicks alone. Times and weights shape the history: learning from weighted clicks as well made
+lists worse on real logs.
+
+This module loads no TensorFlow.
+"""
+
+import abc
+import dataclasses
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from scipy.linalg import lapack
+from scipy.sparse import csr_array, csr_matrix
+from sparse_dot_topn import sp_matmul_topn
+
+from liftline import threads
+from liftline.stats.common.hashing import run_starts
+from liftline.stats.ranking import csr
+from liftline.stats.ranking.factorization import SparseFactors
+from liftline.stats.ranking.interactions import LAST, WEIGHT, Interactions
+from liftline.trainer.recs.model import Factors, RelevanceModel, noise_level
+
+RECENT_CLICKS = 3  # about as many of a user's latest clicks count alike, whatever the recency
+MAX_WEIGHT_RATIO = 20  # of a click's weight to the user's typical one, either way
+TIE_BREAK = 1e-4  # the share of the average user's scores that everyone gets, so that no list ends in zeros
+MIN_EASE_ITEMS, MAX_EASE_ITEMS = 4000, 8000
+MAX_WALKED_CLICKS = 1000  # of one user. Her work grows with their square
+ROWS_PER_BLOCK = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class ItemToItemModel(RelevanceModel):
+    """A model of similarities between items, applied to each user's weighted history.
+
+        history[u, j] = (1 + later[u, j] / 3) ** -recency * (weight[u, j] / typical_weight[u]) ** strength
+
+    for each item that she clicked, where `later` counts the items that she has clicked since. Age is counted in clicks
+    rather than days, since one user does in an hour what another does in a year. Each user's history is then scaled to
+    the norm that it would have without weights.
+
+    Attributes:
+        neighbours: The most similarities that an item keeps.
+        recency: How fast older clicks fade. 0 counts all alike.
+        strength: How much the log's weights count. 0 ignores them.
+    """
+
+    neighbours: int = 200
+    recency: float = 0.0
+    strength: float = 0.0
+
+    @abc.abstractmethod
+    def similarities(self, clicks: csr_array, seed: int) -> csr_array:
+        """Return how much a click on each item (row) speaks for each other item (column), in float32."""
+
+    def fit(
+        self, log: Interactions, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
+    ) -> Factors:
+        """Compute the similarities and the histories, ignoring `propensities`. See `RelevanceModel.fit`."""
+        return self.with_similarities(self.similarities(log.clicks, seed), log)
+
+    def with_similarities(self, similarities: csr_array, log: Interactions) -> Factors:
+        """Return the fit that applies these similarities to the log's histories.
+
+        Its one dense factor holds the scores of the average history, which a user without clicks gets.
+        """
+        history, is_active = self.history(log), csr.row_counts(log.clicks) > 0
+        average = (history.sum(axis=0) / max(is_active.sum(), 1)).astype(np.float32) @ similarities
+        users = np.where(is_active, TIE_BREAK, 1).astype(np.float32)[:, None]
+        return Factors(users, average[:, None], np.ones(1, np.float32), sparse=SparseFactors(history, similarities))
+
+    def history(self, log: Interactions) -> csr_array:
+        """Return the weight of each click in its user's history."""
+        clicks, columns = log.clicks, log.clicked.columns
+        user, counts = csr.row_indices(clicks), np.maximum(csr.row_counts(clicks), 1)
+        values = np.ones(clicks.nnz, np.float32)
+        if self.recency and LAST in columns:
+            values *= (1 + later_clicks(clicks, columns[LAST]) / RECENT_CLICKS) ** -self.recency
+        if self.strength and WEIGHT in columns:
+            log_weights, limit = np.log(columns[WEIGHT]), math.log(MAX_WEIGHT_RATIO)
+            log_ratios = log_weights - (np.bincount(user, log_weights, len(counts)) / counts)[user]
+            values *= np.exp(self.strength * log_ratios.clip(-limit, limit))
+        mean_squares = np.bincount(user, np.square(values), len(counts)) / counts
+        return csr.with_values(clicks, values / np.sqrt(mean_squares.astype(np.float32))[user])
+
+
+def later_clicks(clicks: csr_array, times: np.ndarray) -> np.ndarray:
+    """Return how many of its user's clicks came after each click. Simultaneous ones get the mean of their places."""
+    user = csr.row_indices(clicks)
+    order = np.lexsort((-times, user))
+    starts = np.union1d(run_starts(times[order]), run_starts(user))
+    lengths = np.diff(starts, append=clicks.nnz)
+    later = np.empty(clicks.nnz, np.float32)
+    later[order] = np.repeat(starts - clicks.indptr[user[starts]] + (lengths - 1) / 2, lengths)
+    return later
+
+
+@dataclasses.dataclass(frozen=True)
+class EASE(ItemToItemModel):
+    """A ridge regression of each item's clicks on those of all other items, in closed form.
+
+        minimise  sum_u w[u] * |y[u] - y[u] @ B|^2 + sum_j ridge[j] * |B[j]|^2,  with diag(B) = 0
+        B = -P / diag(P) off the diagonal,  P = inverse(Y' W Y + diag(ridge))
+
+    The inverse is dense, so only the most clicked items take part: 4,000, rising to 8,000 with the size of the log.
+    The others have no similarities, and are left to the other parts of a blend.
+
+    Attributes:
+        regularization: The typical ridge, in units of the squared `noise_level`.
+        activity: `w` falls as the user's number of clicks to this power, so that heavy users count less.
+        popularity: An item's ridge rises as its number of clicks to this power, as dropout would make it.
+
+    References:
+        Steck (2019), "Embarrassingly shallow autoencoders for sparse data", WWW.
+        Steck (2020), "Autoencoders that don't overfit towards the identity", NeurIPS.
+    """
+
+    name = "ease"
+    neighbours: int = 300
+    regularization: float = 2.0
+    activity: float = 0.4
+    popularity: float = 0.25
+
+    def similarities(self, clicks: csr_array, seed: int) -> csr_array:
+        """Return the largest coefficients, of either sign, in each row of `B`."""
+        size = np.clip(int(5 * math.sqrt(clicks.nnz)), MIN_EASE_ITEMS, MAX_EASE_ITEMS)
+        head = np.sort(np.argsort(-csr.column_counts(clicks), stable=True)[:size])
+        gram = self._gram(clicks, head)
+        own = np.maximum(gram.diagonal(), 1)
+        relative = (own / np.average(own, weights=own)) ** self.popularity
+        gram[np.diag_indices(len(head))] += self.regularization * noise_level(clicks) ** 2 * relative
+
+        # The matrix is symmetric, so its transpose is the Fortran array that LAPACK can overwrite.
+        root, failed = lapack.spotrf(gram.T, overwrite_a=True)
+        if failed:
+            raise FloatingPointError("EASE's system is singular. It needs more regularization.")
+        inverse = lapack.spotri(root, overwrite_c=True)[0].T  # only its lower triangle is filled
+        scale, kept = -1 / inverse.diagonal(), min(self.neighbours, len(head))
+        columns, values = np.empty((len(head), kept), np.int32), np.empty((len(head), kept), np.float32)
+        for start in range(0, len(head), ROWS_PER_BLOCK):
+            rows = slice(start, start + ROWS_PER_BLOCK)
+            block = (inverse[rows] + inverse[:, rows].T) * scale
+            np.fill_diagonal(block[:, rows], 0)
+            columns[rows] = np.argpartition(-np.abs(block), kept - 1)[:, :kept]
+            values[rows] = np.take_along_axis(block, columns[rows], axis=1)
+        head = head.astype(np.int32)
+        return csr_array((values.ravel(), (head.repeat(kept), head[columns.ravel()])), (clicks.shape[1],) * 2)
+
+    def _gram(self, clicks: csr_array, head: np.ndarray) -> np.ndarray:
+        """Return `Y' W Y` for the `head` items, with `w` scaled to average 1 over the clicks."""
+        counts = np.maximum(csr.row_counts(clicks), 1)
+        weights = counts**-self.activity
+        by_user = clicks[:, head]
+        weighted = csr.with_values(by_user, (weights / np.average(weights, weights=counts))[csr.row_indices(by_user)])
+        by_item, gram = by_user.T.tocsr().astype(np.float32), np.zeros((len(head), len(head)), np.float32)
+
+        def fill_block(start: int) -> None:
+            rows = slice(start, start + ROWS_PER_BLOCK)
+            (by_item[rows] @ weighted).toarray(out=gram[rows])
+
+        with ThreadPoolExecutor(threads.count()) as pool:
+            list(pool.map(fill_block, range(0, len(head), ROWS_PER_BLOCK)))
+        return gram
+
+
+@dataclasses.dataclass(frozen=True)
+class RP3Beta(ItemToItemModel):
+    """A random walk from an item through its clickers to their other items, with popular ends discounted.
+
+        similarity[j, i] = sum_u y[u, j] * y[u, i] / (clickers[j] * clicks[u]) ** alpha / clickers[i] ** beta
+
+    It forms no dense matrix, so it reaches every item of a catalogue of any size. Of a user with over 1,000 clicks,
+    a random 1,000 or so are walked.
+
+    Attributes:
+        alpha: The power of the walk's transition probabilities.
+        beta: The discount of popular items.
+
+    References:
+        Paudel, Christoffel, Newell and Bernstein (2016), "Updatable, accurate, diverse, and scalable recommendations
+        for interactive applications", ACM TiiS.
+    """
+
+    name = "rp3beta"
+    alpha: float = 0.5
+    beta: float = 0.3
+
+    def similarities(self, clicks: csr_array, seed: int) -> csr_array:
+        """Return the likeliest ends of the walks from each item."""
+        of_user, of_item = (np.maximum(counts, 1) for counts in (csr.row_counts(clicks), csr.column_counts(clicks)))
+        if of_user.max() > MAX_WALKED_CLICKS:
+            draws = np.random.default_rng(seed).random(clicks.nnz, np.float32)
+            clicks = csr.filter_pairs(clicks, draws * of_user[csr.row_indices(clicks)] < MAX_WALKED_CLICKS)
+        to_users = csr.with_values(clicks, (of_item**-self.alpha)[clicks.indices]).T.tocsr()
+        to_items = csr.with_values(
+            clicks, (of_user**-self.alpha)[csr.row_indices(clicks)] * (of_item**-self.beta)[clicks.indices]
+        )
+        walks = csr_array(
+            sp_matmul_topn(csr_matrix(to_users), csr_matrix(to_items), self.neighbours + 1, n_threads=threads.count())
+        )
+        walks.data[walks.indices == csr.row_indices(walks)] = 0  # those that return to their start
+        walks.eliminate_zeros()
+        return walks

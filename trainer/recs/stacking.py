@@ -1,0 +1,102 @@
+"""Stacking: learn the weights of a blend from held-out data.
+
+Each user chooses her relevant items from a set of candidates, by a conditional logit on the blend's scores. The
+weights maximise that likelihood. It is convex and uses every relevant item, where NDCG is a step function of the few
+at the top, so it finds good weights from far fewer clicks than a search on the metric would.
+
+References:
+    McFadden (1974), "Conditional logit analysis of qualitative choice behavior", Frontiers in Econometrics.
+    Breiman (1996), "Stacked regressions", Machine Learning, on why weights should not be negative.
+"""
+
+import dataclasses
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.sparse import csr_array
+
+from liftline.stats.ranking import csr
+
+PRIOR_PRECISION = 100.0  # of the weights of standardised scores. It outweighs the first few hundred choices
+MIN_SCALE, MAX_SCALE = 0.05, 10.0  # of the prior blend, so that choices that are all noise, or all sure, have a fit
+
+
+@dataclasses.dataclass(frozen=True)
+class StackedWeights:
+    """The result of stacking.
+
+    Attributes:
+        weights: Of each part's scores as they were given. Their weighted sum is a typical user's logit.
+        log_posterior: The log likelihood plus the log prior, up to a constant that depends only on the prior blend.
+    """
+
+    weights: np.ndarray
+    log_posterior: float
+
+
+class Choices:
+    """Some users' candidates, and which of them they chose.
+
+    Args:
+        candidates: With a row for each user. Only rows with both chosen and other candidates are kept.
+        relevant: The same users' relevant items, which need not all be candidates.
+
+    Attributes:
+        users: The row of each candidate that was kept.
+        items: Its item.
+    """
+
+    def __init__(self, candidates: csr_array, relevant: csr_array) -> None:
+        n_chosen = csr.row_counts(candidates.multiply(relevant))
+        rows = np.flatnonzero((n_chosen > 0) & (n_chosen < csr.row_counts(candidates)))
+        kept = candidates[rows]
+        self._starts, self._lengths = kept.indptr[:-1], csr.row_counts(kept)
+        self.users, self.items = rows.repeat(self._lengths), kept.indices
+        # One user's choices are alike, so together they count as the root of their number.
+        self._chosen = csr.contains(relevant, self.users, self.items) / np.sqrt(csr.row_counts(relevant))[self.users]
+
+    def spreads(self, scores: np.ndarray) -> np.ndarray:
+        """Return the standard deviation within a user's candidates, averaged over users, of each column of `scores`."""
+        return np.asarray(self._user_spreads(scores).mean(axis=0))
+
+    def stack(self, scores: np.ndarray, prior: np.ndarray) -> StackedWeights:
+        """Return the weights that best explain the choices. None is negative.
+
+        Users' scores differ in scale, so each user's are divided by the spread that the prior blend has for her. The
+        prior on the weights is Gaussian around a multiple of `prior`, and that multiple is fitted too.
+
+        Args:
+            scores: By [candidate, part].
+            prior: The weights to fall back on, on the scale of `scores`. A part with 0 must earn its weight.
+        """
+        spreads = self.spreads(scores) + 1e-12
+        centre = prior * spreads / (prior @ spreads)
+        temperatures = self._user_spreads(scores @ (centre / spreads)[:, None])[:, 0]
+        typical = max(float(np.median(temperatures)), 1e-6)
+        design = self._centred(scores) / spreads / np.maximum(temperatures, typical / 4).repeat(self._lengths)[:, None]
+        n_chosen, chosen_sums = np.add.reduceat(self._chosen, self._starts), self._chosen @ design
+
+        def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+            scale, weights = parameters[0], parameters[1:]
+            logits, departure = design @ weights, weights - scale * centre
+            highest = np.maximum.reduceat(logits, self._starts)
+            odds = np.exp(logits - highest.repeat(self._lengths))
+            totals = np.add.reduceat(odds, self._starts)
+            loss = n_chosen @ (np.log(totals) + highest) - chosen_sums @ weights
+            gradient = (odds * (n_chosen / totals).repeat(self._lengths)) @ design - chosen_sums
+            pull = PRIOR_PRECISION * departure
+            return loss + pull @ departure / 2, np.append(-pull @ centre, gradient + pull)
+
+        bounds = [(MIN_SCALE, MAX_SCALE), *[(0, None)] * len(prior)]
+        best = minimize(loss_and_gradient, np.append(0.5, centre / 2), jac=True, method="L-BFGS-B", bounds=bounds)
+        weights = best.x[1:] if best.x[1:].any() else MIN_SCALE * centre
+        return StackedWeights(weights / spreads / typical, -float(best.fun))
+
+    def _centred(self, scores: np.ndarray) -> np.ndarray:
+        means = np.add.reduceat(scores, self._starts, dtype=np.float64) / self._lengths[:, None]
+        return np.asarray(scores - means.repeat(self._lengths, axis=0))
+
+    def _user_spreads(self, scores: np.ndarray) -> np.ndarray:
+        """Return the standard deviations by [user, column]."""
+        squares = np.add.reduceat(np.square(self._centred(scores)), self._starts)
+        return np.asarray(np.sqrt(squares / self._lengths[:, None]))
