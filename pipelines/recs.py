@@ -202,7 +202,7 @@ def evaluate_on_test_set(
     surveyed: ClickColumns | None,
     *,
     ids_folder: str,
-    prepared: str,
+    sample_folder: str | None,
     model_folders: list[str],
     settings: MetricSettings,
     work: str,
@@ -216,7 +216,7 @@ def evaluate_on_test_set(
         other_lists: Another tool's lists. With them, all models rank the whole catalogue, as that tool did.
         surveyed: The columns of the test to survey for rows that are not clicks, if that is in doubt.
         ids_folder: The folder of the run that has its ids and, if it has a model, all its clicks.
-        prepared: The prepared folder, which has any sample that the model was chosen on.
+        sample_folder: The prepared folder, if the model was chosen on its sample of randomly shown items.
         model_folders: The folders whose models to evaluate.
         settings: What to measure them with.
         work: A folder for the rows while they are regrouped by user.
@@ -225,7 +225,7 @@ def evaluate_on_test_set(
 
     def to_blocks(rows: pa.RecordBatch) -> Iterator[UserBlock]:
         run = shared.acquire(lambda: ModelFolder(ids_folder))
-        sample = read_sample_half(prepared, Split.VALIDATION) if model_folders else None
+        sample = read_sample_half(sample_folder, Split.VALIDATION) if sample_folder else None
         return given_blocks(rows, run, settings.k, among_shown, other_lists is not None, sample[1] if sample else None)
 
     def build(pipeline: beam.Pipeline) -> beam.PCollection:

@@ -156,8 +156,9 @@ def _plot_corrections(points: Sequence[CorrectionRecord], reach: str, label: str
     with plots.new_axes(label, "NDCG@10") as axes:
         margins = [point.margin or 0 for point in points]
         axes.errorbar(x, y, margins, color=plots.colour(0), marker="o", markersize=4, ecolor=plots.GREY, elinewidth=0.8)
-        axes.margins(0.12)
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.margins(0.12, 0.18)
+        axes.xaxis.set_major_locator(MaxNLocator(6))
+        axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
         names = [f"{point.eta:g}" for point in points]
         for index, point in enumerate(points):
             if point.eta == chosen:

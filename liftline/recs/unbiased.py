@@ -1,8 +1,8 @@
 """The sample of `--unbiased`: items that were shown at random, each with a label for whether the user liked it.
 
 Exposure in it does not depend on popularity, so it can show what no click log can: whether a correction for popularity
-finds more of what users like. No model is fitted to it. It is split in two by a hash of the user. The trainer chooses
-on the validation half, and the report measures on the test half, which the choice has therefore not flattered.
+finds more of what users like. It is split in two by a hash of the user. The trainer chooses the blend's weights and its
+correction on the validation half, and the report measures on the test half, which the choice has not flattered.
 
 Such samples are costly and so are small. The launcher reads this one itself, without a Beam job.
 """

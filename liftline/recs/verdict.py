@@ -58,7 +58,6 @@ class RankingEvaluation:
         users: The number of users who were evaluated.
         weighted: Whether the IPS weights differ from item to item.
         gaps: Sentences on where a given test does not match the run.
-        better_models: Other models that are significantly better than the chosen one.
         lists_fall_short: Whether another tool's lists lack users, or are shorter than `k`.
         among_shown: Whether each user's shown items were ranked among themselves, and not the whole catalogue.
         randomised: Whether the test's items were shown at random.
@@ -72,7 +71,6 @@ class RankingEvaluation:
     users: int
     weighted: bool
     gaps: list[str]
-    better_models: list[str] = dataclasses.field(default_factory=list)
     lists_fall_short: bool = False
     among_shown: bool = False
     randomised: bool = False
@@ -129,15 +127,19 @@ def verdict(
             # The baselines saw only training clicks, so they are compared with the fit that saw no more.
             quality = _describe_quality(headline, chosen)
             paragraphs.append(f'Fitted on the training clicks alone, as the baselines were, "{chosen}" {quality}')
-        paragraphs += map(_describe_served_model, evaluations[1:])
+        for other in evaluations[1:]:
+            caveat = "" if other.among_shown else " That test also rewards guessing what was shown."
+            paragraphs.append(_describe_served_model(other) + caveat)
         if search and chosen == search.chosen:
             if search.eta is None:
                 paragraphs.append(_describe_debiased_model(headline, search))
             else:
-                paragraphs.append(_describe_correction(evaluations, search, run.settings.get("eta") is not None))
+                paragraphs.append(_describe_correction(evaluations, search, run))
         if evaluations[-1].lookup.all("true_ndcg"):
             paragraphs.append(_describe_truth(evaluations[-1]))
-    sentences = [*_describe_log(log, clickers), *_describe_signals(search), *_describe_sample(run.rows)]
+    sentences = [*_describe_log(log, clickers), *_describe_sample(run.rows)]
+    if search:
+        sentences += [*_describe_signals(search), *search.notes]
     return [*paragraphs, " ".join(sentences)]
 
 
@@ -178,15 +180,15 @@ def _describe_log(log: LogStatistics, clickers: np.ndarray) -> list[str]:
     return sentences
 
 
-def _describe_signals(search: SearchRecord | None) -> list[str]:
+def _describe_signals(search: SearchRecord) -> list[str]:
     """Return a sentence on which of the log's signals the model uses, if the log has more than its clicks."""
-    if not search or not search.signals:
+    if not search.signals:
         return []
     kept, dropped = ([name for name, used in search.signals.items() if used == side] for side in (True, False))
     clauses = [f"uses the log's {_join(kept)}"] if kept else []
     if dropped:
         whose = "its" if kept else "the log's"
-        clauses.append(f"leaves out {whose} {_join(dropped)}, which did not help on validation")
+        clauses.append(f"leaves out {whose} {_join(dropped)}, which showed no gain on validation")
     return [f"The model {', and '.join(clauses)}."]
 
 
@@ -221,11 +223,7 @@ def _describe_ndcg(evaluation: RankingEvaluation, model: str) -> str:
 
 def _describe_quality(evaluation: RankingEvaluation, model: str) -> str:
     """Return what follows a model's name: its NDCG, and how it fares against those that it was compared with."""
-    better = [
-        f'It loses to "{other}" ({format_number(evaluation.figure("ndcg", other))}), which the search did not choose.'
-        for other in (evaluation.better_models if model == evaluation.models[0] else ())
-    ]
-    return " ".join([_describe_ndcg(evaluation, model), *better, *_describe_comparisons(evaluation, model)])
+    return " ".join([_describe_ndcg(evaluation, model), *_describe_comparisons(evaluation, model)])
 
 
 def _describe_comparisons(evaluation: RankingEvaluation, model: str) -> list[str]:
@@ -250,42 +248,45 @@ def _describe_comparisons(evaluation: RankingEvaluation, model: str) -> list[str
     return [f"It {verb} {names}." for verb, names in joined.items()] + other_losses
 
 
-def _describe_correction(evaluations: Sequence[RankingEvaluation], search: SearchRecord, is_given: bool) -> str:
-    """Return which correction for popularity `auto` took and why, and what it cost and bought on the tests."""
+def _describe_correction(evaluations: Sequence[RankingEvaluation], search: SearchRecord, run: RunRecord) -> str:
+    """Return which correction `auto` took and why, and what it cost and bought."""
     headline, data = evaluations[0], VALIDATION_DATA[search.evidence]
-    if is_given:
+    if run.settings.get("eta") is not None:
         reason = "as --eta says"
     elif not search.corrections:
-        reason = "the default, since there was nothing to validate on"
+        reason = "since there was nothing to validate on"
     elif search.evidence != "clicks":
-        reason = f"which did best on {data}"
+        reason = f"as fitted to {data}" if search.eta else f"since {data} gave no evidence for one"
     elif search.eta:
-        reason = f"the strongest that cost no accuracy beyond noise on {data}"
+        reason = f"the strongest that was shown to cost next to no accuracy on {data}"
     else:
-        reason = f"since every stronger one cost accuracy on {data}"
-    sentences = [f"The correction for popularity is eta {search.eta:g}{'' if search.eta else ' (none)'}, {reason}."]
-    if search.eta and UNCORRECTED in headline.models:
-        sentences += _describe_effect(evaluations, search.chosen)
-    if not headline.randomised:
+        reason = f"since none was shown to cost next to no accuracy on {data}"
+    subject = "by your propensities" if run.settings.get("propensities") else "for popularity"
+    sentences = [f"The correction {subject} is eta {search.eta:g}{'' if search.eta else ' (none)'}, {reason}."]
+    if search.eta and search.corrections:
+        sentences.append(_describe_trade_off(search))
+    if UNCORRECTED in headline.models:
+        verbs = {1: "raises NDCG", 0: "is not shown to change NDCG", -1: "lowers NDCG"}
+        verb = verbs[significant_sign(headline.difference("ndcg", search.chosen, UNCORRECTED))]
+        figures = _both_values(headline, "ndcg", search.chosen, UNCORRECTED)
+        sentences.append(f"On {headline.test_name} it {verb} ({figures} without it).")
+    if not headline.randomised and search.evidence == "clicks":
         sentences.append(
-            "Clicks follow what was shown, so they cannot show that debiasing helps. Randomly shown items can: give "
-            "them as --unbiased."
+            "Held-out clicks cannot show that debiasing helps. Randomly shown items can: give them as --unbiased."
         )
     return " ".join(sentences)
 
 
-def _describe_effect(evaluations: Sequence[RankingEvaluation], model: str) -> list[str]:
-    """Return how the correction changed NDCG on the headline's test, and the reach of lists from the catalogue."""
-    headline, catalogue = evaluations[0], evaluations[-1]
-    verbs = {1: "raises NDCG", 0: "changes NDCG by no more than noise", -1: "lowers NDCG"}
-    difference = headline.difference("ndcg", model, UNCORRECTED)
-    verb = "moves NDCG" if np.isnan(difference.error) else verbs[significant_sign(difference)]
-    sentences = [f"On {headline.test_name} it {verb} ({_both_values(headline, 'ndcg', model, UNCORRECTED)} without)."]
-    if not catalogue.among_shown:
-        ours, theirs = (catalogue.figure("coverage", name) for name in (model, UNCORRECTED))
-        sentences.append(f"The lists hold {ours:.1%} of the items, against {theirs:.1%}.")
-        sentences += _describe_tail_recall(catalogue, model, UNCORRECTED)
-    return sentences
+def _describe_trade_off(search: SearchRecord) -> str:
+    """Return how the chosen correction moved accuracy, coverage and tail recall on validation data."""
+    none, chosen = search.corrections[0], next(point for point in search.corrections if point.eta == search.eta)
+    changes = [
+        f"NDCG@10 from {format_number(none.ndcg)} to {format_number(chosen.ndcg)}",
+        f"the share of items in any list from {none.coverage:.1%} to {chosen.coverage:.1%}",
+    ]
+    if none.tail_recall is not None:
+        changes.append(f"long-tail recall from {none.tail_recall:.1%} to {chosen.tail_recall:.1%}")
+    return f"On validation it took {_join(changes)}."
 
 
 def _describe_debiased_model(evaluation: RankingEvaluation, search: SearchRecord) -> str:
@@ -306,14 +307,11 @@ def _describe_debiased_model(evaluation: RankingEvaluation, search: SearchRecord
     if plain <= 0 < weighted:  # The weights assume what debiasing assumes, so a win by them alone proves nothing.
         lead = "Debiasing helped only if the assumed propensities are right"
         metric, label = "ndcg_weighted", "weighted NDCG"
-    figures = f"{lead}: {label} is {_both_values(evaluation, metric, model, 'wmf')} for plain matrix factorisation."
-    return " ".join([figures, *_describe_tail_recall(evaluation, model, "wmf")])
-
-
-def _describe_tail_recall(evaluation: RankingEvaluation, model: str, baseline: str) -> list[str]:
-    ours, theirs = (evaluation.figure("recall", name, "tail") for name in (model, baseline))
-    sentence = f"The model finds {ours:.1%} of the relevant long-tail items, against {theirs:.1%}."
-    return [] if np.isnan(ours) else [sentence]
+    ours, theirs = (evaluation.figure("recall", name, "tail") for name in (model, "wmf"))
+    tail = (
+        "" if np.isnan(ours) else f" The model finds {ours:.1%} of the relevant long-tail items, against {theirs:.1%}."
+    )
+    return f"{lead}: {label} is {_both_values(evaluation, metric, model, 'wmf')} for {BASELINE_NAMES['wmf']}.{tail}"
 
 
 def _both_values(evaluation: RankingEvaluation, metric: str, model: str, baseline: str) -> str:

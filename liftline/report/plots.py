@@ -94,11 +94,11 @@ def draw_bars(axes: Axes, names: Sequence[str], values: Sequence[float], margins
 
 
 def label_points(axes: Axes, x: Sequence[float], y: Sequence[float], labels: Sequence[str]) -> None:
-    """Write a label beside each point, at the nearest place where it covers no other label and no point."""
+    """Join a label to each point, at the nearest place where it covers no other label and no point."""
     axes.autoscale_view()
     dots = axes.transData.transform(np.column_stack([x, y]))
     taken = [Bbox([dot - DOT_PIXELS, dot + DOT_PIXELS]) for dot in dots]
-    places = [(side * 7, level * height) for height in range(11, 70, 12) for level in (1, -1) for side in (1, -1)]
+    places = [(side * 9, level * height) for height in range(12, 100, 12) for level in (1, -1) for side in (1, -1)]
     for label, point in zip(labels, zip(x, y, strict=True), strict=True):
         text = axes.annotate(label, point, (0, 0), textcoords="offset points", va="center", fontsize=9)
         for place in places:
@@ -107,8 +107,8 @@ def label_points(axes: Axes, x: Sequence[float], y: Sequence[float], labels: Seq
             if not box.count_overlaps(taken) and axes.bbox.count_contains(box.corners()) == len(box.corners()):
                 break
         taken.append(box)
-        if abs(place[1]) > places[0][1]:  # so far off that it needs a line to its point
-            axes.annotate("", point, place, textcoords="offset points", arrowprops={"arrowstyle": "-", "lw": 0.4})
+        leader = {"arrowstyle": "-", "linewidth": 0.5, "shrinkA": 0}
+        axes.annotate("", point, place, textcoords="offset points", arrowprops=leader)
 
 
 def _draw_line(axes: Axes, index: int, x: np.ndarray, y: np.ndarray, *band: np.ndarray) -> None:

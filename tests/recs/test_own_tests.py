@@ -1,6 +1,7 @@
 """The sample of `--unbiased`, and the tests that a run holds: on that sample, on impressions and with repeats."""
 
 import dataclasses
+import json
 import shutil
 from pathlib import Path
 
@@ -105,14 +106,19 @@ def test_evaluate_repeats_the_runs_tests(run, tmp_path):
     assert again.verdict == run.verdict
 
 
-def test_the_half_that_chose_the_model_is_no_test(run, tmp_path):
+def test_the_half_that_chose_the_model_is_no_test(run, copy, tmp_path):
     stored = stored_sample(run.folder)[[*PAIR, "liked", "split"]]
     users = stored[stored.liked].groupby("split").who.nunique()
-    result = recs.evaluate(run.folder, test=stored, liked="liked", out=tmp_path / "both")
+    named = recs.evaluate(run.folder, test=stored, liked="liked", out=tmp_path / "named")
+    assert named.record.rows["users_judged"] == users.sum()  # only auto chooses on the sample
+
+    search = copy / click_files.SEARCH
+    search.write_text(json.dumps(json.loads(search.read_text()) | {"evidence": "unbiased"}))
+    result = recs.evaluate(copy, test=stored, liked="liked", out=tmp_path / "both")
     assert result.record.rows["users_judged"] == users[Split.TEST]
     assert f"{users[Split.VALIDATION]} users were left out, since the model was chosen on" in result.verdict
     with pytest.raises(UsageError, match="chosen on these pairs"):
-        recs.evaluate(run.folder, test=stored.query("split == 1"), liked="liked", out=tmp_path / "half")
+        recs.evaluate(copy, test=stored.query("split == 1"), liked="liked", out=tmp_path / "half")
 
 
 def relabelled(frame, no, yes, name):

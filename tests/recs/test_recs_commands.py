@@ -209,8 +209,16 @@ def test_auto_works_on_a_thousand_clicks_and_keeps_ids_as_text(tmp_path):
     frame = simulate.clicks(users=120, items=80, clicks=1000).table.to_pandas()
     frame["item"] = [f"<i>{item}</i>" for item in frame["item"]]
     result = recs.run(frame, user="user", item="item", out=tmp_path)
-    assert {"wmf", "popularity", "rel-mf"} <= set(result.metrics.model)
-    assert "ebiasing" in result.verdict and "<i>" not in Path(result.report).read_text()
+    assert {"blend", "blend - wmf", "blend - popularity"} <= set(result.metrics.model)
+    html = Path(result.report).read_text()
+    assert "The correction for popularity is eta" in result.verdict and "<i>" not in html
+
+    # The report's command gives the point that it plots.
+    points = json.loads((tmp_path / "search.json").read_text())["corrections"]
+    assert "liftline recs train RUN --eta X --overwrite" in html
+    again = recs.train(tmp_path, eta=0.75, overwrite=True)
+    assert "eta 0.75, as --eta says" in again.verdict and listed(again) != listed(result)
+    assert json.loads((tmp_path / "search.json").read_text())["corrections"] == [pytest.approx(one) for one in points]
 
 
 @pytest.mark.parametrize(

@@ -69,9 +69,8 @@ def test_every_baseline_is_named_and_losses_come_first():
     ) in verdict_for(evaluation_of(**listed))[0]
 
 
-def test_a_better_model_than_the_chosen_one_is_named():
-    headline, debiasing, _ = verdict_for(evaluation_of(blend=ALSO_HIT, expomf=RARE, other=MISS, wmf=RARE))
-    assert "Debiasing did harm" in debiasing and 'loses to "expomf"' in headline and "other" not in headline
+def test_harm_by_debiasing_is_named():
+    assert "Debiasing did harm" in verdict_for(evaluation_of(blend=ALSO_HIT, wmf=RARE))[1]
 
 
 def test_a_win_by_weights_alone_is_not_called_help():
@@ -96,11 +95,12 @@ def test_a_comparison_without_an_interval_is_no_tie():
 @pytest.mark.parametrize(
     ("changes", "eta", "reason"),
     [
-        ({}, None, "eta 0.1, the strongest that cost no accuracy beyond noise on validation clicks"),
+        ({}, None, "eta 0.1, the strongest that was shown to cost next to no accuracy on validation clicks"),
         ({"eta": 0}, None, "eta 0 (none), since"),
         ({"eta": 0}, 0, "eta 0 (none), as --eta says"),
-        ({"evidence": "impressions"}, None, "best on validation impressions"),
-        ({"evidence": "unbiased"}, None, "best on the validation half of the randomly shown items"),
+        ({"evidence": "impressions"}, None, "fitted to validation impressions"),
+        ({"evidence": "impressions", "eta": 0}, None, "gave no evidence for one"),
+        ({"evidence": "unbiased"}, None, "fitted to the validation half of the randomly shown items"),
         ({"corrections": []}, None, "nothing to validate on"),
     ],
 )
@@ -108,20 +108,21 @@ def test_the_reason_for_the_correction_is_given(changes, eta, reason):
     assert reason in verdict_for(evaluation_of(blend=HIT), search=dataclasses.replace(AUTO, **changes), eta=eta)[1]
 
 
-def test_the_correction_is_judged_on_the_headlines_test_and_its_reach_on_the_catalogue():
-    clicks = evaluation_of(blend=[RARE, MISS, RARE], uncorrected=EVERYBODY)
+def test_the_corrections_trade_is_given_and_only_random_items_judge_it():
+    clicks = evaluation_of(blend=HIT)
     text = verdict_for(clicks, search=AUTO)[1]
-    assert "lowers NDCG (0.667 against 1.00 without)" in text and "--unbiased" in text
-    assert "finds 100.0% of the relevant long-tail items, against 0.0%" in text
+    assert all(change in text for change in ("0.310 to 0.308", "20.0% to 30.0%", "1.0% to 2.0%", "--unbiased"))
 
-    sample = dataclasses.replace(evaluation_of(blend=HIT, uncorrected=MISS), among_shown=True, randomised=True)
-    text = verdict_for(sample, clicks, search=AUTO)[2]
-    assert "raises NDCG" in text and "hold 50.0% of the items, against 50.0%" in text and "--unbiased" not in text
+    for listed, verb in ((EVERYBODY, "raises NDCG (1.00"), (MISS, "lowers NDCG (0"), (RARE, "not shown to change")):
+        sample = dataclasses.replace(evaluation_of(blend=listed, uncorrected=HIT), among_shown=True, randomised=True)
+        text = verdict_for(sample, clicks, search=AUTO)[2]
+        assert verb in text and "--unbiased" not in text
 
 
-def test_kept_and_dropped_signals_are_named():
-    search = dataclasses.replace(AUTO, signals={"weights": False, "recency": True, "repeats": True})
-    assert "uses the log's recency and repeats, and leaves out its weights" in verdict_for(search=search)[0]
+def test_the_searchs_signals_and_notes_are_given():
+    signals = {"weights": False, "recency": True, "repeats": True}
+    (text,) = verdict_for(search=dataclasses.replace(AUTO, signals=signals, notes=["A part was skipped."]))
+    assert "uses the log's recency and repeats, and leaves out its weights" in text and "was skipped" in text
 
 
 def test_the_report_plots_each_correction_and_gives_the_command_for_another():

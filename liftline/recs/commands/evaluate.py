@@ -32,11 +32,10 @@ from liftline.recs.recommender import ModelFolder
 from liftline.recs.report import RecsReport, build_report
 from liftline.recs.settings import RecsEvaluateSettings, RecsRunSettings, RecsTrainSettings
 from liftline.recs.verdict import BASELINE_NAMES, RankingEvaluation, describe_accepted_columns
-from liftline.report.formatting import MetricLookup, significant_sign
 from liftline.runtime.engine import Engine, PipelineBuilder
 from liftline.runtime.job import start_job
 from liftline.runtime.result import Result
-from liftline.stats.ranking.metrics import WEIGHT_CLIP, WEIGHT_ETA, RankingSums, tail_items
+from liftline.stats.ranking.metrics import WEIGHT_CLIP, WEIGHT_ETA, tail_items
 from liftline.stats.ranking.propensities import item_propensities
 
 BASELINES = (*BASELINE_NAMES, UNCORRECTED)  # with which the chosen model is always compared
@@ -141,12 +140,13 @@ def _evaluate_on_test_set(
         settings = _with_equal_propensities(settings)
         test_name = "randomly shown items"
 
+    search = _read_search(run)
     evaluating = recs.evaluate_on_test_set(
         test,
         other_lists,
         surveyed,
         ids_folder=newest.folder,
-        prepared=prepared,
+        sample_folder=prepared if search and search.evidence == "unbiased" else None,
         model_folders=model_folders,
         settings=settings,
         work=storage.join(engine.work, "test"),
@@ -261,7 +261,6 @@ def summarize(totals: ListEvaluationSums | None, test_name: str, settings: Metri
         users=users,
         weighted=bool(np.ptp(settings.propensities)),
         gaps=_describe_mismatches(totals.counts),
-        better_models=find_better_models(sums),
         lists_fall_short=incomplete > MAX_INCOMPLETE_LISTS_SHARE * users,
     )
 
@@ -284,14 +283,3 @@ def _describe_mismatches(counts: Mapping[str, int]) -> list[str]:
     if short := counts.get("users_with_a_short_list"):
         sentences.append(f"{short:,} of the other lists are shorter than --k. Give their length as --k.")
     return sentences
-
-
-def find_better_models(sums: Mapping[str, RankingSums]) -> list[str]:
-    """Return the models of the search that significantly beat the chosen one, allowing for how many they are."""
-    chosen, *others = sums
-    differences = {
-        name: MetricLookup(sums[chosen].differences(sums[name])).get("ndcg_difference")
-        for name in others
-        if name not in (*BASELINES, PUBLISHED)
-    }
-    return [name for name, difference in differences.items() if significant_sign(difference, len(differences)) < 0]
