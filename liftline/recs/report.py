@@ -175,6 +175,7 @@ def _plot_models(evaluation: RankingEvaluation, metric: str, item_slice: str, la
     heights, margins = [estimate.value for estimate in estimates], [estimate.margin() for estimate in estimates]
     with plots.new_axes(label, "", left=0.22) as axes:
         plots.draw_bars(axes, models, heights, margins)
+        axes.locator_params("x", nbins=6)
         return plots.to_svg(axes)
 
 

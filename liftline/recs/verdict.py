@@ -281,7 +281,7 @@ def _describe_trade_off(search: SearchRecord) -> str:
     """Return how the chosen correction moved accuracy, coverage and tail recall on validation data."""
     none, chosen = search.corrections[0], next(point for point in search.corrections if point.eta == search.eta)
     changes = [
-        f"NDCG@10 from {format_number(none.ndcg)} to {format_number(chosen.ndcg)}",
+        f"NDCG@10 from {none.ndcg:.4f} to {chosen.ndcg:.4f}",
         f"the share of items in any list from {none.coverage:.1%} to {chosen.coverage:.1%}",
     ]
     if none.tail_recall is not None:

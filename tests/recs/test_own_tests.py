@@ -121,6 +121,16 @@ def test_the_half_that_chose_the_model_is_no_test(run, copy, tmp_path):
         recs.evaluate(copy, test=stored.query("split == 1"), liked="liked", out=tmp_path / "half")
 
 
+@pytest.mark.slow
+def test_the_test_halfs_labels_do_not_reach_the_model(copy):
+    before, arrays = recs.train(copy, overwrite=True), ModelFolder(f"{copy}/prepared").arrays(click_files.UNBIASED)
+    np.savez(copy / "prepared" / click_files.UNBIASED, **arrays | {"liked": arrays["liked"] ^ (arrays["split"] == 2)})
+    after = recs.train(copy, overwrite=True)
+    pd.testing.assert_frame_equal(after.lists, before.lists)
+    assert len({figure(result, "unbiased_ndcg", model="published").value for result in (before, after)}) == 2
+    assert "the validation half of the randomly shown items" in after.verdict
+
+
 def relabelled(frame, no, yes, name):
     return frame[PAIR].assign(**{name: np.where(frame.liked, yes, no)})
 

@@ -111,7 +111,7 @@ def test_the_reason_for_the_correction_is_given(changes, eta, reason):
 def test_the_corrections_trade_is_given_and_only_random_items_judge_it():
     clicks = evaluation_of(blend=HIT)
     text = verdict_for(clicks, search=AUTO)[1]
-    assert all(change in text for change in ("0.310 to 0.308", "20.0% to 30.0%", "1.0% to 2.0%", "--unbiased"))
+    assert all(change in text for change in ("0.3100 to 0.3080", "20.0% to 30.0%", "1.0% to 2.0%", "--unbiased"))
 
     for listed, verb in ((EVERYBODY, "raises NDCG (1.00"), (MISS, "lowers NDCG (0"), (RARE, "not shown to change")):
         sample = dataclasses.replace(evaluation_of(blend=listed, uncorrected=HIT), among_shown=True, randomised=True)
