@@ -316,7 +316,7 @@ class ImpressionMF(RelevanceModel):
 
     name = "impression-mf"
     factors: int = 16
-    regularization: float = 0.9
+    regularization: float = 1.1
     sweeps: int = 15
     tolerance: float = 0.05
 

@@ -17,7 +17,7 @@ from liftline.stats.ranking.interactions import COUNT, FIRST, LAST, Interactions
 from liftline.trainer.recs.item_biases import smoothed_ratios
 from liftline.trainer.recs.model import Factors, RelevanceModel
 
-LOWEST_LOGIT = -6.0  # about that of an item which the user has never clicked, whose score is 0
+LOWEST_LOGIT = -4.5  # about that of an item which the user has never clicked, whose score is 0
 MAX_COUNTED_REPEATS = 3  # of one pair, toward its item's and its user's repeat rates
 MAX_FITTED_PAIRS, PRIOR_PRECISION, NEWTON_STEPS = 500_000, 3.0, 12
 

@@ -49,7 +49,7 @@ CLICK_PARTS: tuple[tuple[RelevanceModel, float, float], ...] = (
     (RP3Beta(beta=0.5), 0.1, math.inf),
 )
 # The other parts' weights before validation has a say, where those above add up to 1. A trend must earn its weight.
-REPURCHASE_WEIGHT, CLICK_RATE_WEIGHT, IMPRESSION_MF_WEIGHT = 2.0, 3.0, 1.0
+REPURCHASE_WEIGHT, CLICK_RATE_WEIGHT, IMPRESSION_MF_WEIGHT = 5.0, 8.0, 0.5
 TREND_HALF_LIVES = (0.25, 2.0)  # in validation periods
 MIN_TREND_GAIN = 4.0  # in log posterior
 

@@ -14,7 +14,7 @@ from liftline.trainer.recs.blend import Blend
 from liftline.trainer.recs.item_biases import ClickRate, PopularityCorrection, Trend, smoothed_ratios
 from liftline.trainer.recs.item_to_item import EASE, RP3Beta
 from liftline.trainer.recs.model import Popularity, noise_level
-from liftline.trainer.recs.repeats import OwnCounts, Repurchase
+from liftline.trainer.recs.repeats import LOWEST_LOGIT, OwnCounts, Repurchase
 from liftline.trainer.recs.stacking import Choices
 from tests.helpers.rankings import all_scores, top_items
 
@@ -153,7 +153,7 @@ def test_repurchase_learns_that_what_was_just_bought_is_not_due(seed):
     due = (last + rng.normal(30, 2, len(user)) < 130).reshape(shape)
     model = Repurchase(horizon=10).learn(log, pairs_of(due))
     assert np.take_along_axis(due, top_items(model.fit(log), 3), 1).mean() > 0.9
-    assert expit(all_scores(model.fit(log)) - 6).mean() == pytest.approx(due.mean(), abs=0.02)
+    assert expit(np.log(np.expm1(all_scores(model.fit(log)))) + LOWEST_LOGIT).mean() == pytest.approx(due.mean(), abs=0.02)
 
 
 @SEEDS
