@@ -10,6 +10,7 @@ import numpy as np
 
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.interactions import COUNT, IMPRESSIONS, LAST, Interactions
+from liftline.stats.ranking.propensities import smoothed_popularity
 from liftline.trainer.recs.model import Factors, RelevanceModel
 
 MIN_PRIOR_CLICKS, MAX_PRIOR_CLICKS = 0.5, 1000.0  # that a smoothed rate is given, at the overall rate
@@ -38,10 +39,9 @@ class PopularityCorrection(ItemBias):
 
     That follows from `P(click) = theta * P(relevant)`. The propensity is
 
-        theta[i] = max((popularity[i] / max(popularity)) ** eta, clip),  popularity = clickers + mean(clickers)
+        theta[i] = max(smoothed_popularity[i] ** eta, clip)
 
-    Without the mean, a strong correction would fill the lists with items that were clicked once, of which nothing is
-    known. A constant is taken off the scores, so that the rarest items get 0.
+    A constant is taken off the scores, so that the rarest items get 0.
 
     Attributes:
         eta: The exponent that turns relative popularity into a propensity. Given propensities stand in for popularity.
@@ -59,8 +59,7 @@ class PopularityCorrection(ItemBias):
 
     def biases(self, log: Interactions, propensities: np.ndarray | None) -> np.ndarray:
         """Return `log(min(theta) / theta)`."""
-        clickers = csr.column_counts(log.clicks)
-        exposure = clickers + clickers.mean() if propensities is None else propensities
+        exposure = smoothed_popularity(csr.column_counts(log.clicks)) if propensities is None else propensities
         theta = np.maximum((exposure / exposure.max()) ** self.eta, self.clip)
         return np.asarray(np.log(theta.min() / theta))
 

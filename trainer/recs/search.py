@@ -63,7 +63,10 @@ MIN_FACTORS = 4
 
 ETAS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0)
 CORRECTION_K = 10
-MAX_HIDDEN_COST = 0.015  # the share of NDCG that a correction's cost plus its standard error must stay under
+MAX_HIDDEN_COST = 0.01  # the share of NDCG that the 95% interval of a correction's cost must stay under
+# Clicks that are held out at random flatter rare items, whose clicks come in bursts. On a grocery log an eta of 0.3
+# seemed free by those, and cost a tenth of the NDCG in later weeks. So only a later period can justify more than this.
+MAX_UNTIMED_ETA = 0.1
 
 LabelledPairs = tuple[csr_array, csr_array]  # those that were liked, and all that were shown
 
@@ -195,8 +198,9 @@ class _Search:
             return blend, blend.combine(fits, np.append(spreads[kept], 1)[: len(models)])
 
         etas = sorted({*ETAS, eta or 0.0}) if len(validation.users) else []
-        corrections, strongest_free = _measure_corrections(validation, etas, lambda strength: corrected(strength)[1])
-        eta = strongest_free if eta is None else eta
+        corrections, free = _measure_corrections(validation, etas, lambda strength: corrected(strength)[1])
+        if eta is None:
+            eta = max(strength for strength in free if self._holdout.period or strength <= MAX_UNTIMED_ETA)
         blend, fit = corrected(eta)
         self._try(blend, lambda: fit)
 
@@ -329,7 +333,9 @@ def _stack(
         correction: The fit of a correction with an eta of 1, if its strength is to be stacked like a part's weight.
         standardise: Whether `prior` is for scores of equal spread among the candidates, rather than a blend's own.
     """
-    choices = validation.choices([part.lists for part in parts])
+    # Among other parts' lists, a user's own items would be few, and weights that suit the rest would misrank them.
+    rivals = [part for part in parts if isinstance(part.model, Repurchase)] or parts
+    choices = validation.choices([part.lists for part in rivals])
     if not len(choices.users):
         return None
     users, fits = validation.users[choices.users], [part.fit for part in parts] + ([correction] if correction else [])
@@ -351,14 +357,14 @@ def _stack(
 
 def _measure_corrections(
     validation: Validation, etas: Iterable[float], corrected: Callable[[float], Factors]
-) -> tuple[list[CorrectionRecord], float]:
+) -> tuple[list[CorrectionRecord], list[float]]:
     """Measure the fit that is `corrected` by each of the `etas`, which rise from 0.
 
     Returns:
-        The accuracy, the coverage and the tail recall under each, and the strongest that `_is_free`, with lists of
-        both lengths.
+        The accuracy, the coverage and the tail recall under each, and those etas whose cost `_is_free` with
+        lists of both lengths. 0 is always among them.
     """
-    records, strongest, uncorrected = [], 0.0, None
+    records, free, uncorrected = [], [0.0], None
     for eta in etas:
         fit = corrected(eta)
         lists = validation.lists(fit)
@@ -366,20 +372,20 @@ def _measure_corrections(
         scores = validation.ndcg(short), validation.ndcg(lists)
         uncorrected = uncorrected or scores
         if all(map(_is_free, scores, uncorrected)):
-            strongest = eta
+            free.append(eta)
         margin, tail_recall = (
             Estimate.from_replicates(scores[0] - uncorrected[0]).margin(),
             validation.tail_recall(short),
         )
         coverage = validation.coverage(fit, short)
         records.append(CorrectionRecord(eta, float(scores[0][0]), _or_none(margin), coverage, _or_none(tail_recall)))
-    return records, strongest
+    return records, free
 
 
 def _is_free(ndcg: np.ndarray, uncorrected: np.ndarray) -> bool:
     """Return whether a correction costs no NDCG beyond noise, and the noise is too small to hide a real cost."""
     cost = Estimate.from_replicates(uncorrected - ndcg)
-    return bool(cost.value <= cost.margin() and cost.value + cost.error < MAX_HIDDEN_COST * uncorrected[0])
+    return bool(cost.value <= cost.margin() and cost.value + cost.margin() < MAX_HIDDEN_COST * uncorrected[0])
 
 
 def _or_none(figure: float) -> float | None:

@@ -40,13 +40,14 @@ class Choices:
     Args:
         candidates: With a row for each user. Only rows with both chosen and other candidates are kept.
         relevant: The same users' relevant items, which need not all be candidates.
+        item_weights: How much a choice of each item counts, relative to the others, if not equally.
 
     Attributes:
         users: The row of each candidate that was kept.
         items: Its item.
     """
 
-    def __init__(self, candidates: csr_array, relevant: csr_array) -> None:
+    def __init__(self, candidates: csr_array, relevant: csr_array, item_weights: np.ndarray | None = None) -> None:
         n_chosen = csr.row_counts(candidates.multiply(relevant))
         rows = np.flatnonzero((n_chosen > 0) & (n_chosen < csr.row_counts(candidates)))
         kept = candidates[rows]
@@ -54,6 +55,8 @@ class Choices:
         self.users, self.items = rows.repeat(self._lengths), kept.indices
         # One user's choices are alike, so together they count as the root of their number.
         self._chosen = csr.contains(relevant, self.users, self.items) / np.sqrt(csr.row_counts(relevant))[self.users]
+        if item_weights is not None and len(rows):
+            self._chosen *= item_weights[self.items] / np.average(item_weights[self.items], weights=self._chosen)
 
     def spreads(self, scores: np.ndarray) -> np.ndarray:
         """Return the standard deviation within a user's candidates, averaged over users, of each column of `scores`."""

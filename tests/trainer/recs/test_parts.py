@@ -153,7 +153,9 @@ def test_repurchase_learns_that_what_was_just_bought_is_not_due(seed):
     due = (last + rng.normal(30, 2, len(user)) < 130).reshape(shape)
     model = Repurchase(horizon=10).learn(log, pairs_of(due))
     assert np.take_along_axis(due, top_items(model.fit(log), 3), 1).mean() > 0.9
-    assert expit(np.log(np.expm1(all_scores(model.fit(log)))) + LOWEST_LOGIT).mean() == pytest.approx(due.mean(), abs=0.02)
+    assert expit(np.log(np.expm1(all_scores(model.fit(log)))) + LOWEST_LOGIT).mean() == pytest.approx(
+        due.mean(), abs=0.02
+    )
 
 
 @SEEDS

@@ -1,5 +1,6 @@
 """What the search makes of a log, on simulations with known truth, and the settings from which it is fitted again."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -75,19 +76,31 @@ def test_auto_beats_the_baselines_on_true_relevance(seed):
 def test_without_labels_the_correction_costs_no_accuracy_and_a_stronger_one_lists_more(seed):
     record = searched(seed).record
     by_eta = {correction.eta: correction for correction in record.corrections}
-    assert by_eta[record.eta].ndcg >= by_eta[0].ndcg - min(by_eta[record.eta].margin, 0.015 * by_eta[0].ndcg)
+    assert by_eta[record.eta].ndcg >= by_eta[0].ndcg - min(by_eta[record.eta].margin, 0.01 * by_eta[0].ndcg)
     assert record.eta < 1
     assert by_eta[1].coverage > by_eta[0].coverage
     assert by_eta[1].tail_recall > by_eta[0].tail_recall
 
 
-@pytest.mark.parametrize(("costs", "eta"), [((0, 0, 0), 0.3), ((0, 0.012, 0.012), 0.1), ((0.012, 0.012, 0.012), 0)])
-def test_the_strongest_correction_without_a_significant_cost_is_taken(monkeypatch, few_parts, costs, eta):
+@pytest.mark.parametrize(
+    ("costs", "error", "period", "eta"),
+    [
+        ((0, 0, 0), 1e-4, 7, 0.3),
+        ((0, 0, 0), 1e-4, None, 0.1),  # a random holdout justifies no more
+        ((0, 0, 0.005), 1e-4, 7, 0.2),
+        ((0.005, 0.005, 0.005), 1e-4, 7, 0),
+        ((0, 0, 0), 0.01, 7, 0),  # the noise could hide a real cost
+    ],
+)
+def test_the_strongest_correction_without_a_significant_cost_is_taken(
+    monkeypatch, few_parts, costs, error, period, eta
+):
     monkeypatch.setattr(search, "ETAS", (0, 0.1, 0.2, 0.3))
-    noise = np.array([0, 1e-4, -1e-4])
+    noise = np.array([0, error, -error])
     scores = iter([np.ones(3)] * 4 + [1 - cost + noise for cost in np.repeat(costs, 2)] + [np.ones(3)])
     monkeypatch.setattr(search.Validation, "ndcg", lambda *_: next(scores))
-    assert select_model(TINY).record.eta == eta
+    monkeypatch.setattr(search, "TREND_HALF_LIVES", ())
+    assert select_model(dataclasses.replace(TINY, period=period)).record.eta == eta
 
 
 def test_a_given_eta_is_the_blends_and_is_measured_too():
