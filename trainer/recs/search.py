@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from liftline.artifacts import click_files
 from liftline.artifacts.click_files import CandidateRecord, CorrectionRecord, ModelSettings, SearchRecord
 from liftline.config.settings import RECS_MODELS
 from liftline.errors import UsageError, quote_names, suggestion
-from liftline.stats.common.intervals import Estimate
+from liftline.stats.common.intervals import Estimate, safe_divide
 from liftline.stats.ranking.interactions import IMPRESSIONS, LAST, WEIGHT, Interactions
 from liftline.stats.ranking.propensities import check_eta_and_clip
 from liftline.trainer.recs.als import WMF, ImpressionMF
@@ -38,27 +38,30 @@ from liftline.trainer.recs.selection import VALIDATION_K, Holdout, Validation, i
 
 # The parts that learn from clicks. Each has its weight before validation has a say, and the largest log that it is
 # fitted to, as measured by `_log_size`.
-LARGE = 3_000_000
+SMALL, LARGE = 500_000, 3_000_000
 CLICK_PARTS: tuple[tuple[RelevanceModel, float, float], ...] = (
-    (Popularity(), 0.05, math.inf),
-    (WMF(confidence=10, regularization=0.55, tolerance=0.07), 0.25, math.inf),
-    (ExposureMF(eta=0), 0.2, LARGE),
-    (EASE(regularization=0.7), 0.1, LARGE),
+    (Popularity(), 0.02, math.inf),
+    (WMF(tolerance=0.07), 0.15, math.inf),
+    (WMF(factors=128, confidence=10, regularization=0.35, tolerance=0.07), 0.1, LARGE),
+    (ExposureMF(eta=0), 0.25, LARGE),
+    (ExposureMF(eta=0, level=-1.5, taste=1.5, prune=False), 0.1, SMALL),
+    (EASE(regularization=0.7), 0.07, math.inf),
     (EASE(regularization=4), 0.2, math.inf),
-    (RP3Beta(beta=0.15), 0.1, math.inf),
-    (RP3Beta(beta=0.5), 0.1, math.inf),
+    (RP3Beta(beta=0.15), 0.05, math.inf),
+    (RP3Beta(beta=0.5), 0.06, math.inf),
 )
 # The other parts' weights before validation has a say, where those above add up to 1. A trend must earn its weight.
 REPURCHASE_WEIGHT, CLICK_RATE_WEIGHT, IMPRESSION_MF_WEIGHT = 5.0, 8.0, 0.5
 TREND_HALF_LIVES = (0.25, 2.0)  # in validation periods
-MIN_TREND_GAIN = 4.0  # in log posterior
+MIN_USERS_TO_DROP_TASTE = 500  # Fewer users' impressions may miss a gain that is there.
 
 # For each column that can weight a history: its name in the report, the parameter, and the values to try in turn.
 HISTORY_WEIGHTINGS = {
     LAST: ("recency", "recency", (0.25, 0.5, 1.0, 1.5)),
     WEIGHT: ("weights", "strength", (0.25, 0.5, 1.0, 2.0)),
 }
-STANDARD_ERRORS = 1.5  # paired ones, by which a weighted history or a fit with fewer factors must gain
+STANDARD_ERRORS = 1.5  # paired ones, by which one candidate must beat another to replace it
+STACKED_ERRORS = 2.5  # the same for a blend, whose weights were fitted to the same users
 MIN_FACTORS = 4
 
 ETAS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0)
@@ -171,44 +174,57 @@ class _Search:
         """Return the blend of `auto`. See `select_model` for the arguments."""
         parts, prior = self._fit_parts(factors)
         parts = self._weight_histories(parts)
-        spreads = np.array([top_spread(part.model, part.fit) for part in parts])
-        # Labels of shown items can tell how strong the correction should be. Clicks would always ask for none.
-        stackable = PopularityCorrection(1.0).fit(self._log, propensities=self._propensities) if eta is None else None
+        stack = _Stack(parts, self._log, self._propensities, clip)
         validation, evidence = self._validation, "impressions" if self._has_impressions else "clicks"
-        stacked = _stack(
-            validation, parts, prior, spreads, stackable if self._has_impressions else None, standardise=True
-        )
+        # Labels of shown items can tell how strong the correction should be. Clicks would always ask for none.
+        stacked = stack.learn(validation, prior, fits_eta=eta is None and self._has_impressions, standardise=True)
         if not stacked:
             self._notes.append("There is too little validation data, so the parts keep their default weights.")
-        weights, strength = stacked or (prior, 0.0)
+        weights, fitted_eta = stacked or (prior, 0.0)
+        if self._has_impressions and self._click_rate_suffices(parts, stack.combine(weights, fitted_eta)[1]):
+            weights, fitted_eta = np.array([isinstance(part.model, ClickRate) for part in parts], float), 0.0
         if unbiased:
             sample = Validation(self._holdout, *unbiased, seed=self._seed)
-            if stacked := _stack(sample, parts, weights, spreads, stackable):
-                validation, evidence, (weights, strength) = sample, "unbiased", stacked
+            if stacked := stack.learn(sample, weights, fits_eta=eta is None):
+                validation, evidence, (weights, fitted_eta) = sample, "unbiased", stacked
         if eta is None and evidence != "clicks":
-            eta = round(strength, 2)
-        kept = np.flatnonzero(weights)
-
-        def corrected(strength: float) -> tuple[Blend, Factors]:
-            models, fits = [parts[part].model for part in kept], [parts[part].fit for part in kept]
-            if strength:
-                models.append(PopularityCorrection(strength, clip))
-                fits.append(models[-1].fit(self._log, propensities=self._propensities))
-            blend = Blend(tuple(models), (*weights[kept].tolist(), 1.0)[: len(models)])
-            return blend, blend.combine(fits, np.append(spreads[kept], 1)[: len(models)])
+            eta = round(fitted_eta, 2)
 
         etas = sorted({*ETAS, eta or 0.0}) if len(validation.users) else []
-        corrections, free = _measure_corrections(validation, etas, lambda strength: corrected(strength)[1])
+        corrections, costs = _measure_corrections(validation, etas, lambda value: stack.combine(weights, value)[1])
         if eta is None:
-            eta = max(strength for strength in free if self._holdout.period or strength <= MAX_UNTIMED_ETA)
-        blend, fit = corrected(eta)
+            eta = max((value for value in etas if self._is_free(value, costs[value])), default=0.0)
+        blend, fit = stack.combine(weights, eta)
         self._try(blend, lambda: fit)
-
-        fits = {blend.name: fit} | {part.model.name: part.fit for part in parts if isinstance(part.model, WMF)}
-        if evidence == "unbiased" and eta:
-            fits[click_files.UNCORRECTED] = corrected(0)[1]
         self._note_signals(blend, parts)
+
+        fits = {blend.name: fit}
+        if plain := [part for part in parts if isinstance(part.model, WMF)]:
+            fits[WMF.name] = max(plain, key=lambda part: part.ndcg[0]).fit
+        if evidence == "unbiased" and eta:
+            fits[click_files.UNCORRECTED] = stack.combine(weights, 0)[1]
         return self._result(blend, fits, evidence=evidence, eta=eta, corrections=corrections)
+
+    def _is_free(self, eta: float, cost: Estimate) -> bool:
+        """Return whether a correction costs no accuracy beyond noise.
+
+        The user's own propensities are evidence for a correction, so that is all that they need. Popularity is not,
+        so the noise must also be too small to hide a real cost.
+        """
+        is_within_noise = (cost.value <= cost.margin()).all()
+        if self._propensities is not None:
+            return bool(is_within_noise)
+        is_small = (cost.value + cost.margin() < MAX_HIDDEN_COST).all()
+        return bool(is_within_noise and is_small and (self._holdout.period or eta <= MAX_UNTIMED_ETA))
+
+    def _click_rate_suffices(self, parts: list[_Candidate], blend: Factors) -> bool:
+        """Return whether many users' impressions show no gain of the `blend` over the click rate, and note it if so."""
+        rate = next(part for part in parts if isinstance(part.model, ClickRate))
+        ndcg = self._validation.ndcg(self._validation.lists(blend))
+        if len(self._validation.users) < MIN_USERS_TO_DROP_TASTE or is_gain(ndcg, rate.ndcg, STACKED_ERRORS):
+            return False
+        self._notes.append("On validation impressions, no personal order did better than the items' click rates.")
+        return True
 
     def _fit_parts(self, factors: int | None) -> tuple[list[_Candidate], np.ndarray]:
         """Fit the parts that suit the log, and return them with their prior weights."""
@@ -217,7 +233,7 @@ class _Search:
             if size <= largest:
                 prior[model.with_parameters(factors=factors)] = weight
         if size > LARGE:
-            self._notes.append("exposure-mf and one setting of ease were skipped to save time on a log this large.")
+            self._notes.append("exposure-mf and the wider wmf were skipped to save time on a log this large.")
         if period:
             prior |= {Trend(float(f"{share * period:.3g}")): 0.0 for share in TREND_HALF_LIVES}
         if self._holdout.repeats:
@@ -315,77 +331,77 @@ class _Search:
         return SearchResult(model, fits, record)
 
 
-def _stack(
-    validation: Validation,
-    parts: Sequence[_Candidate],
-    prior: np.ndarray,
-    scales: np.ndarray,
-    correction: Factors | None,
-    standardise: bool = False,
-) -> tuple[np.ndarray, float] | None:
-    """Return the parts' stacked weights and the strength of the correction, or None without validation data.
+class _Stack:
+    """Fitted parts, from which blends are made without fitting anything again."""
 
-    Args:
-        validation: The data to stack on.
-        parts: The fitted parts.
-        prior: The weights to fall back on.
-        scales: What a blend divides each part's scores by.
-        correction: The fit of a correction with an eta of 1, if its strength is to be stacked like a part's weight.
-        standardise: Whether `prior` is for scores of equal spread among the candidates, rather than a blend's own.
-    """
-    # Among other parts' lists, a user's own items would be few, and weights that suit the rest would misrank them.
-    rivals = [part for part in parts if isinstance(part.model, Repurchase)] or parts
-    choices = validation.choices([part.lists for part in rivals])
-    if not len(choices.users):
-        return None
-    users, fits = validation.users[choices.users], [part.fit for part in parts] + ([correction] if correction else [])
-    scores = np.column_stack([fit.scores(users, choices.items) for fit in fits])
-    scores[:, : len(parts)] /= scales
-    prior = np.pad(prior, (0, len(fits) - len(parts)))
-    if standardise:
-        prior = prior / (choices.spreads(scores) + 1e-12)
-    best = choices.stack(scores, prior)
-    weights = best.weights
-    others = np.array([not isinstance(part.model, Trend) for part in parts] + [True] * bool(correction)) | (prior > 0)
-    if not others.all():
-        without = choices.stack(scores[:, others], prior[others])
-        if best.log_posterior - without.log_posterior < MIN_TREND_GAIN:
-            weights = np.zeros(len(fits))
-            weights[others] = without.weights
-    return weights[: len(parts)], float(weights[len(parts) :].sum())
+    def __init__(
+        self, parts: list[_Candidate], log: Interactions, propensities: np.ndarray | None, clip: float
+    ) -> None:
+        self._parts, self._log, self._propensities, self._clip = parts, log, propensities, clip
+        self._spreads = np.array([top_spread(part.model, part.fit) for part in parts])
+
+    def combine(self, weights: np.ndarray, eta: float) -> tuple[Blend, Factors]:
+        """Return the blend of the parts that have weight, with a correction unless `eta` is 0, and its fit."""
+        terms = [
+            (part.model, part.fit, float(weight), spread)
+            for part, weight, spread in zip(self._parts, weights, self._spreads, strict=True)
+            if weight
+        ]
+        if eta:
+            correction = PopularityCorrection(eta, self._clip)
+            terms.append((correction, correction.fit(self._log, propensities=self._propensities), 1.0, 1.0))
+        models, fits, kept_weights, spreads = zip(*terms, strict=True)
+        blend = Blend(models, kept_weights)
+        return blend, blend.combine(fits, spreads)
+
+    def learn(
+        self, validation: Validation, prior: np.ndarray, fits_eta: bool, standardise: bool = False
+    ) -> tuple[np.ndarray, float] | None:
+        """Return the parts' stacked weights and the correction's eta, or None if `validation` tells nothing.
+
+        Args:
+            validation: The data to stack on.
+            prior: The weights to fall back on. A trend that has none must earn its weight.
+            fits_eta: Whether to stack the correction too, whose weight is then its eta. Otherwise that is 0.
+            standardise: Whether `prior` is for scores of equal spread among the candidates, and not a blend's own.
+        """
+        # Among the other parts' lists a user's own items would be few, and weights that suit the rest misrank them.
+        rivals = [part for part in self._parts if isinstance(part.model, Repurchase)] or self._parts
+        choices = validation.choices([part.lists for part in rivals])
+        if not len(choices.users):
+            return None
+        users, items = validation.users[choices.users], choices.items
+        scores = np.column_stack([part.fit.scores(users, items) for part in self._parts]) / self._spreads
+        if standardise:
+            prior = prior / (choices.spreads(scores) + 1e-12)
+        optional = (prior == 0) & [isinstance(part.model, Trend) for part in self._parts]
+        if not fits_eta:
+            return choices.stack(scores, prior, optional), 0.0
+        correction = PopularityCorrection(1.0).biases(self._log, self._propensities)[items]
+        weights = choices.stack(np.c_[scores, correction], np.append(prior, 0), np.append(optional, False))
+        return (weights[:-1], float(weights[-1])) if weights[:-1].any() else None
 
 
 def _measure_corrections(
     validation: Validation, etas: Iterable[float], corrected: Callable[[float], Factors]
-) -> tuple[list[CorrectionRecord], list[float]]:
+) -> tuple[list[CorrectionRecord], dict[float, Estimate]]:
     """Measure the fit that is `corrected` by each of the `etas`, which rise from 0.
 
     Returns:
-        The accuracy, the coverage and the tail recall under each, and those etas whose cost `_is_free` with
-        lists of both lengths. 0 is always among them.
+        The accuracy, the coverage and the tail recall under each. And by eta, the share of NDCG that it costs, with
+        lists of `CORRECTION_K` and of `VALIDATION_K`.
     """
-    records, free, uncorrected = [], [0.0], None
+    records, scores = [], {}
     for eta in etas:
         fit = corrected(eta)
         lists = validation.lists(fit)
         short = lists[:, :CORRECTION_K]
-        scores = validation.ndcg(short), validation.ndcg(lists)
-        uncorrected = uncorrected or scores
-        if all(map(_is_free, scores, uncorrected)):
-            free.append(eta)
-        margin, tail_recall = (
-            Estimate.from_replicates(scores[0] - uncorrected[0]).margin(),
-            validation.tail_recall(short),
-        )
-        coverage = validation.coverage(fit, short)
-        records.append(CorrectionRecord(eta, float(scores[0][0]), _or_none(margin), coverage, _or_none(tail_recall)))
-    return records, free
-
-
-def _is_free(ndcg: np.ndarray, uncorrected: np.ndarray) -> bool:
-    """Return whether a correction costs no NDCG beyond noise, and the noise is too small to hide a real cost."""
-    cost = Estimate.from_replicates(uncorrected - ndcg)
-    return bool(cost.value <= cost.margin() and cost.value + cost.margin() < MAX_HIDDEN_COST * uncorrected[0])
+        scores[eta] = np.column_stack([validation.ndcg(short), validation.ndcg(lists)])  # by [replicate, length]
+        margin = Estimate.from_replicates(scores[eta][:, 0] - scores[0][:, 0]).margin()
+        coverage, tail_recall = validation.coverage(fit, short), _or_none(validation.tail_recall(short))
+        records.append(CorrectionRecord(eta, float(scores[eta][0, 0]), _or_none(margin), coverage, tail_recall))
+    costs = {eta: safe_divide(scores[0] - score, scores[0][0]) for eta, score in scores.items()}
+    return records, {eta: Estimate.from_replicates(cost) for eta, cost in costs.items()}
 
 
 def _or_none(figure: float) -> float | None:

@@ -26,7 +26,7 @@ from liftline.stats.ranking import csr
 from liftline.stats.ranking.factorization import Factorization
 from liftline.stats.ranking.interactions import FIRST, IMPRESSIONS, LAST, Interactions
 from liftline.stats.ranking.metrics import WEIGHT_CLIP, Hits, find_hits, ndcg, recall, tail_items
-from liftline.stats.ranking.propensities import item_propensities, smoothed_popularity
+from liftline.stats.ranking.propensities import item_propensities
 from liftline.stats.ranking.topk import TopKIndex, top_scored
 from liftline.trainer.recs.item_to_item import later_clicks
 from liftline.trainer.recs.stacking import Choices
@@ -34,8 +34,8 @@ from liftline.trainer.recs.stacking import Choices
 VALIDATION_K = 30  # Longer lists have more hits, and so tell models apart sooner than lists of 10.
 MAX_USERS, MAX_SHOWN_PAIRS = 5000, 1_000_000
 MIN_RETURNING_USERS, MIN_RETURNING_SHARE = 500, 1 / 3  # A later period needs one or the other, to validate on.
-# A held-out click on a popular item counts less when a blend is stacked, or a few bestsellers would decide its weights.
-CHOICE_ETA = 0.5
+# The parts that best predict held-out clicks are not quite the best for future ones, so the prior always keeps a say.
+CLICK_SHRINKAGE = 0.4
 VALIDATION_SHARE = 1 / 9  # of the clicks before the test
 
 
@@ -110,7 +110,7 @@ class Validation:
         self.users, self._relevant = users, relevant[users]
         self._seen, self._shown = None if holdout.repeats else clicks[users], None if shown is None else shown[users]
         clickers = csr.column_counts(clicks)
-        self._tail, self._choice_weights = tail_items(clickers), smoothed_popularity(clickers) ** -CHOICE_ETA
+        self._tail = tail_items(clickers)
         self._weights = 1 / item_propensities(clickers, propensities if shown is None else None, 0, WEIGHT_CLIP)
 
     def lists(self, fit: Factorization, k: int = VALIDATION_K) -> np.ndarray:
@@ -144,7 +144,7 @@ class Validation:
             return Choices(self._shown, self._relevant)
         listed = np.hstack(lists)
         candidates = csr.from_pairs(np.nonzero(listed >= 0)[0], listed[listed >= 0], self._relevant.shape)
-        return Choices(candidates, self._relevant, None if self._seen is None else self._choice_weights)
+        return Choices(candidates, self._relevant, 0 if self._seen is None else CLICK_SHRINKAGE)
 
     def _catalogue_lists(self, fit: Factorization, k: int) -> np.ndarray:
         users, sparse = fit.users[self.users], fit.sparse and fit.sparse.take(self.users)

@@ -9,8 +9,6 @@ References:
     Breiman (1996), "Stacked regressions", Machine Learning, on why weights should not be negative.
 """
 
-import dataclasses
-
 import numpy as np
 from scipy.optimize import minimize
 from scipy.sparse import csr_array
@@ -18,20 +16,8 @@ from scipy.sparse import csr_array
 from liftline.stats.ranking import csr
 
 PRIOR_PRECISION = 100.0  # of the weights of standardised scores. It outweighs the first few hundred choices
+MIN_OPTIONAL_GAIN = 4.0  # in log posterior
 MIN_SCALE, MAX_SCALE = 0.05, 10.0  # of the prior blend, so that choices that are all noise, or all sure, have a fit
-
-
-@dataclasses.dataclass(frozen=True)
-class StackedWeights:
-    """The result of stacking.
-
-    Attributes:
-        weights: Of each part's scores as they were given. Their weighted sum is a typical user's logit.
-        log_posterior: The log likelihood plus the log prior, up to a constant that depends only on the prior blend.
-    """
-
-    weights: np.ndarray
-    log_posterior: float
 
 
 class Choices:
@@ -40,14 +26,14 @@ class Choices:
     Args:
         candidates: With a row for each user. Only rows with both chosen and other candidates are kept.
         relevant: The same users' relevant items, which need not all be candidates.
-        item_weights: How much a choice of each item counts, relative to the others, if not equally.
+        shrinkage: What each choice adds to the prior's precision, so that the prior keeps a say on any amount of data.
 
     Attributes:
         users: The row of each candidate that was kept.
         items: Its item.
     """
 
-    def __init__(self, candidates: csr_array, relevant: csr_array, item_weights: np.ndarray | None = None) -> None:
+    def __init__(self, candidates: csr_array, relevant: csr_array, shrinkage: float = 0.0) -> None:
         n_chosen = csr.row_counts(candidates.multiply(relevant))
         rows = np.flatnonzero((n_chosen > 0) & (n_chosen < csr.row_counts(candidates)))
         kept = candidates[rows]
@@ -55,28 +41,37 @@ class Choices:
         self.users, self.items = rows.repeat(self._lengths), kept.indices
         # One user's choices are alike, so together they count as the root of their number.
         self._chosen = csr.contains(relevant, self.users, self.items) / np.sqrt(csr.row_counts(relevant))[self.users]
-        if item_weights is not None and len(rows):
-            self._chosen *= item_weights[self.items] / np.average(item_weights[self.items], weights=self._chosen)
+        self._precision = PRIOR_PRECISION + shrinkage * self._chosen.sum()
 
     def spreads(self, scores: np.ndarray) -> np.ndarray:
         """Return the standard deviation within a user's candidates, averaged over users, of each column of `scores`."""
         return np.asarray(self._user_spreads(scores).mean(axis=0))
 
-    def stack(self, scores: np.ndarray, prior: np.ndarray) -> StackedWeights:
-        """Return the weights that best explain the choices. None is negative.
+    def stack(self, scores: np.ndarray, prior: np.ndarray, optional: np.ndarray | None = None) -> np.ndarray:
+        """Return the weights that best explain the choices. None is negative, and the blend is a typical user's logit.
 
         Users' scores differ in scale, so each user's are divided by the spread that the prior blend has for her. The
         prior on the weights is Gaussian around a multiple of `prior`, and that multiple is fitted too.
 
         Args:
             scores: By [candidate, part].
-            prior: The weights to fall back on, on the scale of `scores`. A part with 0 must earn its weight.
+            prior: The weights to fall back on, on the scale of `scores`.
+            optional: A mask of the parts that get no weight unless, together, they raise the likelihood clearly.
         """
         spreads = self.spreads(scores) + 1e-12
         centre = prior * spreads / (prior @ spreads)
         temperatures = self._user_spreads(scores @ (centre / spreads)[:, None])[:, 0]
         typical = max(float(np.median(temperatures)), 1e-6)
         design = self._centred(scores) / spreads / np.maximum(temperatures, typical / 4).repeat(self._lengths)[:, None]
+        weights, loss = self._maximise(design, centre)
+        if optional is not None and optional.any():
+            required_weights, required_loss = self._maximise(design[:, ~optional], centre[~optional])
+            if required_loss - loss < MIN_OPTIONAL_GAIN:
+                weights[optional], weights[~optional] = 0, required_weights
+        return np.asarray(weights / spreads / typical)
+
+    def _maximise(self, design: np.ndarray, centre: np.ndarray) -> tuple[np.ndarray, float]:
+        """Return the most probable weights of the columns of `design`, and their negative log posterior."""
         n_chosen, chosen_sums = np.add.reduceat(self._chosen, self._starts), self._chosen @ design
 
         def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
@@ -87,13 +82,12 @@ class Choices:
             totals = np.add.reduceat(odds, self._starts)
             loss = n_chosen @ (np.log(totals) + highest) - chosen_sums @ weights
             gradient = (odds * (n_chosen / totals).repeat(self._lengths)) @ design - chosen_sums
-            pull = PRIOR_PRECISION * departure
+            pull = self._precision * departure
             return loss + pull @ departure / 2, np.append(-pull @ centre, gradient + pull)
 
-        bounds = [(MIN_SCALE, MAX_SCALE), *[(0, None)] * len(prior)]
+        bounds = [(MIN_SCALE, MAX_SCALE), *[(0, None)] * len(centre)]
         best = minimize(loss_and_gradient, np.append(0.5, centre / 2), jac=True, method="L-BFGS-B", bounds=bounds)
-        weights = best.x[1:] if best.x[1:].any() else MIN_SCALE * centre
-        return StackedWeights(weights / spreads / typical, -float(best.fun))
+        return best.x[1:] if best.x[1:].any() else MIN_SCALE * centre, float(best.fun)
 
     def _centred(self, scores: np.ndarray) -> np.ndarray:
         means = np.add.reduceat(scores, self._starts, dtype=np.float64) / self._lengths[:, None]

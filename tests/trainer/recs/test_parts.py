@@ -104,7 +104,7 @@ def test_a_blend_is_the_weighted_sum_of_standardised_scores():
 
 def test_the_correction_divides_by_smoothed_popularity_or_by_given_propensities():
     log = log_of((8, 3), [*range(8), 0, 1, 2, 0], [0] * 8 + [1] * 3 + [2])
-    np.testing.assert_allclose(np.exp(-PopularityCorrection(2).biases(log, None)), np.square([12 / 5, 7 / 5, 1]))
+    np.testing.assert_allclose(np.exp(-PopularityCorrection(2).biases(log, None)), np.square([32 / 25, 27 / 25, 1]))
     given = np.array([0.01, 0.2, 0.4])
     np.testing.assert_allclose(np.exp(-PopularityCorrection(1, clip=0.25).biases(log, given)), [1, 2, 4])
 
@@ -165,7 +165,7 @@ def test_stacking_finds_the_conditional_logit_and_gives_a_useless_part_no_weight
     scores = rng.normal(size=(*shape, 3)) * [1, 10, 1]
     chosen = (scores @ [1.0, 0.05, -0.5] + rng.gumbel(size=shape)).argmax(axis=1)
     choices = Choices(csr_array(np.ones(shape, bool)), csr.from_pairs(np.arange(3000), chosen, shape))
-    weights = choices.stack(scores.reshape(-1, 3), np.array([1, 0.1, 1])).weights
+    weights = choices.stack(scores.reshape(-1, 3), np.array([1, 0.1, 1]))
 
     def loss(two):
         return -np.log(softmax(scores[..., :2] @ two, axis=1)[np.arange(3000), chosen]).mean()
@@ -173,8 +173,19 @@ def test_stacking_finds_the_conditional_logit_and_gives_a_useless_part_no_weight
     np.testing.assert_allclose(weights, [*minimize(loss, [0, 0]).x, 0], rtol=0.06)
 
 
+@SEEDS
+@pytest.mark.parametrize("effect", [0, 0.3])
+def test_an_optional_part_gets_weight_only_if_it_explains_the_choices(seed, effect):
+    rng, shape = np.random.default_rng(seed), (1000, 20)
+    scores = rng.normal(size=(*shape, 2))
+    chosen = (scores @ [1.0, effect] + rng.gumbel(size=shape)).argmax(axis=1)
+    choices = Choices(csr_array(np.ones(shape, bool)), csr.from_pairs(np.arange(1000), chosen, shape))
+    weights = choices.stack(scores.reshape(-1, 2), np.array([1, 0.2]), optional=np.array([False, True]))
+    assert weights[1] == pytest.approx(effect, rel=0.4)
+
+
 def test_stacking_on_a_few_choices_stays_near_the_prior():
     scores = np.random.default_rng(0).normal(size=(3, 40, 2))
     choices = Choices(csr_array(np.ones((3, 40), bool)), csr.from_pairs(range(3), scores[..., 0].argmax(1), (3, 40)))
-    first, second = choices.stack(scores.reshape(-1, 2), np.ones(2)).weights
+    first, second = choices.stack(scores.reshape(-1, 2), np.ones(2))
     assert 1 < first / second < 1.5
