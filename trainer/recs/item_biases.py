@@ -10,9 +10,9 @@ import numpy as np
 
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.interactions import COUNT, IMPRESSIONS, LAST, Interactions
-from liftline.stats.ranking.propensities import smoothed_popularity
 from liftline.trainer.recs.model import Factors, RelevanceModel
 
+SMOOTHING_CLICKERS = 20
 MIN_PRIOR_CLICKS, MAX_PRIOR_CLICKS = 0.5, 1000.0  # that a smoothed rate is given, at the overall rate
 
 
@@ -37,20 +37,23 @@ class ItemBias(RelevanceModel):
 class PopularityCorrection(ItemBias):
     """Minus the log of each item's propensity. Added to the logits of clicks, it gives those of relevance.
 
-    That follows from `P(click) = theta * P(relevant)`. The propensity is
+    That follows from `P(click) = theta * P(relevant)`. With `p = clickers + mean(clickers) + 20`, the propensity is
 
-        theta[i] = max(smoothed_popularity[i] ** eta, clip)
+        theta[i] = max((p[i] / max(p)) ** eta * min(p[i] / ninth_decile(p), 1) ** tail_eta, clip)
 
-    A constant is taken off the scores, so that the rarest items get 0.
+    The smoothing levels it off among the rarest items. Without that, a correction would most lift the items that were
+    clicked once, of which nothing is known. A constant is taken off the scores, so that the rarest items get 0.
 
     Attributes:
-        eta: The exponent that turns relative popularity into a propensity. Given propensities stand in for popularity.
+        eta: The exponent that turns relative popularity into a propensity. Given propensities stand in for `p`.
         clip: The floor of the propensities.
+        tail_eta: A further exponent, for items outside the most popular tenth.
     """
 
     name = "correction"
     eta: float = 1.0
     clip: float = 0.0
+    tail_eta: float = 0.0
 
     @property
     def is_debiased(self) -> bool:
@@ -59,8 +62,10 @@ class PopularityCorrection(ItemBias):
 
     def biases(self, log: Interactions, propensities: np.ndarray | None) -> np.ndarray:
         """Return `log(min(theta) / theta)`."""
-        exposure = smoothed_popularity(csr.column_counts(log.clicks)) if propensities is None else propensities
-        theta = np.maximum((exposure / exposure.max()) ** self.eta, self.clip)
+        clickers = csr.column_counts(log.clicks)
+        exposure = clickers + clickers.mean() + SMOOTHING_CLICKERS if propensities is None else propensities
+        in_tail = np.minimum(exposure / np.quantile(exposure, 0.9), 1)
+        theta = np.maximum((exposure / exposure.max()) ** self.eta * in_tail**self.tail_eta, max(self.clip, 1e-30))
         return np.asarray(np.log(theta.min() / theta))
 
 

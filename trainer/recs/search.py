@@ -41,14 +41,14 @@ from liftline.trainer.recs.selection import VALIDATION_K, Holdout, Validation, i
 SMALL, LARGE = 500_000, 3_000_000
 CLICK_PARTS: tuple[tuple[RelevanceModel, float, float], ...] = (
     (Popularity(), 0.02, math.inf),
-    (WMF(tolerance=0.07), 0.15, math.inf),
+    (WMF(tolerance=0.07), 0.14, math.inf),
     (WMF(factors=128, confidence=10, regularization=0.35, tolerance=0.07), 0.1, LARGE),
-    (ExposureMF(eta=0), 0.25, LARGE),
-    (ExposureMF(eta=0, level=-1.5, taste=1.5, prune=False), 0.1, SMALL),
-    (EASE(regularization=0.7), 0.07, math.inf),
-    (EASE(regularization=4), 0.2, math.inf),
+    (ExposureMF(eta=0), 0.3, LARGE),
+    (ExposureMF(eta=0, level=-1.5, taste=1.5, prune=False), 0.09, SMALL),
+    (EASE(regularization=0.7), 0.06, math.inf),
+    (EASE(regularization=4), 0.19, math.inf),
     (RP3Beta(beta=0.15), 0.05, math.inf),
-    (RP3Beta(beta=0.5), 0.06, math.inf),
+    (RP3Beta(beta=0.5), 0.05, math.inf),
 )
 # The other parts' weights before validation has a say, where those above add up to 1. A trend must earn its weight.
 REPURCHASE_WEIGHT, CLICK_RATE_WEIGHT, IMPRESSION_MF_WEIGHT = 5.0, 8.0, 0.5
@@ -64,9 +64,12 @@ STANDARD_ERRORS = 1.5  # paired ones, by which one candidate must beat another t
 STACKED_ERRORS = 2.5  # the same for a blend, whose weights were fitted to the same users
 MIN_FACTORS = 4
 
-ETAS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0)
+ETAS = (0.0, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1.0)
 CORRECTION_K = 10
-MAX_HIDDEN_COST = 0.01  # the share of NDCG that the 95% interval of a correction's cost must stay under
+# Lifting rare items costs less accuracy than demoting bestsellers. So where nothing tells how exposure goes with
+# popularity, the correction begins with the tail: its further exponent is a multiple of eta, up to a limit.
+TAIL_ETA_FACTOR, MAX_TAIL_ETA = 5, 0.5
+MAX_HIDDEN_COST = 0.025  # the share of NDCG that the 95% interval of a correction's cost must stay under
 # Clicks that are held out at random flatter rare items, whose clicks come in bursts. On a grocery log an eta of 0.3
 # seemed free by those, and cost a tenth of the NDCG in later weeks. So only a later period can justify more than this.
 MAX_UNTIMED_ETA = 0.1
@@ -174,7 +177,8 @@ class _Search:
         """Return the blend of `auto`. See `select_model` for the arguments."""
         parts, prior = self._fit_parts(factors)
         parts = self._weight_histories(parts)
-        stack = _Stack(parts, self._log, self._propensities, clip)
+        has_exposure = self._has_impressions or unbiased or self._propensities is not None
+        stack = _Stack(parts, self._log, self._propensities, clip, 0.0 if has_exposure else MAX_TAIL_ETA)
         validation, evidence = self._validation, "impressions" if self._has_impressions else "clicks"
         # Labels of shown items can tell how strong the correction should be. Clicks would always ask for none.
         stacked = stack.learn(validation, prior, fits_eta=eta is None and self._has_impressions, standardise=True)
@@ -335,9 +339,15 @@ class _Stack:
     """Fitted parts, from which blends are made without fitting anything again."""
 
     def __init__(
-        self, parts: list[_Candidate], log: Interactions, propensities: np.ndarray | None, clip: float
+        self,
+        parts: list[_Candidate],
+        log: Interactions,
+        propensities: np.ndarray | None,
+        clip: float,
+        max_tail_eta: float,
     ) -> None:
-        self._parts, self._log, self._propensities, self._clip = parts, log, propensities, clip
+        self._parts, self._log, self._propensities = parts, log, propensities
+        self._clip, self._max_tail_eta = clip, max_tail_eta
         self._spreads = np.array([top_spread(part.model, part.fit) for part in parts])
 
     def combine(self, weights: np.ndarray, eta: float) -> tuple[Blend, Factors]:
@@ -348,7 +358,7 @@ class _Stack:
             if weight
         ]
         if eta:
-            correction = PopularityCorrection(eta, self._clip)
+            correction = PopularityCorrection(eta, self._clip, min(TAIL_ETA_FACTOR * eta, self._max_tail_eta))
             terms.append((correction, correction.fit(self._log, propensities=self._propensities), 1.0, 1.0))
         models, fits, kept_weights, spreads = zip(*terms, strict=True)
         blend = Blend(models, kept_weights)

@@ -35,7 +35,7 @@ VALIDATION_K = 30  # Longer lists have more hits, and so tell models apart soone
 MAX_USERS, MAX_SHOWN_PAIRS = 5000, 1_000_000
 MIN_RETURNING_USERS, MIN_RETURNING_SHARE = 500, 1 / 3  # A later period needs one or the other, to validate on.
 # The parts that best predict held-out clicks are not quite the best for future ones, so the prior always keeps a say.
-CLICK_SHRINKAGE = 0.4
+CLICK_SHRINKAGE = 0.6
 VALIDATION_SHARE = 1 / 9  # of the clicks before the test
 
 

@@ -9,8 +9,6 @@ import numpy as np
 
 from liftline.errors import UsageError
 
-SMOOTHING_CLICKERS = 20
-
 
 def popularity_propensities(clickers: np.ndarray, eta: float, clip: float) -> np.ndarray:
     """Estimate each item's relative propensity from its number of distinct clickers.
@@ -34,16 +32,6 @@ def popularity_propensities(clickers: np.ndarray, eta: float, clip: float) -> np
     check_eta_and_clip(eta, clip)
     counts = np.maximum(clickers, 1)
     return np.maximum((counts / counts.max(initial=1)) ** eta, clip)
-
-
-def smoothed_popularity(clickers: np.ndarray) -> np.ndarray:
-    """Return each item's `clickers + mean(clickers) + 20`, relative to the largest.
-
-    A correction by a power of this levels off in the tail. By raw counts, it would most lift the items that were
-    clicked once, of which nothing is known.
-    """
-    smoothed = clickers + clickers.mean() + SMOOTHING_CLICKERS
-    return np.asarray(smoothed / smoothed.max())
 
 
 def item_propensities(clickers: np.ndarray, given: np.ndarray | None, eta: float, clip: float) -> np.ndarray:

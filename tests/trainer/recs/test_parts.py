@@ -105,6 +105,8 @@ def test_a_blend_is_the_weighted_sum_of_standardised_scores():
 def test_the_correction_divides_by_smoothed_popularity_or_by_given_propensities():
     log = log_of((8, 3), [*range(8), 0, 1, 2, 0], [0] * 8 + [1] * 3 + [2])
     np.testing.assert_allclose(np.exp(-PopularityCorrection(2).biases(log, None)), np.square([32 / 25, 27 / 25, 1]))
+    tail_only = PopularityCorrection(0, tail_eta=1).biases(log, None)
+    np.testing.assert_allclose(np.exp(-tail_only), [31 / 25, 27 / 25, 1])  # The ninth decile is 31.
     given = np.array([0.01, 0.2, 0.4])
     np.testing.assert_allclose(np.exp(-PopularityCorrection(1, clip=0.25).biases(log, given)), [1, 2, 4])
 

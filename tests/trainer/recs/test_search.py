@@ -76,7 +76,7 @@ def test_auto_beats_the_baselines_on_true_relevance(seed):
 def test_without_labels_the_correction_costs_no_accuracy_and_a_stronger_one_lists_more(seed):
     record = searched(seed).record
     by_eta = {correction.eta: correction for correction in record.corrections}
-    assert by_eta[record.eta].ndcg >= by_eta[0].ndcg - min(by_eta[record.eta].margin, 0.01 * by_eta[0].ndcg)
+    assert by_eta[record.eta].ndcg >= by_eta[0].ndcg - min(by_eta[record.eta].margin, 0.025 * by_eta[0].ndcg)
     assert record.eta < 1
     assert by_eta[1].coverage > by_eta[0].coverage
     assert by_eta[1].tail_recall > by_eta[0].tail_recall
@@ -89,7 +89,7 @@ def test_without_labels_the_correction_costs_no_accuracy_and_a_stronger_one_list
         ((0, 0, 0), 1e-4, None, 0.1),  # a random holdout justifies no more
         ((0, 0, 0.005), 1e-4, 7, 0.2),
         ((0.005, 0.005, 0.005), 1e-4, 7, 0),
-        ((0, 0, 0), 0.01, 7, 0),  # the noise could hide a real cost
+        ((0, 0, 0), 0.02, 7, 0),  # the noise could hide a real cost
     ],
 )
 def test_the_strongest_correction_without_a_significant_cost_is_taken(
@@ -105,7 +105,7 @@ def test_the_strongest_correction_without_a_significant_cost_is_taken(
 
 def test_a_given_eta_is_the_blends_and_is_measured_too():
     result = searched(0, eta=0.65, clip=0.1)
-    assert (result.record.eta, result.model.parts[-1]) == (0.65, PopularityCorrection(0.65, 0.1))
+    assert (result.record.eta, result.model.parts[-1]) == (0.65, PopularityCorrection(0.65, 0.1, tail_eta=0.5))
     assert 0.65 in [correction.eta for correction in result.record.corrections]
     assert true_precision(result.factors) > true_precision(searched(0, eta=0).factors)
     assert not searched(0, eta=0).record.debiased
@@ -120,14 +120,14 @@ def test_an_unbiased_sample_gets_the_strong_correction_that_random_exposure_call
     result = select_model(holdout, unbiased=sample)
     assert result.record.evidence == "unbiased"
     assert result.record.eta > 0.3
-    others = np.random.default_rng([seed, 1]).random(SHAPE) > 0.1  # than another random sample
+    others = (np.random.default_rng([seed, 1]).random(SHAPE) > 0.1) | holdout.train.clicks.toarray()
 
-    def best_of_sample(fit):
+    def likes_in_another_sample(fit):
         best = np.where(others, -np.inf, all_scores(fit)).argsort()[:, -5:]
-        return np.take_along_axis(log.truth.relevance(np.arange(SHAPE[0])), best, axis=1).mean()
+        return log.truth.likes(np.arange(SHAPE[0]).repeat(5), best.ravel()).mean()
 
-    assert best_of_sample(result.factors) > 1.03 * best_of_sample(searched(seed).factors)
-    assert best_of_sample(result.factors) > best_of_sample(result.fits["uncorrected"])
+    assert likes_in_another_sample(result.factors) > 1.03 * likes_in_another_sample(searched(seed).factors)
+    assert likes_in_another_sample(result.factors) > likes_in_another_sample(result.fits["uncorrected"])
 
 
 def genre_clicks(rng, genres):
