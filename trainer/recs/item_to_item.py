@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from scipy.linalg import lapack
-from scipy.sparse import csr_array, csr_matrix
+from scipy.sparse import csr_array, csr_matrix, vstack
 from sparse_dot_topn import sp_matmul_topn
 
 from liftline import threads
@@ -31,6 +31,7 @@ MAX_WEIGHT_RATIO = 20  # of a click's weight to the user's typical one, either w
 TIE_BREAK = 1e-4  # the share of the average user's scores that everyone gets, so that no list ends in zeros
 MIN_EASE_ITEMS, MAX_EASE_ITEMS = 4000, 8000
 MAX_WALKED_CLICKS = 1000  # of one user. Her work grows with their square
+FULLY_WALKED_ITEMS, MAX_TAIL_SIMILARITIES, MIN_TAIL_NEIGHBOURS = 20_000, 5_000_000, 10
 ROWS_PER_BLOCK = 512
 
 
@@ -174,8 +175,9 @@ class RP3Beta(ItemToItemModel):
 
         similarity[j, i] = sum_u y[u, j] * y[u, i] / (clickers[j] * clicks[u]) ** alpha / clickers[i] ** beta
 
-    It forms no dense matrix, so it reaches every item of a catalogue of any size. Of a user with over 1,000 clicks,
-    a random 1,000 or so are walked.
+    It forms no dense matrix, so it reaches every item of a catalogue of any size. Past the 20,000 most clicked,
+    items share 5 million similarities, with at least 10 each. Of a user with over 1,000 clicks, a random 1,000 or so
+    are walked.
 
     Attributes:
         alpha: The power of the walk's transition probabilities.
@@ -200,9 +202,15 @@ class RP3Beta(ItemToItemModel):
         to_items = csr.with_values(
             clicks, (of_user**-self.alpha)[csr.row_indices(clicks)] * (of_item**-self.beta)[clicks.indices]
         )
-        walks = csr_array(
-            sp_matmul_topn(csr_matrix(to_users), csr_matrix(to_items), self.neighbours + 1, n_threads=threads.count())
-        )
+        by_popularity = np.argsort(-of_item, stable=True)
+        head, tail = by_popularity[:FULLY_WALKED_ITEMS], by_popularity[FULLY_WALKED_ITEMS:]
+        tail_neighbours = min(max(MAX_TAIL_SIMILARITIES // max(len(tail), 1), MIN_TAIL_NEIGHBOURS), self.neighbours)
+        parts = [
+            sp_matmul_topn(csr_matrix(to_users[items]), csr_matrix(to_items), kept + 1, n_threads=threads.count())
+            for items, kept in ((head, self.neighbours), (tail, tail_neighbours))
+            if len(items)
+        ]
+        walks = csr_array(vstack(parts, "csr"))[np.argsort(by_popularity)]
         walks.data[walks.indices == csr.row_indices(walks)] = 0  # those that return to their start
         walks.eliminate_zeros()
         return walks

@@ -235,7 +235,9 @@ class _Search:
         size, period, prior = _log_size(self._log), self._holdout.period, {}
         for model, weight, largest in CLICK_PARTS:
             if size <= largest:
-                prior[model.with_parameters(factors=factors)] = weight
+                # The time to make lists grows with the neighbours.
+                fewer = model.neighbours // 2 if isinstance(model, ItemToItemModel) and size > LARGE else None
+                prior[model.with_parameters(factors=factors, neighbours=fewer)] = weight
         if size > LARGE:
             self._notes.append("exposure-mf and the wider wmf were skipped to save time on a log this large.")
         if period:

@@ -62,14 +62,17 @@ def train(source: str, out: str, options: RecsModelSettings) -> SearchRecord:
         on_fit=lambda: progress.advance(n_clicks),
     )
     card = dataclasses.replace(card, settings=result.model.to_settings())
-    _write_models(source, folder, card, {name: order.to_stored(fit) for name, fit in result.fits.items()})
+    _write_models(source, folder, card, order, result.fits)
 
-    published = result.model.fit(order.whole(log), propensities=propensities, start=result.factors, seed=options.seed)
+    model, start, record = result.model, result.factors, result.record
+    del result, holdout  # The baselines' factors can be as large as the model's.
+    published = model.fit(order.whole(log), propensities=propensities, start=start, seed=options.seed)
+    del start
     folder = storage.join(out, MODEL)
     click_files.write_interactions(folder, log)
     click_files.write_given_propensities(folder, given)
-    _write_models(source, folder, card, {click_files.PUBLISHED: order.to_stored(published)})
-    return result.record
+    _write_models(source, folder, card, order, {click_files.PUBLISHED: published})
+    return record
 
 
 def _read_splits(source: str, card: RecsModelCard) -> list[Interactions]:
@@ -94,11 +97,13 @@ def _write_test(folder: str, holdout: Holdout, seen: csr_array, test: Interactio
     storage.write(storage.join(folder, click_files.CLICKERS), to_npz(clickers=csr.column_counts(holdout.train.clicks)))
 
 
-def _write_models(source: str, folder: str, card: RecsModelCard, models: dict[str, StoredFactors]) -> None:
+def _write_models(
+    source: str, folder: str, card: RecsModelCard, order: "_TrainingOrder", fits: dict[str, Factors]
+) -> None:
     click_files.copy_ids(source, folder)
-    for name, factors in models.items():
-        click_files.write_factors(folder, name, factors)
-    click_files.write_card(folder, card, models=list(models))
+    for name, fit in fits.items():
+        click_files.write_factors(folder, name, order.to_stored(fit))
+    click_files.write_card(folder, card, models=list(fits))
 
 
 class _TrainingOrder:
