@@ -15,27 +15,30 @@ from scipy.sparse import csr_array
 from liftline.simulate.click_logs import SCENARIOS, SimulatedClicks
 from liftline.simulate.click_logs import clicks as simulate
 from liftline.stats.ranking import csr
+from liftline.stats.ranking.factorization import Factorization
+from liftline.stats.ranking.interactions import Interactions
 from liftline.stats.ranking.metrics import WEIGHT_CLIP, WEIGHT_ETA, tail_items
 from liftline.stats.ranking.propensities import popularity_propensities
 from liftline.stats.ranking.topk import TopKIndex
-from liftline.trainer.recs import selection
 from liftline.trainer.recs.search import select_model
+from liftline.trainer.recs.selection import Holdout
 
-K = 10
+K, WEIGHTED_K = 10, 50
+
 DISCOUNTS = 1 / np.log2(np.arange(K) + 2)
 PEER = Path(__file__).parent / "peers" / "als_tuned.py"
 
 
-def quality(log: SimulatedClicks, clicks: csr_array, users: np.ndarray, items: np.ndarray) -> tuple[float, float]:
+def quality(log: SimulatedClicks, clicks: csr_array, fit: Factorization) -> tuple[float, float]:
     """Return NDCG with true relevance as the gain, and recall of relevant tail items, over unclicked pairs."""
-    lists, _ = TopKIndex(items).top(users, K, clicks)
+    lists, _ = TopKIndex(fit.items).top(fit.users, K, clicks, sparse=fit.sparse)
     relevance = log.truth.relevance(np.arange(log.n_users)) * ~clicks.toarray()
     ndcg = np.take_along_axis(relevance, lists, 1) @ DISCOUNTS / (-np.sort(-relevance)[:, :K] @ DISCOUNTS)
     in_tail = relevance * tail_items(csr.column_counts(clicks))
     return float(ndcg.mean()), float((np.take_along_axis(in_tail, lists, 1).sum(1) / in_tail.sum(1)).mean())
 
 
-def peer_fits(python: str, clicks: csr_array, held_out: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+def peer_fits(python: str, clicks: csr_array, held_out: np.ndarray) -> list[Factorization]:
     """Run the peer in its own Python, and return its factors as tuned by the plain and by the weighted metric."""
     training_clickers = csr.column_counts(csr.filter_pairs(clicks, ~held_out))
     with tempfile.TemporaryDirectory() as folder:
@@ -47,11 +50,12 @@ def peer_fits(python: str, clicks: csr_array, held_out: np.ndarray) -> list[tupl
             shape=clicks.shape,
             held_out=held_out,
             weights=1 / popularity_propensities(training_clickers, WEIGHT_ETA, WEIGHT_CLIP),
-            k=selection.VALIDATION_K,
+            k=WEIGHTED_K,
         )
         subprocess.run([python, PEER, source, target], check=True)
         with np.load(target) as fits:
-            return [(fits[f"{metric}_users"], fits[f"{metric}_items"]) for metric in ("plain", "weighted")]
+            sides = [(fits[f"{metric}_users"], fits[f"{metric}_items"]) for metric in ("plain", "weighted")]
+    return [Factorization(users, items, users.mean(axis=0)) for users, items in sides]
 
 
 def compare(scenario: str, seed: int, python: str) -> tuple[tuple[float, float], tuple[float, float]]:
@@ -59,9 +63,10 @@ def compare(scenario: str, seed: int, python: str) -> tuple[tuple[float, float],
     log = simulate(scenario=scenario, seed=seed)
     clicks = csr.from_pairs(log.table["user"], log.table["item"], (log.n_users, log.n_items))
     held_out = np.random.default_rng([seed, 1]).random(clicks.nnz) < 0.1
-    ours = select_model(csr.filter_pairs(clicks, ~held_out), csr.filter_pairs(clicks, held_out)).refit(clicks)
-    peer = max(quality(log, clicks, *fit) for fit in peer_fits(python, clicks, held_out))
-    return quality(log, clicks, ours.users, ours.items), peer
+    chosen = select_model(Holdout(*(Interactions(csr.filter_pairs(clicks, part)) for part in (~held_out, held_out))))
+    ours = chosen.model.fit(Interactions(clicks), start=chosen.factors)
+    peer = max(quality(log, clicks, fit) for fit in peer_fits(python, clicks, held_out))
+    return quality(log, clicks, ours), peer
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
     python als_tuned.py CLICKS.npz FACTORS.npz
 
-It is tuned twice over one grid: by plain NDCG@10, and by the weighted metric that Liftline's search uses.
+It is tuned twice over one grid: by plain NDCG@10, and by NDCG that is weighted by inverse propensity.
 """
 
 import itertools

@@ -1,6 +1,6 @@
 """The usual recommenders, each tuned by NDCG@10 on a tenth of the training clicks and then fitted to all of them.
 
-    python recommenders.py SPLIT.npz LISTS.npz
+    python recommenders.py SPLIT.npz LISTS.npz [PEER ...]
 
 SPLIT holds `users`, `items` and `shape`, and a matrix of the `candidates` that each user's list may draw on.
 """
@@ -73,11 +73,11 @@ def rp3beta(clicks: sparse.csr_matrix, neighbours: int, alpha: float, beta: floa
 # Each peer's function, and the values to try for each of its parameters.
 PEERS: dict[str, tuple[Callable[..., np.ndarray], list[tuple]]] = {
     "popularity": (popularity, []),
-    "ALS": (als, [(4, 16, 64), ((1, 1), (1, 10), (3, 10), (3, 30), (10, 30), (10, 100), (30, 300))]),
+    "ALS": (als, [(4, 16, 64, 128), ((1, 1), (1, 10), (3, 10), (3, 30), (10, 30), (10, 100), (30, 300))]),
     "BPR": (bpr, [(16, 64), (0.01, 0.05), (0.001, 0.01, 0.05)]),
-    "EASE": (ease, [(10, 30, 100, 300, 1000, 3000, 10_000)]),
-    "item-kNN": (item_knn, [(30, 100, 500), (0, 10, 100)]),
-    "RP3beta": (rp3beta, [(100, 500), (0.5, 1), (0, 0.3, 0.6)]),
+    "EASE": (ease, [(10, 30, 100, 300, 1000, 3000, 10_000, 30_000)]),
+    "item-kNN": (item_knn, [(30, 100, 500, 2000), (0, 10, 100)]),
+    "RP3beta": (rp3beta, [(100, 500, 2000), (0.5, 1), (0, 0.3, 0.6)]),
 }
 
 
@@ -96,8 +96,8 @@ def ndcg_by_user(lists: np.ndarray, relevant: np.ndarray) -> np.ndarray:
     return (hits @ DISCOUNTS)[counts > 0] / DISCOUNTS.cumsum()[counts[counts > 0].clip(max=K) - 1]
 
 
-def main(source: str, target: str) -> None:
-    """Write each peer's lists under its name."""
+def main(source: str, target: str, *names: str) -> None:
+    """Write the lists of the named peers, or of all, under their names."""
     split = np.load(source)
     held_out = np.random.default_rng(0).random(len(split["users"])) < 0.1
     train, validation = (
@@ -108,7 +108,8 @@ def main(source: str, target: str) -> None:
     )
     unseen, relevant = train.toarray() == 0, validation.toarray() > 0
     results = {}
-    for name, (score, grid) in PEERS.items():
+    for name in names or PEERS:
+        score, grid = PEERS[name]
         figures = {
             setting: ndcg_by_user(top_lists(score(train, *setting), unseen), relevant).mean()
             for setting in itertools.product(*grid)
