@@ -64,7 +64,7 @@ def compare(scenario: str, seed: int, python: str) -> tuple[tuple[float, float],
     clicks = csr.from_pairs(log.table["user"], log.table["item"], (log.n_users, log.n_items))
     held_out = np.random.default_rng([seed, 1]).random(clicks.nnz) < 0.1
     chosen = select_model(Holdout(*(Interactions(csr.filter_pairs(clicks, part)) for part in (~held_out, held_out))))
-    ours = chosen.model.fit(Interactions(clicks), start=chosen.factors)
+    ours = chosen.model.fit(Interactions(clicks))
     peer = max(quality(log, clicks, fit) for fit in peer_fits(python, clicks, held_out))
     return quality(log, clicks, ours), peer
 

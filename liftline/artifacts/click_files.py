@@ -206,7 +206,7 @@ class CorrectionRecord:
         ndcg: NDCG@10.
         margin: Half the 95% interval of its paired difference from the NDCG without a correction, if that is known.
         coverage: The share of the items that are in a validation user's list of 10 from the whole catalogue.
-        tail_recall: Recall@10 of relevant items outside the most clicked fifth, if there are any.
+        tail_recall: Those lists' recall of relevant items outside the most clicked fifth, if there are any.
     """
 
     eta: float
@@ -319,12 +319,15 @@ def read_clicks(folder: str, name: str, card: RecsModelCard) -> csr_array:
         arrays = from_npz(storage.read(path))
         clicks = csr.from_indices(arrays["indptr"], arrays["items"], card.items)
         clicks.check_format()  # SciPy's compiled code trusts the indices
-        return clicks
+        return csr.with_values(clicks, arrays["gains"]) if "gains" in arrays else clicks
 
 
 def write_clicks(folder: str, name: str, clicks: csr_array) -> None:
-    """Write a set of pairs to the file `name`, as its CSR index arrays."""
-    storage.write(storage.join(folder, name), to_npz(indptr=clicks.indptr.astype(np.int64), items=clicks.indices))
+    """Write a set of pairs to the file `name`, as its CSR index arrays and any values."""
+    gains = {} if clicks.dtype == bool else {"gains": clicks.data}
+    storage.write(
+        storage.join(folder, name), to_npz(indptr=clicks.indptr.astype(np.int64), items=clicks.indices, **gains)
+    )
 
 
 def read_interactions(folder: str, card: RecsModelCard) -> Interactions:

@@ -129,7 +129,7 @@ class PropensitySettings:
 
     eta: float | None = option(
         f"An item's propensity is its popularity, relative to the most popular item's, to this power. "
-        f"The default is {DEFAULT_ETA}, or a model's own.",
+        f"The default is {DEFAULT_ETA}, or a model's own. The model auto chooses its own, unless you give one.",
         "X",
         None,
         minimum=0,

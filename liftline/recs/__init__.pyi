@@ -50,7 +50,7 @@ def evaluate(
             labels.
         accept: `clicks` says that every row is a click, whatever another column suggests.
         eta: An item's propensity is its popularity, relative to the most popular item's, to this power. The default is
-            0.5, or a model's own.
+            0.5, or a model's own. The model auto chooses its own, unless you give one.
         clip: The least propensity, which bounds an item's weight. The default is 0.05, or a model's own.
         k: The number of items in each user's list.
         test_users: The most users to evaluate on held-out clicks, chosen by hash.
@@ -249,7 +249,7 @@ def prepare(
             labels.
         accept: `clicks` says that every row is a click, whatever another column suggests.
         eta: An item's propensity is its popularity, relative to the most popular item's, to this power. The default is
-            0.5, or a model's own.
+            0.5, or a model's own. The model auto chooses its own, unless you give one.
         clip: The least propensity, which bounds an item's weight. The default is 0.05, or a model's own.
         time: The column with each click's time. The latest clicks are then the test.
         propensities: Your own propensities, instead of those from popularity: the item column and `propensity`. In
@@ -343,7 +343,7 @@ def propensities(
             labels.
         accept: `clicks` says that every row is a click, whatever another column suggests.
         eta: An item's propensity is its popularity, relative to the most popular item's, to this power. The default is
-            0.5, or a model's own.
+            0.5, or a model's own. The model auto chooses its own, unless you give one.
         clip: The least propensity, which bounds an item's weight. The default is 0.05, or a model's own.
         time: The column with each click's time. The latest clicks are then the test.
         propensities: Your own propensities, instead of those from popularity: the item column and `propensity`. In
@@ -528,7 +528,7 @@ def run(
             labels.
         accept: `clicks` says that every row is a click, whatever another column suggests.
         eta: An item's propensity is its popularity, relative to the most popular item's, to this power. The default is
-            0.5, or a model's own.
+            0.5, or a model's own. The model auto chooses its own, unless you give one.
         clip: The least propensity, which bounds an item's weight. The default is 0.05, or a model's own.
         k: The number of items in each user's list.
         test_users: The most users to evaluate on held-out clicks, chosen by hash.
@@ -629,7 +629,7 @@ def train(
         k: The number of items in each user's list.
         test_users: The most users to evaluate on held-out clicks, chosen by hash.
         eta: An item's propensity is its popularity, relative to the most popular item's, to this power. The default is
-            0.5, or a model's own.
+            0.5, or a model's own. The model auto chooses its own, unless you give one.
         clip: The least propensity, which bounds an item's weight. The default is 0.05, or a model's own.
         model: The relevance model: exposure-mf, rel-mf, rel-mf-log, wmf, expomf, ease, rp3beta, popularity, or auto for
             a blend that suits the log.

@@ -85,7 +85,13 @@ class PositionSums(Mergeable):
             )
         cells = item_clicks[KEY].to_numpy()
         items = np.unique(cells & ~BIN_BITS, return_inverse=True)[1]
-        within_items = _compare(items, (cells & BIN_BITS).astype(np.int8), clicks, non_clicks, separate_clicks)
+        bins = (cells & BIN_BITS).astype(np.int8)
+        if clicks[np.bincount(bins, non_clicks)[bins] == 0].sum() > clicks.sum() / 2:
+            raise UsageError(
+                f"Most clicks are at values of {column!r} at which every row is a click, so the rows that were only "
+                "shown seem to have a filler there. Give every row its real position, or leave out --position."
+            )
+        within_items = _compare(items, bins, clicks, non_clicks, separate_clicks)
 
         # The curve is published, so a position that few users saw is pooled with the one before.
         kept = np.flatnonzero(self.user_buckets.sum(axis=1) >= disclosure.MIN_UNITS)

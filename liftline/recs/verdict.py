@@ -140,6 +140,8 @@ def verdict(
     sentences = [*_describe_log(log, clickers), *_describe_sample(run.rows)]
     if search:
         sentences += [*_describe_signals(search), *search.notes]
+        if run.settings.get("event"):
+            sentences.append("In validation and in the run's own test, a held-out click counts by its weight.")
     return [*paragraphs, " ".join(sentences)]
 
 
@@ -169,6 +171,8 @@ def _describe_log(log: LogStatistics, clickers: np.ndarray) -> list[str]:
         sentences.append(f"{log.not_clicked:,} rows that are not clicks {fate}.")
     if log.exposure and log.exposure.separate_clicks:
         sentences.append("Each click was taken to be a second row beside its impression.")
+    if log.exposure and log.exposure.position_bias:
+        sentences.append("Impressions count by how likely their position is to be seen, in training and in the tests.")
     if log.blank_positions:
         sentences.append(f"{log.blank_positions:,} rows without a position count as average impressions.")
     if log.rejected:

@@ -139,6 +139,7 @@ def test_blank_positions_are_counted_and_numbering_from_0_changes_nothing(log):
         (lambda log: log.assign(slot=log.slot * 10**9), "not a whole number from 0"),
         (lambda log: log.assign(slot=log.slot.where(log.clicked)), "No row that was only shown has a position"),
         (lambda log: log.assign(slot=log.slot.mask(log.clicked)), "No click has a position"),
+        (lambda log: log.assign(slot=(log.slot + 1) * log.clicked), "seem to have a filler"),
         (lambda log: log.assign(slot=1), "lacks two positions"),
         (lambda log: log.assign(slot=log["item"] % 4), "good position cannot be told from a good item"),
         (lambda log: log[log.clicked], "--position needs rows that were shown and not clicked"),

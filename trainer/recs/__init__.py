@@ -1,12 +1,17 @@
-"""Relevance models for click logs, and the search among them.
+"""Relevance models for click logs, and the blend of them that is the default.
 
-    model.py       the interface, `RelevanceModel`, and the popularity baseline
-    als.py         WMF, Rel-MF and ExpoMF: squared losses, by alternating least squares
-    logistic.py    exposure-mf and Rel-MF with log loss, on optimizer.py and gradients.py
-    blend.py       weighted sums of the others
-    selection.py   the validation metric, and paired comparisons of candidates
-    search.py      which candidates `auto` tries, and models by name or from stored settings
-    task.py        from prepared shards to model folders
+    model.py           the interface, `RelevanceModel`, and the popularity baseline
+    als.py             squared losses, by alternating least squares: WMF, Rel-MF, ExpoMF, and one for impressions
+    logistic.py        exposure-mf and Rel-MF with log loss, on optimizer.py and gradients.py
+    item_to_item.py    EASE and RP3beta, and the weighting of a user's history
+    item_biases.py     trends, click rates and the correction for popularity
+    repeats.py         which of her own items a user will click again
+    blend.py           weighted sums of the others
+    stacking.py        how a blend's weights are learned
+    selection.py       the validation data, its metric, and paired comparisons
+    search.py          what `auto` tries and keeps
+    registry.py        models by name, and from stored settings
+    task.py            from prepared shards to model folders
 
 `linalg.py` holds the numerical parts that several models share.
 """

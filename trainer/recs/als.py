@@ -230,20 +230,16 @@ class ExpoMF(RelevanceModel):
         """Always true, since it learns exposure."""
         return True
 
-    def why_unsuitable(self, clicks: csr_array) -> str | None:
-        """Return a reason if the log has too many user-item pairs to hold densely."""
-        pairs = math.prod(clicks.shape)
-        if pairs <= MAX_EXPOMF_PAIRS:
-            return None
-        return f"it touches every user-item pair, and this log has {pairs:,}, past its limit of {MAX_EXPOMF_PAIRS:,}"
-
     def fit(
         self, log: Interactions, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         """Fit by ALS with an E step before each half sweep, ignoring `propensities`. See `RelevanceModel.fit`."""
         clicks = log.clicks
-        if reason := self.why_unsuitable(clicks):
-            raise UsageError(f"Cannot fit expomf: {reason}. Use the model wmf, rel-mf or auto.")
+        if (pairs := math.prod(clicks.shape)) > MAX_EXPOMF_PAIRS:
+            raise UsageError(
+                f"Cannot fit expomf: it touches every user-item pair, and this log has {pairs:,}, past its limit of "
+                f"{MAX_EXPOMF_PAIRS:,}. Use the model wmf, rel-mf or auto."
+            )
         n_users, n_items = clicks.shape
         by_user = tf.constant(clicks.astype(np.float32).toarray())
         by_item = tf.transpose(by_user)

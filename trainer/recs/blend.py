@@ -16,6 +16,7 @@ from liftline.artifacts.click_files import ModelSettings
 from liftline.stats.ranking.factorization import Factorization, SparseFactors
 from liftline.stats.ranking.interactions import Interactions
 from liftline.stats.ranking.topk import TopKIndex
+from liftline.trainer.recs.item_biases import PopularityCorrection
 from liftline.trainer.recs.item_to_item import ItemToItemModel
 from liftline.trainer.recs.model import Factors, RelevanceModel
 
@@ -48,11 +49,14 @@ class Blend(RelevanceModel):
     def fit(
         self, log: Interactions, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
-        """Fit every part, and combine them. Only those that debias get the `propensities`. See `RelevanceModel.fit`."""
-        starts = [None] * len(self.parts) if start is None else start.state
+        """Fit every part, and combine them. See `RelevanceModel.fit`.
+
+        There is no warm start, since the weights were learned for fits from a cold one, and suit others less. If a
+        part is a correction, only that gets the `propensities`.
+        """
+        debiasing = [part for part in self.parts if isinstance(part, PopularityCorrection)] or self.parts
         fits = [
-            part.fit(log, propensities=propensities if part.is_debiased else None, start=earlier, seed=seed)
-            for part, earlier in zip(self.parts, starts, strict=True)
+            part.fit(log, propensities=propensities if part in debiasing else None, seed=seed) for part in self.parts
         ]
         return self.combine(fits, [top_spread(part, fit) for part, fit in zip(self.parts, fits, strict=True)])
 
@@ -69,8 +73,7 @@ class Blend(RelevanceModel):
                 others.append(SparseFactors(fit.sparse.users, scale * fit.sparse.items))
         if history is not None:
             others.append(SparseFactors(history, functools.reduce(operator.add, similarities)))
-        starts = tuple(fit if fit.trained else None for fit in fits)
-        return dataclasses.replace(add_fits(dense), sparse=_add_sparse(others), state=starts)
+        return dataclasses.replace(add_fits(dense), sparse=_add_sparse(others))
 
     def to_settings(self) -> ModelSettings:
         """Return the settings of every part, with the weights."""

@@ -63,6 +63,10 @@ class PopularityCorrection(ItemBias):
     def biases(self, log: Interactions, propensities: np.ndarray | None) -> np.ndarray:
         """Return `log(min(theta) / theta)`."""
         clickers = csr.column_counts(log.clicks)
+        if IMPRESSIONS in log.columns:
+            # An eta that is fitted to impressions says nothing of items that have few, so those count as typical.
+            shown, item = csr.column_counts(log.pairs), log.pairs.indices
+            clickers = np.where(shown < np.quantile(shown[item], 0.05) / 2, np.median(clickers[item]), clickers)
         exposure = clickers + clickers.mean() + SMOOTHING_CLICKERS if propensities is None else propensities
         in_tail = np.minimum(exposure / np.quantile(exposure, 0.9), 1)
         theta = np.maximum((exposure / exposure.max()) ** self.eta * in_tail**self.tail_eta, max(self.clip, 1e-30))

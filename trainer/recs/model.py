@@ -89,10 +89,6 @@ class RelevanceModel(abc.ABC):
             Factors for every user and item, also for those without clicks.
         """
 
-    def why_unsuitable(self, clicks: csr_array) -> str | None:
-        """Return why this model cannot be fitted to `clicks`, as a clause, or None if it can."""
-        return None
-
     @property
     def is_debiased(self) -> bool:
         """Whether the model corrects for exposure, which the verdict reports."""

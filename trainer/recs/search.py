@@ -24,7 +24,7 @@ from liftline.artifacts.click_files import CandidateRecord, CorrectionRecord, Mo
 from liftline.config.settings import RECS_MODELS
 from liftline.errors import UsageError, quote_names, suggestion
 from liftline.stats.common.intervals import Estimate, safe_divide
-from liftline.stats.ranking.interactions import IMPRESSIONS, LAST, WEIGHT, Interactions
+from liftline.stats.ranking.interactions import COUNT, IMPRESSIONS, LAST, WEIGHT, Interactions
 from liftline.stats.ranking.propensities import check_eta_and_clip
 from liftline.trainer.recs.als import WMF, ImpressionMF
 from liftline.trainer.recs.blend import Blend, top_spread
@@ -52,6 +52,7 @@ CLICK_PARTS: tuple[tuple[RelevanceModel, float, float], ...] = (
 )
 # The other parts' weights before validation has a say, where those above add up to 1. A trend must earn its weight.
 REPURCHASE_WEIGHT, CLICK_RATE_WEIGHT, IMPRESSION_MF_WEIGHT = 5.0, 8.0, 0.5
+MAX_LOGIT_WEIGHT = 3.0  # A part that needs more is nearly flat by chance, and would swamp the rest on more data.
 TREND_HALF_LIVES = (0.25, 2.0)  # in validation periods
 MIN_USERS_TO_DROP_TASTE = 500  # Fewer users' impressions may miss a gain that is there.
 
@@ -133,7 +134,7 @@ def select_model(
 
     search = _Search(holdout, propensities, seed, on_fit)
     if model == "auto":
-        return search.blend(unbiased, eta, clip or 0.0, factors)
+        return search.blend(unbiased, 0.0 if clip == 1 else eta, clip or 0.0, factors)
     named = model_from_settings(ModelSettings(model)).with_parameters(eta=eta, clip=clip, factors=factors)
     return search.single(named, may_truncate=not factors)
 
@@ -158,7 +159,7 @@ class _Search:
         self._propensities, self._seed, self._on_fit = propensities, seed, on_fit
         self._has_impressions = IMPRESSIONS in self._log.columns
         shown = holdout.validation.pairs if self._has_impressions else None
-        self._validation = Validation(holdout, holdout.validation.clicks, shown, propensities, seed)
+        self._validation = Validation(holdout, holdout.relevant(holdout.validation), shown, propensities, seed)
         self._tried: list[CandidateRecord] = []
         self._notes: list[str] = []
         self._signals: dict[str, bool] = {}
@@ -181,7 +182,8 @@ class _Search:
         stack = _Stack(parts, self._log, self._propensities, clip, 0.0 if has_exposure else MAX_TAIL_ETA)
         validation, evidence = self._validation, "impressions" if self._has_impressions else "clicks"
         # Labels of shown items can tell how strong the correction should be. Clicks would always ask for none.
-        stacked = stack.learn(validation, prior, fits_eta=eta is None and self._has_impressions, standardise=True)
+        # It is fitted even if eta is given, so that each point of the report's curve is what that eta gives.
+        stacked = stack.learn(validation, prior, fits_eta=self._has_impressions, standardise=True)
         if not stacked:
             self._notes.append("There is too little validation data, so the parts keep their default weights.")
         weights, fitted_eta = stacked or (prior, 0.0)
@@ -189,12 +191,13 @@ class _Search:
             weights, fitted_eta = np.array([isinstance(part.model, ClickRate) for part in parts], float), 0.0
         if unbiased:
             sample = Validation(self._holdout, *unbiased, seed=self._seed)
-            if stacked := stack.learn(sample, weights, fits_eta=eta is None):
+            if stacked := stack.learn(sample, weights, fits_eta=True):
                 validation, evidence, (weights, fitted_eta) = sample, "unbiased", stacked
         if eta is None and evidence != "clicks":
             eta = round(fitted_eta, 2)
 
-        etas = sorted({*ETAS, eta or 0.0}) if len(validation.users) else []
+        around = [round(share * fitted_eta, 2) for share in (0.75, 1, 1.25)] if fitted_eta > ETAS[-1] else []
+        etas = sorted({*ETAS, *around, eta or 0.0}) if len(validation.users) else []
         corrections, costs = _measure_corrections(validation, etas, lambda value: stack.combine(weights, value)[1])
         if eta is None:
             eta = max((value for value in etas if self._is_free(value, costs[value])), default=0.0)
@@ -242,7 +245,9 @@ class _Search:
             self._notes.append("exposure-mf and the wider wmf were skipped to save time on a log this large.")
         if period:
             prior |= {Trend(float(f"{share * period:.3g}")): 0.0 for share in TREND_HALF_LIVES}
-        if self._holdout.repeats:
+        if self._holdout.repeats and (self._log + self._holdout.validation).columns[COUNT].max() < 2:
+            self._signals["repeats"] = False
+        elif self._holdout.repeats:
             repurchase = Repurchase().with_parameters(horizon=period)
             if period:
                 repurchase = repurchase.learn(self._log, self._holdout.validation.clicks, self._seed)
@@ -353,13 +358,13 @@ class _Stack:
         self._spreads = np.array([top_spread(part.model, part.fit) for part in parts])
 
     def combine(self, weights: np.ndarray, eta: float) -> tuple[Blend, Factors]:
-        """Return the blend of the parts that have weight, with a correction unless `eta` is 0, and its fit."""
+        """Return the blend of the parts that have weight, with the correction of this `eta`, and its fit."""
         terms = [
             (part.model, part.fit, float(weight), spread)
             for part, weight, spread in zip(self._parts, weights, self._spreads, strict=True)
             if weight
         ]
-        if eta:
+        if eta or self._propensities is not None:  # or the other parts would take those
             correction = PopularityCorrection(eta, self._clip, min(TAIL_ETA_FACTOR * eta, self._max_tail_eta))
             terms.append((correction, correction.fit(self._log, propensities=self._propensities), 1.0, 1.0))
         models, fits, kept_weights, spreads = zip(*terms, strict=True)
@@ -387,11 +392,10 @@ class _Stack:
         if standardise:
             prior = prior / (choices.spreads(scores) + 1e-12)
         optional = (prior == 0) & [isinstance(part.model, Trend) for part in self._parts]
-        if not fits_eta:
-            return choices.stack(scores, prior, optional), 0.0
-        correction = PopularityCorrection(1.0).biases(self._log, self._propensities)[items]
-        weights = choices.stack(np.c_[scores, correction], np.append(prior, 0), np.append(optional, False))
-        return (weights[:-1], float(weights[-1])) if weights[:-1].any() else None
+        correction = PopularityCorrection(float(fits_eta)).biases(self._log, self._propensities)[items]
+        *weights, eta = choices.stack(np.c_[scores, correction], np.append(prior, 0), np.append(optional, False))
+        limits = [MAX_LOGIT_WEIGHT if part.model.is_logit else np.inf for part in self._parts]
+        return (np.minimum(weights, limits), float(eta) if fits_eta else 0.0) if any(weights) else None
 
 
 def _measure_corrections(
@@ -410,8 +414,10 @@ def _measure_corrections(
         short = lists[:, :CORRECTION_K]
         scores[eta] = np.column_stack([validation.ndcg(short), validation.ndcg(lists)])  # by [replicate, length]
         margin = Estimate.from_replicates(scores[eta][:, 0] - scores[0][:, 0]).margin()
-        coverage, tail_recall = validation.coverage(fit, short), _or_none(validation.tail_recall(short))
-        records.append(CorrectionRecord(eta, float(scores[eta][0, 0]), _or_none(margin), coverage, tail_recall))
+        coverage, tail_recall = validation.reach(fit, short)
+        records.append(
+            CorrectionRecord(eta, float(scores[eta][0, 0]), _or_none(margin), coverage, _or_none(tail_recall))
+        )
     costs = {eta: safe_divide(scores[0] - score, scores[0][0]) for eta, score in scores.items()}
     return records, {eta: Estimate.from_replicates(cost) for eta, cost in costs.items()}
 

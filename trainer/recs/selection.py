@@ -24,7 +24,7 @@ from liftline.stats.common.intervals import (
 )
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.factorization import Factorization
-from liftline.stats.ranking.interactions import FIRST, IMPRESSIONS, LAST, Interactions
+from liftline.stats.ranking.interactions import COUNT, FIRST, IMPRESSIONS, LAST, WEIGHT, Interactions
 from liftline.stats.ranking.metrics import WEIGHT_CLIP, Hits, find_hits, ndcg, recall, tail_items
 from liftline.stats.ranking.propensities import item_propensities
 from liftline.stats.ranking.topk import TopKIndex, top_scored
@@ -35,7 +35,8 @@ VALIDATION_K = 30  # Longer lists have more hits, and so tell models apart soone
 MAX_USERS, MAX_SHOWN_PAIRS = 5000, 1_000_000
 MIN_RETURNING_USERS, MIN_RETURNING_SHARE = 500, 1 / 3  # A later period needs one or the other, to validate on.
 # The parts that best predict held-out clicks are not quite the best for future ones, so the prior always keeps a say.
-CLICK_SHRINKAGE = 0.6
+CLICK_SHRINKAGE = 0.2
+MAX_GAIN_RATIO = 20  # of a held-out click's worth to the median, so that a few do not decide
 VALIDATION_SHARE = 1 / 9  # of the clicks before the test
 
 
@@ -48,12 +49,29 @@ class Holdout:
         validation: The second, in the same shape. Unless users repeat, it has no pair that was clicked in `train`.
         repeats: Whether users click items again, so that their lists may hold those that they have clicked.
         period: For how long `validation` runs on after `train`, if it is a later period for all users.
+        graded: Whether the log's weights say what a click is worth, as those of events do.
     """
 
     train: Interactions
     validation: Interactions
     repeats: bool = False
     period: float | None = None
+    graded: bool = False
+
+    def relevant(self, log: Interactions) -> csr_array:
+        """Return the clicks of a held-out `log`, with what each is worth if that differs. The mean is 1.
+
+        If relevance is `graded`, a pair is worth its weight. In a log of impressions it is worth that, or its clicks,
+        per impression. Those count by their examination, so a click at a poor position is worth more, and a model
+        gains nothing by predicting what was put on top.
+        """
+        columns, gains = log.clicked.columns, np.ones(log.clicks.nnz)
+        if self.graded or IMPRESSIONS in columns:
+            gains = columns[WEIGHT if self.graded else COUNT] / np.maximum(columns.get(IMPRESSIONS, 1.0), 1e-3)
+        if not len(gains) or not np.ptp(gains):
+            return log.clicks
+        gains = np.minimum(gains, MAX_GAIN_RATIO * np.median(gains))
+        return csr.with_values(log.clicks, gains / gains.mean())
 
     @classmethod
     def from_splits(cls, train: Interactions, validation: Interactions, repeats: bool) -> "Holdout":
@@ -127,16 +145,16 @@ class Validation:
         sums = np.column_stack([np.bincount(buckets, term, JACKKNIFE_BUCKETS) for term in terms])
         return safe_divide(*jackknife_replicates(sums, sums[:, 1] > 0).T)
 
-    def tail_recall(self, lists: np.ndarray) -> float:
-        """Return the mean share of a user's relevant long-tail items that her list has."""
+    def reach(self, fit: Factorization, lists: np.ndarray) -> tuple[float, float]:
+        """Return the coverage and the long-tail recall of the fit's `lists`, or of as long ones from the catalogue.
+
+        Coverage is the share of the items that are in any list.
+        """
+        if self._shown is not None:
+            lists = self._catalogue_lists(fit, lists.shape[1])
         relevant = csr.filter_pairs(self._relevant, self._tail[self._relevant.indices])
         found, possible = recall(Hits(find_hits(lists, relevant), lists, relevant, np.ones(len(self._tail))))
-        return float(safe_divide(found.sum(), possible.sum()))
-
-    def coverage(self, fit: Factorization, lists: np.ndarray) -> float:
-        """Return the share of the items that lists as long as the fit's `lists` take from the whole catalogue."""
-        listed = lists if self._shown is None else self._catalogue_lists(fit, lists.shape[1])
-        return len(np.unique(listed[listed >= 0])) / len(self._tail)
+        return len(np.unique(lists[lists >= 0])) / len(self._tail), float(safe_divide(found.sum(), possible.sum()))
 
     def choices(self, lists: Sequence[np.ndarray]) -> Choices:
         """Return the users' choices: among their shown items, or else among all that any of the `lists` has."""

@@ -25,7 +25,7 @@ class Choices:
 
     Args:
         candidates: With a row for each user. Only rows with both chosen and other candidates are kept.
-        relevant: The same users' relevant items, which need not all be candidates.
+        relevant: The same users' relevant items, which need not all be candidates. Any values weigh them.
         shrinkage: What each choice adds to the prior's precision, so that the prior keeps a say on any amount of data.
 
     Attributes:
@@ -40,7 +40,7 @@ class Choices:
         self._starts, self._lengths = kept.indptr[:-1], csr.row_counts(kept)
         self.users, self.items = rows.repeat(self._lengths), kept.indices
         # One user's choices are alike, so together they count as the root of their number.
-        self._chosen = csr.contains(relevant, self.users, self.items) / np.sqrt(csr.row_counts(relevant))[self.users]
+        self._chosen = csr.values_at(relevant, self.users, self.items) / np.sqrt(csr.row_counts(relevant))[self.users]
         self._precision = PRIOR_PRECISION + shrinkage * self._chosen.sum()
 
     def spreads(self, scores: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from liftline.errors import UsageError
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.factorization import SparseFactors
 from liftline.stats.ranking.interactions import IMPRESSIONS, Interactions
+from liftline.trainer.recs.blend import Blend
 from liftline.trainer.recs.model import Factors
 from liftline.trainer.recs.search import select_model
 from liftline.trainer.recs.selection import Holdout
@@ -36,7 +37,8 @@ def train(source: str, out: str, options: RecsModelSettings) -> SearchRecord:
     """
     card = click_files.read_recs_card(source)
     training, validation, test = _read_splits(source, card)
-    holdout, log = Holdout.from_splits(training, validation, card.repeats), training + validation + test
+    holdout = dataclasses.replace(Holdout.from_splits(training, validation, card.repeats), graded=bool(card.event))
+    log = training + validation + test
     if (n_clicks := holdout.train.clicks.nnz) < MIN_TRAINING_CLICKS:
         raise UsageError(
             f"Only {n_clicks} distinct clicks are left for training, and a model needs {MIN_TRAINING_CLICKS}. "
@@ -64,8 +66,9 @@ def train(source: str, out: str, options: RecsModelSettings) -> SearchRecord:
     card = dataclasses.replace(card, settings=result.model.to_settings())
     _write_models(source, folder, card, order, result.fits)
 
-    model, start, record = result.model, result.factors, result.record
-    del result, holdout  # The baselines' factors can be as large as the model's.
+    model, record = result.model, result.record
+    start = None if isinstance(model, Blend) else result.factors
+    del result, holdout  # These fits are as large as the next.
     published = model.fit(order.whole(log), propensities=propensities, start=start, seed=options.seed)
     del start
     folder = storage.join(out, MODEL)
@@ -91,7 +94,7 @@ def _write_test(folder: str, holdout: Holdout, seen: csr_array, test: Interactio
     """Write what the held-out models are evaluated with. Unless users repeat, a pair that was `seen` is no test."""
     test = test if holdout.repeats else test.without(seen)
     click_files.write_clicks(folder, click_files.SEEN, seen)
-    click_files.write_clicks(folder, click_files.TEST_CLICKS, test.clicks)
+    click_files.write_clicks(folder, click_files.TEST_CLICKS, holdout.relevant(test))
     if IMPRESSIONS in test.columns:
         click_files.write_clicks(folder, click_files.TEST_IMPRESSIONS, test.pairs)
     storage.write(storage.join(folder, click_files.CLICKERS), to_npz(clickers=csr.column_counts(holdout.train.clicks)))

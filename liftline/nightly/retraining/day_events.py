@@ -103,10 +103,8 @@ class DayEvents:
         )
         is_click = self.events[COUNT] > 0 if COUNT in self.events else np.ones(len(user), bool)
         is_held = np.where(is_click, csr.contains(log.clicks, user, item), csr.contains(log.pairs, user, item))
-        if is_held.all() and not self.has_own_times:
-            return self._without(is_held)
         if TIME not in self.events or LAST not in log.columns:
-            return self
+            return self._without(is_held) if is_held.all() else self
         times, clicks = self.events[TIME], np.flatnonzero(is_held & is_click)
         pairs = csr.row_indices(log.pairs).astype(np.int64) * len(items) + log.pairs.indices  # rising
         places = np.searchsorted(pairs, user[clicks].astype(np.int64) * len(items) + item[clicks])

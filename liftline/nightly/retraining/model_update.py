@@ -102,12 +102,15 @@ class ModelUpdate:
                 )
         with progress.stage("fold in"):
             fits = [self._fold_in(), *([direct.fit(self._log, propensities=self._propensities)] if direct else [])]
-            self._write_model(folder, add_fits(fits))
+            # Only clicks are folded in, so a new item that was merely shown has no factors until the next fit.
+            known = csr.column_counts(self.clicks) > 0
+            known[self.items.indices(self._model.items.keys)] |= self._model.model(click_files.PUBLISHED).known
+            self._write_model(folder, add_fits(fits), known)
         return UpdateOutcome(clicks_in_last_fit, tuple(warnings))
 
     def _fold_in(self) -> Factors:
         """Return the trained factors, moved by the added clicks. A new user starts from the fallback."""
-        stored = click_files.read_factors(self._model.folder, click_files.PUBLISHED)
+        stored = self._model.model(click_files.PUBLISHED).factors
         trained = slice(stored.trained)
         users = np.tile(stored.fallback[trained], (len(self.users), 1))
         items = np.zeros((len(self.items), users.shape[1]), np.float32)
@@ -133,8 +136,8 @@ class ModelUpdate:
             return None
         return np.asarray(np.append(given, np.median(given))[folder.items.indices(self.items.keys)])
 
-    def _write_model(self, folder: str, fit: Factors) -> None:
-        known = csr.column_counts(self._log.pairs) > 0
+    def _write_model(self, folder: str, fit: Factors, known: np.ndarray | None = None) -> None:
+        known = csr.column_counts(self._log.pairs) > 0 if known is None else known
         factors = StoredFactors(fit.users, fit.items, fit.fallback, known, trained=fit.trained, sparse=fit.sparse)
         self.users.write(storage.join(folder, click_files.USERS))
         self.items.write(storage.join(folder, click_files.ITEMS))
@@ -151,10 +154,10 @@ class ModelUpdate:
 
 
 def _with_times(day: Interactions, held: Interactions) -> Rows:
-    """Return a day's rows. If it lacks the times that the `held` log has, its clicks come just after all of those."""
+    """Return a day's rows. If it lacks the times that the `held` log has, its clicks come just after that log's end."""
     rows = day.rows()
     if LAST in held.columns and LAST not in rows:
-        now = np.full(day.pairs.nnz, np.nextafter(np.nanmax(held.columns[LAST]), np.inf))
+        now = np.full(day.pairs.nnz, np.nextafter(held.end, np.inf))
         rows[FIRST] = rows[LAST] = np.where(rows[COUNT] > 0, now, np.nan) if COUNT in rows else now
     return rows
 

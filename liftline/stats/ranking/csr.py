@@ -2,7 +2,8 @@
 
 A click log is a boolean matrix with a row for each user and a column for each item. All code that takes such a
 matrix relies on its canonical form, which the functions here give: every stored value is True, and the column
-indices of each row are int32 and rise strictly.
+indices of each row are int32 and rise strictly. Where pairs count unequally, such as the relevant ones of a test,
+the values are positive floats instead.
 
 SciPy does the rest. `clicks.nnz` counts the pairs, `clicks.indices` has the item of each, `first + second` is the
 union, and `clicks @ item_factors` adds up the factors of what each user clicked. A product of two boolean matrices
@@ -63,17 +64,23 @@ def take_rows(matrix: csr_array, rows: np.ndarray) -> csr_array:
 def filter_pairs(matrix: csr_array, keep: np.ndarray) -> csr_array:
     """Return the matrix with only the pairs for which `keep`, a mask in the order of `matrix.indices`, is true."""
     kept = np.flatnonzero(keep)
-    return from_indices(np.searchsorted(kept, matrix.indptr), matrix.indices[kept], matrix.shape[1])
+    indptr = np.searchsorted(kept, matrix.indptr).astype(matrix.indptr.dtype)
+    return csr_array((matrix.data[kept], matrix.indices[kept], indptr), matrix.shape)
 
 
-def contains(matrix: csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Return whether each pair is in the matrix, after broadcasting `rows` against `columns`.
+def values_at(matrix: csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Return the value of each pair, after broadcasting `rows` against `columns`.
 
-    A pair with the index -1, or with a column past the last, is not.
+    A pair with the index -1, or with a column past the last, has 0, like any other that is not in the matrix.
     """
     rows, columns = np.broadcast_arrays(rows, columns)
     inside = (rows >= 0) & (columns >= 0) & (columns < matrix.shape[1])
-    stored = np.zeros(inside.shape, bool)
+    values = np.zeros(inside.shape, matrix.dtype)
     if inside.any():  # SciPy answers an empty query with a sparse array
-        stored[inside] = matrix[rows[inside], columns[inside]]
-    return stored
+        values[inside] = matrix[rows[inside], columns[inside]]
+    return values
+
+
+def contains(matrix: csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Return whether each pair is in the matrix. See `values_at`."""
+    return values_at(matrix, rows, columns).astype(bool, copy=False)

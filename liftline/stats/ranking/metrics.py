@@ -65,7 +65,7 @@ class Hits:
     Args:
         is_hit: By [user, rank], from `find_hits`.
         lists: Item indices by [user, rank], padded with -1.
-        relevant: The same users' relevant items.
+        relevant: The same users' relevant items. Any values multiply the `weights`, which gives graded relevance.
         weights: What each item is worth where it is relevant.
 
     Attributes:
@@ -82,6 +82,8 @@ class Hits:
         self.is_hit = is_hit
         self.k = lists.shape[1]
         self.gains = np.where(is_hit, weights[lists], 0.0)
+        if relevant.dtype != bool:
+            self.gains *= csr.values_at(relevant, np.arange(len(lists))[:, None], lists)
         self.discounts = 1 / np.log2(np.arange(self.k) + 2)
         self.has_relevant = counts > 0
         self.n_relevant = np.maximum(counts, 1)
@@ -100,7 +102,7 @@ class Hits:
     @functools.cached_property
     def _ideal_order(self) -> tuple[np.ndarray, np.ndarray]:
         """The user and the weight of each relevant pair, with each user's heaviest first."""
-        users, gains = csr.row_indices(self._relevant), self._weights[self._relevant.indices]
+        users, gains = csr.row_indices(self._relevant), self._weights[self._relevant.indices] * self._relevant.data
         return users, gains[np.lexsort((-gains, users))]
 
 
@@ -214,7 +216,7 @@ class RankingSums:
         terms = np.zeros((JACKKNIFE_BUCKETS, len(by_slice), len(METRICS), 2))
         np.add.at(terms, jackknife_buckets(user_keys), np.stack(by_slice, axis=1))
         times_listed = np.bincount(lists[lists >= 0], minlength=relevant.shape[1])
-        pair_weights = weights[relevant.indices]
+        pair_weights = weights[relevant.indices] * relevant.data
         return cls(terms, times_listed, np.array([len(pair_weights), pair_weights.sum(), pair_weights @ pair_weights]))
 
     def __add__(self, other: "RankingSums") -> "RankingSums":

@@ -11,7 +11,7 @@ import pytest
 import liftline
 from liftline.artifacts import click_files
 from liftline.recs.recommender import ModelFolder
-from liftline.trainer.recs import search
+from liftline.trainer.recs import search, selection
 from liftline.trainer.recs.als import WMF
 from liftline.trainer.recs.item_to_item import EASE
 from nights import Shop, date
@@ -33,6 +33,7 @@ def log():
 def run(log, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "CLICK_PARTS", [(WMF(factors=GENRES), 0.3, np.inf), (EASE(), 0.7, np.inf)])
+        patch.setattr(selection, "CLICK_SHRINKAGE", 100)  # so that both parts keep their weight
         return liftline.recs.run(log, user="user", item="item", time="at", out=tmp_path_factory.mktemp("run"))
 
 
@@ -58,3 +59,21 @@ def test_lists_follow_the_nights_clicks_and_the_stored_log_keeps_their_times(log
     np.testing.assert_array_equal(np.sort(stored.columns["last"]), np.sort(latest))
     before, after = (click_files.read_factors(folder, "published") for folder in (f"{run.folder}/model", model.folder))
     assert 0 < after.trained == before.trained < after.users.shape[1] == before.users.shape[1]
+
+
+def test_an_item_that_a_night_only_showed_is_not_listed_and_a_wrong_date_does_not_set_the_clock(log, tmp_path):
+    rows = log.assign(clicked=log["item"] % 3 > 0, at=np.where(log.index == 1, 9999, log.index % STEPS))
+    rows.loc[1, "clicked"] = True
+    run = liftline.recs.run(
+        rows, user="user", item="item", time="at", clicked="clicked", model="wmf", out=tmp_path / "r"
+    )
+    day = pd.DataFrame({"user": np.arange(120), "item": np.repeat([9999, 1], 60), "clicked": np.arange(120) >= 60})
+    shop = Shop(tmp_path, run.folder, "recs recommend", k=40 * GENRES + 1)
+    shop.deliver(1, pa.Table.from_pandas(day))
+    shop.night(1, accept=["rows"])
+
+    night = shop.out / shop.latest.strip()
+    model = ModelFolder(json.loads((night / "night.json").read_text())["model"])
+    assert 9999 in model.items.ids.to_pylist()
+    assert 9999 not in set(pd.read_parquet(night / "lists")["item"])
+    assert click_files.read_interactions(model.folder, model.card).end == pytest.approx(STEPS - 1)

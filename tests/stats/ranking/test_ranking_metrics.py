@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.sparse import csr_array
 from sklearn import metrics as oracle
 
 from liftline.stats.ranking import csr
@@ -33,6 +34,15 @@ def test_one_hit_at_rank_two_of_two_relevant_items_gives_the_textbook_values():
     result = values(sums_of([[0, 1, 2, 3]], np.array([[0, 1, 0, 0, 1]])))
     textbook = {"dcg": 0.6309, "ndcg": 0.3869, "recall": 0.5, "precision": 0.25, "map": 0.25}
     assert {name: result[name] for name in textbook} == pytest.approx(textbook, abs=1e-4)
+
+
+def test_graded_relevance_gives_scikit_learns_dcg_in_every_slice():
+    scores, order, relevant, _ = sample(0)
+    gains, tail = relevant * np.random.default_rng(1).uniform(1, 9, relevant.shape), np.arange(30) >= 10
+    sums = RankingSums.from_lists(order[:, :5], csr_array(gains), np.arange(200), np.ones(30), tail)
+    for part, truth in {"all": gains, "tail": gains * tail}.items():
+        users = truth.any(axis=1)
+        assert values(sums, part)["dcg"] == pytest.approx(oracle.dcg_score(truth[users], scores[users], k=5))
 
 
 @pytest.mark.parametrize("part", ["all", "head", "tail"])

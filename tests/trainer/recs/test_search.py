@@ -69,7 +69,7 @@ def test_auto_beats_the_baselines_on_true_relevance(seed):
     assert (result.record.notes, result.record.signals, result.record.evidence) == ([], {}, "clicks")
     chosen, wmf, popularity = (true_precision(fit, seed) for fit in result.fits.values())
     assert chosen > wmf > 1.2 * popularity
-    assert true_precision(result.model.fit(holdout.train + holdout.validation, start=result.factors), seed) > chosen
+    assert true_precision(result.model.fit(holdout.train + holdout.validation), seed) > chosen
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -120,6 +120,7 @@ def test_an_unbiased_sample_gets_the_strong_correction_that_random_exposure_call
     result = select_model(holdout, unbiased=sample)
     assert result.record.evidence == "unbiased"
     assert result.record.eta > 0.3
+    assert select_model(holdout, unbiased=sample, eta=result.record.eta).model == result.model
     others = (np.random.default_rng([seed, 1]).random(SHAPE) > 0.1) | holdout.train.clicks.toarray()
 
     def likes_in_another_sample(fit):
@@ -222,6 +223,37 @@ def test_with_impressions_lists_follow_what_is_liked_and_not_what_is_shown(few_p
     assert ours > 1.1 * max(by_rate, by_clicks)
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_items_that_are_clicked_less_only_for_their_positions_are_listed(few_parts, seed):
+    """The last 30 items are twice as attractive, and are examined a quarter as often."""
+    rng, shape = np.random.default_rng(seed), (1300, 60)
+    user, item = np.nonzero(rng.random(shape) < 0.5)
+    examined = np.where(item < 30, 0.8, 0.2)
+    clicked = rng.random(len(user)) < examined * np.where(item < 30, 0.3, 0.6)
+    result = select_model(holdout_of(shape, user, item, count=clicked.astype(int), impressions=examined))
+    assert np.mean(top_items(result.factors, 10) >= 30) > 0.95
+
+
+def test_a_correction_does_not_favour_items_that_were_seldom_shown_and_never_clicked():
+    user, item = np.nonzero(np.random.default_rng(0).random((300, 50)) < np.where(np.arange(50) < 40, 0.5, 0.01))
+    count = ((item < 40) & (user % (2 + item // 10) == 0)).astype(int)
+    log = Interactions.from_rows(
+        [{"user": user, "item": item, "count": count, "impressions": count * 0 + 1.0}], (300, 50)
+    )
+    lift = PopularityCorrection(3).biases(log, None)
+    assert lift[40:].max() < lift[30:40].min()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_event_weights_turn_the_lists_to_what_is_bought_though_views_are_commoner(few_parts, seed):
+    rng = np.random.default_rng(seed)
+    bought, viewed = rng.integers(10, size=(2, 500, 1))
+    user, item = genre_clicks(rng, np.where(np.arange(20) < 14, viewed, bought))
+    holdout = holdout_of(SHAPE, user, item, weight=np.tile(np.where(np.arange(20) < 14, 1.0, 10), 500))
+    result = select_model(dataclasses.replace(holdout, graded=True))
+    assert share_in_genre(result, holdout, bought) > 0.85
+
+
 def test_impressions_without_personal_taste_are_ranked_by_click_rate(few_parts):
     dropped = []
     for seed in range(4):
@@ -240,6 +272,21 @@ def test_true_propensities_get_a_strong_correction(few_parts, seed):
     user, item = np.nonzero(rng.random(SHAPE) < seen)
     liked = truth.likes(user, item)
     assert select_model(holdout_of(SHAPE, user[liked], item[liked]), propensities=seen).record.eta >= 0.3
+
+
+def test_nothing_is_recommended_again_where_nobody_has_repeated(few_parts):
+    time = np.arange(3000.0)
+    columns = {"first": time, "last": time, "count": np.ones(3000, int)}
+    result = select_model(holdout_of((3000, 50), np.arange(3000), np.arange(3000) % 50, time > 2700, True, **columns))
+    assert result.record.signals["repeats"] is False
+    assert "repurchase" not in str(result.model)
+
+
+def test_the_final_fit_uses_given_propensities_as_the_validated_one_did(monkeypatch):
+    monkeypatch.setattr(search, "CLICK_PARTS", [(ExposureMF(eta=0, factors=4, steps=10), 1, np.inf)])
+    given = np.geomspace(0.1, 1, 150)
+    result = select_model(TINY, eta=0, propensities=given)
+    np.testing.assert_allclose(all_scores(result.model.fit(TINY.train, propensities=given)), all_scores(result.factors))
 
 
 def test_without_validation_clicks_the_parts_keep_their_weights_and_a_note_says_so(few_parts):
