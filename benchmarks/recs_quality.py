@@ -58,13 +58,15 @@ def peer_fits(python: str, clicks: csr_array, held_out: np.ndarray) -> list[Fact
     return [Factorization(users, items, users.mean(axis=0)) for users, items in sides]
 
 
-def compare(scenario: str, seed: int, python: str) -> tuple[tuple[float, float], tuple[float, float]]:
+def compare(
+    scenario: str, seed: int, python: str, eta: float | None
+) -> tuple[tuple[float, float], tuple[float, float]]:
     """Return the `quality` of our lists and of the peer's, on one simulated log."""
     log = simulate(scenario=scenario, seed=seed)
     clicks = csr.from_pairs(log.table["user"], log.table["item"], (log.n_users, log.n_items))
     held_out = np.random.default_rng([seed, 1]).random(clicks.nnz) < 0.1
-    chosen = select_model(Holdout(*(Interactions(csr.filter_pairs(clicks, part)) for part in (~held_out, held_out))))
-    ours = chosen.model.fit(Interactions(clicks))
+    holdout = Holdout(*(Interactions(csr.filter_pairs(clicks, part)) for part in (~held_out, held_out)))
+    ours = select_model(holdout, eta=eta).model.fit(Interactions(clicks))
     peer = max(quality(log, clicks, fit) for fit in peer_fits(python, clicks, held_out))
     return quality(log, clicks, ours), peer
 
@@ -75,11 +77,12 @@ def main() -> None:
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="a Python that has implicit")
     parser.add_argument("--scenarios", nargs="+", default=list(SCENARIOS), choices=SCENARIOS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
+    parser.add_argument("--eta", type=float, help="the correction for popularity, if not the default's own choice")
     options = parser.parse_args()
     print("| scenario | NDCG@10 | peer | gain | worst seed | tail recall@10 | peer | ratio |\n" + "|---" * 8 + "|")
     gains = []
     for scenario in options.scenarios:
-        results = np.array([compare(scenario, seed, options.peers) for seed in options.seeds])
+        results = np.array([compare(scenario, seed, options.peers, options.eta) for seed in options.seeds])
         (ndcg, tail), (peer_ndcg, peer_tail) = results.mean(axis=0)
         gains.append(ndcg / peer_ndcg - 1)
         worst = (results[:, 0, 0] / results[:, 1, 0]).min() - 1
