@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from liftline import storage
 from liftline.aggregates import DRAW, HashSample, Mergeable
 from liftline.artifacts.prepared import ModelCard
+from liftline.artifacts.trial import Trial
 from liftline.ingest import values
 from liftline.ingest.table import Table
 from liftline.runtime.engine import Engine
@@ -83,6 +84,10 @@ def write_window(
         in_all_arms = rows | beam.FlatMap(retraining_window.add_unoffered_arms, card)
         for name, source in ((FITTED, in_all_arms), (TEST, in_all_arms), (EVALUATION, rows)):
             part = source | f"Only {name}" >> beam.FlatMap(rows_for, name)
+            if name == EVALUATION and card.cross_fitted and card.id:
+                # A model of all rows may have trained on these units, so the member that left them out stands for it.
+                trial = Trial(ARM, card.labels[0], card.outcome, card.id)
+                part = part | "Without test units" >> _AddPredictions(model, card, trial)
             _ = part | f"Write {name}" >> WriteParquet(storage.join(folder, name))
 
         units = pipeline | "Read night" >> ReadTable(night, night_columns) | beam.Map(_night_units, card, night_id)
@@ -94,14 +99,14 @@ def write_window(
 
 
 class _AddPredictions(beam.PTransform):
-    """Add a model's predicted outcome under each arm to every batch."""
+    """Add a model's predicted outcome under each arm to every batch. With a `trial` it is out-of-fold."""
 
-    def __init__(self, model: str, card: ModelCard) -> None:
+    def __init__(self, model: str, card: ModelCard, trial: Trial | None = None) -> None:
         super().__init__()
-        self._model, self._card = model, card
+        self._model, self._card, self._trial = model, card, trial
 
     def expand(self, rows: beam.PCollection) -> beam.PCollection:
-        return rows | ScoreUplift(self._model) | beam.Map(with_predictions, self._card)
+        return rows | ScoreUplift(self._model, self._trial) | beam.Map(with_predictions, self._card)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from liftline import storage
 from liftline.artifacts.prepared import ModelCard, read_model_card
+from liftline.artifacts.trial import Trial
 from liftline.ingest.features import Feature
 from liftline.ingest.preview import IdList
 from liftline.ingest.table import Table
@@ -47,9 +48,9 @@ def score_table(engine: Engine, table: Table, model: str, folder: str, identity:
     return engine.run(build)
 
 
-def write_scores(scored: beam.PCollection, identity: RowIdentity, folder: str) -> None:
-    """Write `ScoredBatch`es to `folder` as Parquet: each row's identity, then its scores."""
-    rows = scored | beam.Map(_output_rows, identity).with_output_types(LargeElement())
+def write_scores(scored: beam.PCollection, identity: RowIdentity, folder: str, trial: Trial | None = None) -> None:
+    """Write `ScoredBatch`es to `folder` as Parquet: each row's identity, then its scores. `trial` is a run's own."""
+    rows = scored | beam.Map(_output_rows, identity, trial).with_output_types(LargeElement())
     _ = rows | "WriteScores" >> WriteParquet(folder)
 
 
@@ -59,9 +60,8 @@ def summarise_scores(scored: beam.PCollection, features: Sequence[Feature], id_c
     return scored | Summarise(_count_rows) | "Profile" >> beam.Map(dataclasses.replace, profile=profile)
 
 
-def _output_rows(scored: ScoredBatch, identity: RowIdentity) -> pa.RecordBatch:
-    scores = dict(zip(scored.scores.schema.names, scored.scores.columns, strict=True))
-    return pa.record_batch({**identity.columns(scored.batch), **scores})
+def _output_rows(scored: ScoredBatch, identity: RowIdentity, trial: Trial | None) -> pa.RecordBatch:
+    return pa.record_batch(identity.columns(scored.batch) | scored.output_columns(trial))
 
 
 def _count_rows(scored: ScoredBatch) -> ScoringSummary:

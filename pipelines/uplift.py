@@ -120,7 +120,7 @@ def score_trial(
             evaluated = _evaluate_held_out(test_rows | WriteParquet(folders.held_out), trial, models)
             aipw = fitted | Summarise(AipwSums.from_batch, checks)
             groups = fitted | Summarise(UpliftGroupSums.from_batch, checks)
-            write_scores(scored, identity, folders.scores)
+            write_scores(scored, identity, folders.scores, trial)
             summary = summarise_scores(scored, features, identity.id)
             return summary | "Collect" >> beam.Map(_collect, *map(beam.pvalue.AsSingleton, (aipw, groups, evaluated)))
 
@@ -150,7 +150,7 @@ def _evaluate_held_out(written: beam.PCollection, trial: Trial, models: ScoreCol
             rows | f"In every arm {number}" >> beam.Map(held_out.as_randomised, trial)
             for number, rows in enumerate(passes)
         )
-    return passes | EvaluateUplift(held_out.as_trial(trial), models)
+    return passes | EvaluateUplift(held_out.as_trial(trial), models, out_of_fold=trial.cross_fitted)
 
 
 def _collect(

@@ -23,6 +23,7 @@ FITTED_SPLITS = ("train", "validation")  # test rows never reach the trainer
 
 SHUFFLE_BUCKETS = 256
 FOLDS = 20
+CROSS_FITTED_MEMBERS = 5  # of the model of a trial without test rows. A row's member is its fold modulo this
 NO_FOLD = -1  # of a row that no network trained on
 UNSEEN_TOKEN = 0
 
@@ -54,6 +55,7 @@ class ModelCard:
     binary: bool  # whether the outcome is 0 or 1
     id: str | None
     observational: bool
+    cross_fitted: bool = False  # whether it trained on all rows, those of the test quarter included
 
     @property
     def uplift_columns(self) -> dict[str, str]:

@@ -74,7 +74,7 @@ class Trial:
     """The columns and the design of a trial, as `CheckTrial` and `EvaluateUplift` take them.
 
     The first three fields are enough for a trial in which every row was randomised with the same probabilities.
-    The last four are filled in by the checks, and are not for users to set.
+    The last five are filled in by the checks, and are not for users to set.
 
     Args:
         treatment: The column that holds each row's arm.
@@ -96,7 +96,10 @@ class Trial:
             propensity, or 1, times its factor is its propensity among the arms in use. 0 leaves the arm out there.
         blocks: By the same key, 1 if the stratum is a block, which stays whole as a matched pair does.
         nested: Whether each unit lies in one stratum.
-        fixed_splits: By unit key, the split and the fold of units that are too few for a hash to divide evenly.
+        fixed_splits: By unit key, the split, the fold, and the fold if `cross_fitted`, of units that are too few for a
+            hash to divide evenly.
+        cross_fitted: Whether there are no test rows, as in a small trial. The model then trains on all rows, and is
+            evaluated by their out-of-fold scores.
     """
 
     treatment: str
@@ -118,7 +121,8 @@ class Trial:
     shares: KeyedRows | None = None
     blocks: KeyedRows = KeyedRows((0.0,))
     nested: bool = True
-    fixed_splits: KeyedRows = KeyedRows((-1.0, -1.0))
+    fixed_splits: KeyedRows = KeyedRows((-1.0, -1.0, -1.0))
+    cross_fitted: bool = False
 
     @property
     def unit(self) -> str | None:

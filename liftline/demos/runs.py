@@ -7,7 +7,7 @@ import numpy as np
 from liftline import simulate, storage
 from liftline.artifacts.impression_files import UPLIFT
 from liftline.artifacts.record import HELD_OUT
-from liftline.artifacts.trial import Split, Trial
+from liftline.artifacts.trial import Trial
 from liftline.config.options import build_settings
 from liftline.config.settings import ExecutionSettings
 from liftline.incremental import report as incremental_report
@@ -22,8 +22,8 @@ from liftline.runtime.result import Result
 from liftline.simulate import SimulatedClicks, SimulatedTrial
 from liftline.stats.common.intervals import Estimate, Metric
 from liftline.stats.incremental.metrics import SHOWN_LABEL
-from liftline.uplift.batches import TrialBatch
 from liftline.uplift.commands import run as uplift_command
+from liftline.uplift.scores import OUT_OF_FOLD
 from liftline.uplift.settings import UpliftRunSettings
 
 TRIAL_ROWS = 100_000
@@ -37,7 +37,7 @@ def uplift_demo(out: str, execution: ExecutionSettings) -> Result:
     with start_job("uplift demo", out, options, uplift_command.OUTPUTS, follows="uplift demo") as job:
         report = uplift_command.run_stages(job, options)
         trial = report.checks.trial
-        scores = storage.read_parquet(job.path("scores")).sort_by(trial.id)["uplift"].to_numpy()
+        scores = storage.read_parquet(job.path("scores")).sort_by(trial.id)[OUT_OF_FOLD.format("uplift")].to_numpy()
         report = dataclasses.replace(report, metrics=report.metrics + _true_uplift_metrics(simulated, trial, scores))
         job.write_report(report.render(job.record))
     return Result(out)
@@ -79,9 +79,8 @@ def incremental_demo(out: str, execution: ExecutionSettings) -> Result:
 
 
 def _true_uplift_metrics(simulated: SimulatedTrial, trial: Trial, scores: np.ndarray) -> list[Metric]:
-    """Return the true ATE, and how well `scores` rank the test rows by their true CATE."""
-    is_test = TrialBatch.from_batch(simulated.table.to_batches()[0], trial).split(trial) == Split.TEST
-    scores, effects = scores[is_test], simulated.uplift[is_test]
+    """Return the true ATE, and how well the out-of-fold `scores` rank the rows by their true CATE."""
+    effects = simulated.uplift
     ranked = effects[np.argsort(-scores)]
     values = {
         "true_effect": simulated.uplift.mean(),

@@ -76,8 +76,8 @@ def check(
             recorded-after-treatment, unequal-shares, clusters, duplicate-rows, allocation, ids-in-two-arms,
             propensities, overlap, confounding.
         categorical: Features whose numbers are labels, such as store numbers.
-        test: Test rows of your own, instead of a quarter of `data`. In Python it may be a pandas, Polars or Arrow
-            table.
+        test: Test rows of your own, instead of cross-fitting or a quarter of `data`. In Python it may be a pandas,
+            Polars or Arrow table.
         observational: Nothing was randomised, so estimate the propensities from the features.
         format: csv, parquet, jsonl, xlsx, orc, avro, feather or tfrecord, where a file does not show it.
         columns: The names of all columns, in order, for a file without a header.
@@ -264,8 +264,8 @@ def prepare(
             recorded-after-treatment, unequal-shares, clusters, duplicate-rows, allocation, ids-in-two-arms,
             propensities, overlap, confounding.
         categorical: Features whose numbers are labels, such as store numbers.
-        test: Test rows of your own, instead of a quarter of `data`. In Python it may be a pandas, Polars or Arrow
-            table.
+        test: Test rows of your own, instead of cross-fitting or a quarter of `data`. In Python it may be a pandas,
+            Polars or Arrow table.
         observational: Nothing was randomised, so estimate the propensities from the features.
         start: A run or model to start from, which helps when there are few new rows.
         format: csv, parquet, jsonl, xlsx, orc, avro, feather or tfrecord, where a file does not show it.
@@ -386,8 +386,8 @@ def run(
             recorded-after-treatment, unequal-shares, clusters, duplicate-rows, allocation, ids-in-two-arms,
             propensities, overlap, confounding.
         categorical: Features whose numbers are labels, such as store numbers.
-        test: Test rows of your own, instead of a quarter of `data`. In Python it may be a pandas, Polars or Arrow
-            table.
+        test: Test rows of your own, instead of cross-fitting or a quarter of `data`. In Python it may be a pandas,
+            Polars or Arrow table.
         observational: Nothing was randomised, so estimate the propensities from the features.
         start: A run or model to start from, which helps when there are few new rows.
         to_bigquery: Also write each table of results, such as scores, to this BigQuery dataset. PREFIX starts their

@@ -55,14 +55,14 @@ class CrossFittedBatch:
         units: The rows that it uses.
         predictions: Their predicted outcomes, by [row, arm].
         propensities: Their estimated propensities, by [row, arm], if the study is observational.
-        scores: The model's scores for the whole batch, as scores/ has them.
+        scored: The whole batch with the model's scores.
     """
 
     trial: Trial
     units: TrialBatch
     predictions: np.ndarray
     propensities: np.ndarray | None = None
-    scores: pa.RecordBatch | None = None
+    scored: ScoredBatch | None = None
 
     @classmethod
     def from_scored(cls, scored: ScoredBatch, trial: Trial) -> "CrossFittedBatch":
@@ -70,7 +70,7 @@ class CrossFittedBatch:
         units = scored.units
         assert units
         propensities = scored.cross_fitted["propensities"][units.rows] if trial.observational else None
-        return cls(trial, units, scored.cross_fitted["outcomes"][units.rows], propensities, scored.scores)
+        return cls(trial, units, scored.cross_fitted["outcomes"][units.rows], propensities, scored)
 
     @functools.cached_property
     def arm(self) -> np.ndarray:
@@ -89,14 +89,17 @@ class CrossFittedBatch:
 
     @functools.cached_property
     def test_rows(self) -> np.ndarray:
-        """The indices of the test rows among the `units`."""
+        """The indices of the test rows among the `units`. In a cross-fitted trial every row serves as one."""
+        if self.trial.cross_fitted:
+            return np.arange(len(self.units.rows))
         return np.flatnonzero(self.units.split(self.trial) == Split.TEST)
 
     @functools.cached_property
     def test_scores(self) -> pa.RecordBatch:
-        """The model's scores for the test rows."""
-        assert self.scores is not None
-        return self.scores.take(self.units.rows[self.test_rows])
+        """The model's scores for the test rows, which rest on none of their outcomes."""
+        assert self.scored
+        scores = self.scored.out_of_fold_scores(self.trial.labels) if self.trial.cross_fitted else self.scored.scores
+        return scores.take(self.units.rows[self.test_rows])
 
     @functools.cached_property
     def aipw_scores(self) -> np.ndarray:

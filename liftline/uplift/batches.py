@@ -4,6 +4,10 @@ Every stage starts by turning its Arrow batch into a `TrialBatch`, so all agree 
 
 Units go 60% to training, 15% to validation and 25% to test, by a hash of their key. A block, such as a matched pair,
 goes whole. An arm with too few units for a hash to divide evenly has them assigned in turn (`assign_splits`).
+
+A `cross_fitted` trial trains on its test quarter too, and deals the units to the model's five members, each of which
+leaves its own out. The first member's own are the test quarter. So even a model of all rows has a member that never saw
+a test unit, which a later run can learn from, or be compared with, and still have held-out rows.
 """
 
 import dataclasses
@@ -14,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from liftline.artifacts.prepared import FOLDS
+from liftline.artifacts.prepared import CROSS_FITTED_MEMBERS, FOLDS
 from liftline.artifacts.trial import KeyedRows, Split, Trial
 from liftline.errors import UsageError
 from liftline.ingest import casts, values
@@ -22,12 +26,14 @@ from liftline.ingest.formats.names import normalize_name
 from liftline.stats.common.hashing import Salt, hash_uniform, label_keys, pair_keys
 
 TRAIN_SHARE, VALIDATION_SHARE, TEST_SHARE = 0.6, 0.15, 0.25
+MAX_CROSS_FITTED_ROWS = 400_000  # a larger trial can spare a quarter
+TEST_FOLD = 0  # of a cross-fitted trial: one of those of the member that leaves out the test quarter
 MAX_LABELS = {"--treatment": 50, "--strata": 2_000_000}
 PROPENSITY_ADVICE = (
     "--propensity is the probability of the arm that the row received. Other tools mean the probability of "
     "being treated: for those, give control rows one minus it."
 )
-_FIXED_SPLIT, _FIXED_FOLD = 0, 1  # the columns of `Trial.fixed_splits`
+_FIXED_SPLIT, _FIXED_FOLD, _FIXED_CROSS_FITTED_FOLD = range(3)  # the columns of `Trial.fixed_splits`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,8 +180,13 @@ class TrialBatch:
     def split_and_fold(self, trial: Trial) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's `Split`, and its fold for cross-fitting. A test row's fold is not used."""
         keys = self.resampling_keys(trial)
-        fold = (hash_uniform(keys, Salt.FOLD) * FOLDS).astype(np.int8)
-        return self._split(keys, trial), _unless_dealt(fold, keys, trial, _FIXED_FOLD)
+        draw = hash_uniform(keys, Salt.FOLD)
+        if not trial.cross_fitted:
+            return self._split(keys, trial), _unless_dealt((draw * FOLDS).astype(np.int8), keys, trial, _FIXED_FOLD)
+        others = CROSS_FITTED_MEMBERS - 1
+        turn, other = np.divmod((draw * (FOLDS // CROSS_FITTED_MEMBERS * others)).astype(np.int8), others)
+        fold = turn * CROSS_FITTED_MEMBERS + (other + 1) * ~in_test_quarter(keys)
+        return self._split(keys, trial), _unless_dealt(fold, keys, trial, _FIXED_CROSS_FITTED_FOLD)
 
     def in_test_files(self, trial: Trial) -> np.ndarray:
         """Return for each row whether it was given with --test."""
@@ -187,9 +198,15 @@ class TrialBatch:
         draw, fitted_share = hash_uniform(keys, Salt.SPLIT), TRAIN_SHARE + VALIDATION_SHARE
         if trial.first_test_file is None:
             split = (draw >= TRAIN_SHARE).astype(np.int8) + (draw >= fitted_share)
-            return _unless_dealt(split, keys, trial, _FIXED_SPLIT)
+            split = _unless_dealt(split, keys, trial, _FIXED_SPLIT)
+            return split * (split != Split.TEST) if trial.cross_fitted else split  # `Split.TRAIN` is 0
         split = _unless_dealt(draw >= TRAIN_SHARE / fitted_share, keys, trial, _FIXED_SPLIT)
         return np.where(self.in_test_files(trial), Split.TEST, split).astype(np.int8)
+
+
+def in_test_quarter(keys: np.ndarray) -> np.ndarray:
+    """Return which units the hash holds out. It is the same ones in every trial that has the same ids."""
+    return hash_uniform(keys, Salt.SPLIT) >= TRAIN_SHARE + VALIDATION_SHARE
 
 
 def unit_keys(batch: pa.RecordBatch, id_column: str | None, option: str = "--id") -> np.ndarray:
@@ -214,18 +231,19 @@ def assign_splits(groups: Sequence[np.ndarray], with_test: bool) -> KeyedRows:
     Returns:
         The value for `Trial.fixed_splits`.
     """
-    keys, splits = [], []
+    keys, splits, members = [], [], []
     for group in groups:
         count = len(group)
         test = max(round(count * TEST_SHARE), 2 if count >= 5 else min(count - 1, 1)) if with_test else 0
         validation = max(round(count * VALIDATION_SHARE), 1) if count - test > 1 else 0
         keys.append(group[np.argsort(hash_uniform(group, Salt.SPLIT))])
         splits.append(np.repeat(list(Split), [count - test - validation, validation, test]))
+        members.append(np.arange(count)[::-1] * CROSS_FITTED_MEMBERS // count)
     split = np.concatenate(splits)
     fold = np.cumsum(split != Split.TEST) % FOLDS
-    return KeyedRows.from_arrays(
-        np.concatenate(keys), np.column_stack([split, fold]), np.array(Trial.fixed_splits.default)
-    )
+    cross_fitted_fold = (np.concatenate(members) + np.arange(len(split)) * CROSS_FITTED_MEMBERS) % FOLDS
+    dealt = np.column_stack([split, fold, cross_fitted_fold])
+    return KeyedRows.from_arrays(np.concatenate(keys), dealt, np.array(Trial.fixed_splits.default))
 
 
 def refuse_many_labels(count: int, option: str, column: str | None) -> None:

@@ -10,7 +10,8 @@ observed:
 | lost causes     | negligible       | below it                       |
 | do-not-disturbs | negative         | any                            |
 
-A group's `observed_uplift` is the mean difference of its rows' AIPW scores, with a jackknife interval.
+A group's `observed_uplift` is the mean difference of its rows' AIPW scores, with a jackknife interval. In a
+cross-fitted trial all rows are test rows, and their out-of-fold scores put them in the groups.
 """
 
 import dataclasses
@@ -40,7 +41,7 @@ MIN_TRAIT_GAP = 0.25  # in standard deviations, between a group and all rows
 # Each feature is shuffled in a pass of its own over all features, so the sample shrinks with their number squared.
 SAMPLED_ROWS, MIN_SAMPLED_ROWS, SHUFFLED_VALUES = 20_000, 500, 50_000_000
 
-_UNIT = "unit"  # the sample's column beside the model's inputs
+_UNIT, _GROUP = "unit", "group_{}"  # the sample's columns beside the model's inputs. The second is by arm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,7 @@ class UpliftGroupSums(Mergeable):
 
     Attributes:
         sums: By (arm, metric), the sums by [group, jackknife bucket].
-        sample: A sample of the model's inputs, with each row's unit key.
+        sample: A sample of the model's inputs, with each row's unit key and groups.
     """
 
     sums: dict[tuple[str, str], OutcomeSums]
@@ -73,11 +74,12 @@ class UpliftGroupSums(Mergeable):
         """Sum and sample the test rows of one batch."""
         units, test = fitted.units, fitted.test_rows
         baseline, bucket = fitted.test_scores["baseline"].to_numpy(), jackknife_buckets(units.keys[test])
-        weight, sums = None if units.weight is None else units.weight[test], {}
+        weight, sums, groups = None if units.weight is None else units.weight[test], {}, {}
         for number, arm in enumerate(checks.trial.arms, 1):
             predicted = fitted.test_scores[f"uplift_{arm}"].to_numpy()
             observed = fitted.aipw_scores[:, number] - fitted.aipw_scores[:, 0]
-            cell = assign_groups(predicted, baseline, checks) * JACKKNIFE_BUCKETS + bucket
+            groups[arm] = assign_groups(predicted, baseline, checks)
+            cell = groups[arm] * JACKKNIFE_BUCKETS + bucket
             for name, column in {
                 "predicted_uplift": predicted,
                 "observed_uplift": observed,
@@ -85,7 +87,7 @@ class UpliftGroupSums(Mergeable):
             }.items():
                 flat = OutcomeSums.from_rows(cell, column, weight, cells=len(GROUPS) * JACKKNIFE_BUCKETS)
                 sums[arm, name] = OutcomeSums(*(array.reshape(len(GROUPS), -1) for array in flat.arrays))
-        return cls(sums, _sample_inputs(fitted, checks.features))
+        return cls(sums, _sample_inputs(fitted, checks.features, groups))
 
     def explain(self, model: str, name: str, checks: Checks, curve_metrics: Sequence[Metric]) -> Explanation:
         """Describe the groups and measure the features' importance, given the sums of all test rows.
@@ -103,27 +105,30 @@ class UpliftGroupSums(Mergeable):
         predictions = scorer.predict(scorer.tensors(inputs))
 
         traits = {}
-        for arm, column in scorer.card.uplift_columns.items():
-            groups = assign_groups(predictions[column], predictions["baseline"], checks)
+        for arm in checks.trial.arms:
+            groups = sample[_GROUP.format(arm)].to_numpy()
             for number, group in enumerate(GROUPS):
                 traits[arm, group] = _traits(features, inputs, units, groups == number)
         degrees = {metric.arm: metric.estimate.degrees for metric in curve_metrics if metric.metric == "gain"}
-        metrics = [*self._group_metrics(name, degrees), *_importances(scorer, inputs, predictions, name)]
-        return Explanation(metrics, traits)
+        metrics = self._group_metrics(name, degrees, checks.trial.cross_fitted)
+        return Explanation([*metrics, *_importances(scorer, inputs, predictions, name)], traits)
 
-    def _group_metrics(self, model: str, degrees: Mapping[str, float]) -> Iterator[Metric]:
+    def _group_metrics(self, model: str, degrees: Mapping[str, float], out_of_fold: bool) -> Iterator[Metric]:
         for (arm, metric), sums in self.sums.items():
             for number, group in enumerate(GROUPS):
                 of_group = OutcomeSums(*(array[number] for array in sums.arrays))
                 mean = Estimate.from_replicates(of_group.replicate_means(of_group.rows > 0), degrees[arm])
+                share = of_group.mass.sum() / sums.mass.sum()
                 if metric != "observed_uplift":
                     mean = Estimate(mean.value)  # predictions need no interval
                 elif of_group.rows.sum() < MIN_MEASURED_ROWS:
                     units = int(np.count_nonzero(of_group.rows))  # those in one bucket count once, to be safe
                     mean = Estimate(mean.value if disclosure.may_show(units) else np.nan)
+                elif out_of_fold:
+                    mean = mean.widened_for_cross_fitting(share)
                 yield Metric(metric, mean, arm, model, group)
                 if metric == "baseline":
-                    yield Metric("group_share", Estimate(of_group.mass.sum() / sums.mass.sum()), arm, model, group)
+                    yield Metric("group_share", Estimate(share), arm, model, group)
 
 
 def assign_groups(uplift: np.ndarray, baseline: np.ndarray, checks: Checks) -> np.ndarray:
@@ -134,16 +139,20 @@ def assign_groups(uplift: np.ndarray, baseline: np.ndarray, checks: Checks) -> n
     return np.select([uplift > negligible, uplift < -negligible, baseline >= control_mean], [0, 3, 1], 2)
 
 
-def _sample_inputs(fitted: CrossFittedBatch, features: Sequence[Feature]) -> HashSample:
-    """Sample a batch's test rows, and convert only those that are drawn to the model's inputs."""
+def _sample_inputs(
+    fitted: CrossFittedBatch, features: Sequence[Feature], groups: Mapping[str, np.ndarray]
+) -> HashSample:
+    """Sample a batch's test rows with their `groups` by arm. Only those drawn become the model's inputs."""
     units, test = fitted.units, fitted.test_rows
     limit = max(min(SAMPLED_ROWS, SHUFFLED_VALUES // len(features) ** 2), MIN_SAMPLED_ROWS)
     row_keys = pair_keys(units.keys, values.position_keys(units.batch))
-    drawn = HashSample.from_columns({"row": test}, row_keys[test], limit).trimmed()
-    rows = drawn.table["row"].to_numpy()
+    drawn = HashSample.from_columns({"row": np.arange(len(test))}, row_keys[test], limit).trimmed()
+    chosen = drawn.table["row"].to_numpy()
+    rows = test[chosen]
     keys = [model_input.key for model_input in model_inputs(features)]
     inputs = dict(zip(keys, input_columns(units.batch.take(rows), features), strict=True))
-    return drawn.with_columns(inputs | {_UNIT: pa.array(units.keys[rows])})
+    others = {_UNIT: units.keys[rows]} | {_GROUP.format(arm): group[chosen] for arm, group in groups.items()}
+    return drawn.with_columns(inputs | others)
 
 
 def _importances(

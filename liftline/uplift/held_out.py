@@ -1,6 +1,7 @@
 """A run's held_out/*.parquet: its test rows, scored, from which its curves and any policy can be evaluated.
 
-The files have the columns named below, and those of scores/.
+The files have the columns named below, and those that `uplift score` writes. For a cross-fitted trial they hold all
+rows, and those columns are their out-of-fold scores.
 """
 
 import dataclasses
@@ -17,6 +18,7 @@ from liftline.uplift.aipw import CrossFittedBatch
 UNIT, ARM, STRATUM, OUTCOME = "unit", "arm", "stratum", "outcome"
 WEIGHT, PROPENSITY = "weight", "propensity"  # if the trial has sampling weights, or logged propensities
 AIPW_SCORE = "robust_{}"  # by the arm's number
+PUBLISHED = "published_{}"  # if cross-fitted, by the name of an arm's score: that of the model of all rows
 COLUMN = "column_{}"  # a numeric feature, or a column of --keep
 
 
@@ -41,6 +43,10 @@ def held_out_rows(
         **{COLUMN.format(name): values.stored_column(raw, name, kind) for name, kind in kept.items()},
         **{COLUMN.format(name): pa.array(column, pa.float32(), from_pandas=True) for name, column in numbers.items()},
     }
+    if fitted.trial.cross_fitted:
+        assert fitted.scored
+        names = (f"uplift_{arm}" for arm in fitted.trial.arms)
+        columns |= {PUBLISHED.format(name): fitted.scored.scores[name].take(units.rows) for name in names}
     return pa.record_batch(columns)
 
 

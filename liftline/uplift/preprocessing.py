@@ -131,9 +131,8 @@ def build_manifest(counts: np.ndarray, checks: Checks, folder: str, warm: bool) 
     trial, tokens = checks.trial, 1
     if any(feature.is_categorical for feature in checks.features):
         tokens += tft.TFTransformOutput(folder).vocabulary_size_by_name(_VOCABULARY)
-    card = prepared.ModelCard(
-        FORMAT_VERSION, checks.features, trial.labels, trial.outcome, checks.binary, trial.id, trial.observational
-    )
+    design = trial.id, trial.observational, trial.cross_fitted
+    card = prepared.ModelCard(FORMAT_VERSION, checks.features, trial.labels, trial.outcome, checks.binary, *design)
     rows = {split.name.lower(): counts[split].tolist() for split in Split}
     return prepared.Manifest(card, tokens, rows, checks.rows_a_unit, warm, checks.uneven_arms)
 

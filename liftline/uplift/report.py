@@ -86,6 +86,10 @@ def verdict(checks: Checks, figures: MetricLookup, own_model: bool = True) -> li
         paragraphs.append(describe_effect(trial, figures, arm))
         paragraphs += [_describe_gain(figures, gain, own_model) for gain in figures.all("gain") if gain.arm == arm]
     paragraphs += [_compare_scores(figures, difference) for difference in figures.all("gain_difference")]
+    if own_model and trial.cross_fitted and figures.all("gain"):
+        paragraphs.append(
+            "The model is fitted to all rows. To test it, each was held out in turn and scored by the rest."
+        )
     paragraphs += [_describe_assumptions(checks), *_describe_findings(checks)]
     if figures.all("true_effect"):
         paragraphs.append(_describe_truth(figures, trial.arms[0]))

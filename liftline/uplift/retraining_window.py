@@ -28,7 +28,7 @@ from liftline.ingest.values import FILE_NUMBER, ROW
 from liftline.stats.common.bins import assign_bins, quantile_edges
 from liftline.stats.common.hashing import Salt, hash_uniform, pair_keys
 from liftline.stats.uplift.promotion import EvaluationRows, LevelShift
-from liftline.uplift.batches import TRAIN_SHARE, VALIDATION_SHARE, LabelColumn, TrialBatch
+from liftline.uplift.batches import LabelColumn, TrialBatch, in_test_quarter
 from liftline.uplift.checks.samples import discretize, scalar_views
 from liftline.uplift.scores import ScoredBatch
 
@@ -177,7 +177,7 @@ def window_rows(batch: pa.RecordBatch, log: WindowLog, counts: WindowCounts) -> 
         WEIGHT: np.ones(len(propensity)) if units.weight is None else units.weight,
         KEY: units.keys,
         OFFERED: offered.astype(np.int8),
-        EVALUATED: is_test(units.keys) & np.array(log.fresh)[units.batch[FILE_NUMBER].to_numpy()],
+        EVALUATED: in_test_quarter(units.keys) & np.array(log.fresh)[units.batch[FILE_NUMBER].to_numpy()],
     }
     if log.trial.cluster:
         columns[CLUSTER] = values.stored_column(units.batch, log.trial.cluster, pa.string())
@@ -187,14 +187,9 @@ def window_rows(batch: pa.RecordBatch, log: WindowLog, counts: WindowCounts) -> 
 
 def rows_for(rows: pa.RecordBatch, folder: str) -> Iterator[pa.RecordBatch]:
     """Yield those of a window's `rows` that belong in one of its folders, unless there are none."""
-    wanted = rows[EVALUATED] if folder == EVALUATION else is_test(rows[KEY].to_numpy()) == (folder != FITTED)
+    wanted = rows[EVALUATED] if folder == EVALUATION else in_test_quarter(rows[KEY].to_numpy()) == (folder != FITTED)
     if len(chosen := rows.filter(wanted)):
         yield chosen
-
-
-def is_test(keys: np.ndarray) -> np.ndarray:
-    """Return which units are held out. A run splits by id in the same way, so no model ever trains on them."""
-    return hash_uniform(keys, Salt.SPLIT) >= TRAIN_SHARE + VALIDATION_SHARE
 
 
 def model_columns(batch: pa.RecordBatch, card: ModelCard, id_column: str | None) -> dict[str, pa.Array]:
@@ -231,11 +226,9 @@ def prediction_columns(card: ModelCard, pattern: str = PREDICTED) -> list[str]:
 
 
 def with_predictions(scored: ScoredBatch, card: ModelCard) -> pa.RecordBatch:
-    """Return the scored rows with their `prediction_columns`."""
-    batch = scored.batch
-    for name, outcomes in zip(prediction_columns(card), predicted_outcomes(scored, card).T, strict=True):
-        batch = batch.append_column(name, pa.array(outcomes))
-    return batch
+    """Return the scored rows with their `prediction_columns`, which are out-of-fold if the rows were cross-fitted."""
+    outcomes = scored.cross_fitted["outcomes"].astype(np.float64) if scored.units else predicted_outcomes(scored, card)
+    return _with_columns(scored.batch, dict(zip(prediction_columns(card), outcomes.T, strict=True)))
 
 
 def read_predictions(rows: pa.RecordBatch | pa.Table, card: ModelCard, pattern: str = PREDICTED) -> np.ndarray:

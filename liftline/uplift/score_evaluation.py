@@ -153,10 +153,12 @@ def sum_curves(batch: pa.RecordBatch, plan: CurvePlan) -> dict[tuple[str, str], 
     return sums
 
 
-def evaluate_sums(sums: Mapping[tuple[str, str], CurveSums], plan: CurvePlan) -> UpliftEvaluation:
-    """Compute the curves and their metrics, given the sums of all rows."""
+def evaluate_sums(
+    sums: Mapping[tuple[str, str], CurveSums], plan: CurvePlan, out_of_fold: bool = False
+) -> UpliftEvaluation:
+    """Compute the curves and their metrics, given the sums of all rows. `out_of_fold` is as in `evaluate_curves`."""
     ordered, outcome = {key: sums[key] for key in plan.columns}, plan.outcome
-    evaluation = evaluate_curves(ordered, outcome.population, outcome.binary, outcome.tail_weight)
+    evaluation = evaluate_curves(ordered, outcome.population, outcome.binary, outcome.tail_weight, out_of_fold)
     return UpliftEvaluation(plan.checks, evaluation)
 
 

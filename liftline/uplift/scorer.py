@@ -20,8 +20,8 @@ from liftline.artifacts.prepared import read_model_card
 from liftline.artifacts.trial import Split, Trial
 from liftline.errors import UsageError
 from liftline.ingest.features import Kind, model_inputs
-from liftline.uplift.batches import TrialBatch
-from liftline.uplift.scores import ScoredBatch
+from liftline.uplift.batches import TEST_FOLD, TrialBatch
+from liftline.uplift.scores import ScoredBatch, scores_from
 from liftline.uplift.tensors import adapter_config, input_columns
 
 LETTER_CASES = (pc.utf8_lower, pc.utf8_upper, pc.utf8_title, pc.utf8_capitalize)
@@ -53,7 +53,7 @@ class Scorer:
         columns, units, folds = self._input_columns(batch), None, None
         if self._trial:
             units = TrialBatch.from_batch(batch, self._trial)
-            folds = _folds(len(batch), units, self._trial)
+            folds = _folds(len(batch), units, self._trial, self.card)
         outputs = self.predict(self.tensors(columns), folds)
 
         categorical = [feature.name for feature in self.card.features if feature.is_categorical]
@@ -106,13 +106,8 @@ class Scorer:
 
     def _scores(self, outputs: Mapping[str, np.ndarray]) -> pa.RecordBatch:
         """Return the columns of `ScoredBatch.scores`."""
-        uplifts = {column: outputs[column] for column in self.card.uplift_columns.values()}
-        by_arm = np.stack(list(uplifts.values()))
-        best = by_arm.argmax(axis=0).astype(np.int8) if len(by_arm) > 1 else np.zeros(by_arm.shape[1], np.int8)
-        best_arm = pa.DictionaryArray.from_arrays(best, list(self.card.uplift_columns))
-        return pa.record_batch(
-            {**uplifts, "uplift": by_arm.max(axis=0), "best_arm": best_arm, "baseline": outputs["baseline"]}
-        )
+        uplifts = [outputs[column] for column in self.card.uplift_columns.values()]
+        return scores_from(self.card.labels, np.stack(uplifts), outputs["baseline"])
 
     def _count_recased(self, columns: pa.RecordBatch, unseen: np.ndarray) -> list[float]:
         """Estimate, for each categorical feature, the rows with a value that is known in another letter case.
@@ -138,8 +133,13 @@ def _change_case(column: pa.LargeListArray, case: Callable[[pa.Array], pa.Array]
     return pa.LargeListArray.from_arrays(column.offsets, text.cast(pa.large_binary()))
 
 
-def _folds(rows: int, units: TrialBatch, trial: Trial) -> np.ndarray:
-    """Return the cross-fitting fold of each row. Test rows, and rows that are not in the trial, have none."""
+def _folds(rows: int, units: TrialBatch, trial: Trial, card: prepared.ModelCard) -> np.ndarray:
+    """Return the cross-fitting fold of each row. Test rows, and rows that are not in the trial, have none.
+
+    An earlier model of all rows may have seen this trial's test units, so only its member that left those out is asked.
+    """
+    if card.cross_fitted and not trial.cross_fitted:
+        return np.full(rows, TEST_FOLD, np.int32)
     folds = np.full(rows, prepared.NO_FOLD, np.int32)
     split, fold = units.split_and_fold(trial)
     folds[units.rows] = np.where(split == Split.TEST, prepared.NO_FOLD, fold)

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from liftline.aggregates import Mergeable
+from liftline.artifacts.trial import Trial
 from liftline.errors import UsageError
 from liftline.ingest import values
 from liftline.ingest.preview import Preview
@@ -20,11 +21,19 @@ from liftline.stats.common.drift import DataProfile
 from liftline.uplift.batches import TrialBatch
 
 POSITION_COLUMNS = {"file": FILE, "row": ROW}  # in an output without an id, and the batch's columns behind them
+OUT_OF_FOLD = "out_of_fold_{}"  # in a cross-fitted run's scores/, by the name of a score
 
 
 def score_columns(labels: Sequence[str]) -> list[str]:
     """Return the names of the columns that scoring writes, given the arms' labels with the control first."""
-    return ["uplift", "best_arm", "baseline", *(f"uplift_{arm}" for arm in labels[1:])]
+    return [*(f"uplift_{arm}" for arm in labels[1:]), "uplift", "best_arm", "baseline"]
+
+
+def scores_from(labels: Sequence[str], uplifts: np.ndarray, baseline: np.ndarray) -> pa.RecordBatch:
+    """Return the `score_columns`, from the predicted `uplifts` by [treated arm, row] and the outcome under control."""
+    best = uplifts.argmax(axis=0).astype(np.int8) if len(uplifts) > 1 else np.zeros(len(baseline), np.int8)
+    best_arm = pa.DictionaryArray.from_arrays(best, list(labels[1:]))
+    return pa.record_batch([*uplifts, uplifts.max(axis=0), best_arm, baseline], score_columns(labels))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +56,19 @@ class ScoredBatch:
     cross_fitted: dict[str, np.ndarray]
     units: TrialBatch | None = None
     recased: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def out_of_fold_scores(self, labels: Sequence[str]) -> pa.RecordBatch:
+        """Return what `scores` would be from members that did not train on the rows. They must be a run's own."""
+        baseline, *treated = self.cross_fitted["outcomes"].T
+        return scores_from(labels, np.stack(treated) - baseline, baseline)
+
+    def output_columns(self, trial: Trial | None = None) -> dict[str, pa.Array]:
+        """Return the columns of scores/. Give the `trial` if these are a run's own rows."""
+        columns = dict(zip(self.scores.schema.names, self.scores.columns, strict=True))
+        if trial and trial.cross_fitted:
+            scores = self.out_of_fold_scores(trial.labels)
+            columns |= {OUT_OF_FOLD.format(name): scores[name] for name in scores.schema.names}
+        return columns
 
 
 @dataclasses.dataclass(frozen=True)

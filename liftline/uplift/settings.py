@@ -62,7 +62,7 @@ class CheckSettings(TrialSettings):
 
     features: Names = option("The columns that were known before treatment. Wildcards such as f* work.", "A,B,F*")
     categorical: Names = option("Features whose numbers are labels, such as store numbers.", "A,B", ())
-    test: Data = option("Test rows of your own, instead of a quarter of DATA.", "DATA", None)
+    test: Data = option("Test rows of your own, instead of cross-fitting or a quarter of DATA.", "DATA", None)
     observational: bool = option(
         "Nothing was randomised, so estimate the propensities from the features.", default=False
     )

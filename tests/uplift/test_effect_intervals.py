@@ -170,11 +170,25 @@ def test_too_many_cells_are_refused(monkeypatch):
         effect_of(log_of(np.arange(100) % 2 == 0, np.arange(100), pair=np.arange(100) // 2), strata="pair")
 
 
+def test_only_a_small_trial_is_cross_fitted_and_its_first_member_leaves_out_the_test_quarter(random, monkeypatch):
+    log = log_of(np.arange(8000) % 2 == 0, random.normal(size=8000), x=0)
+    small = checks_of(log).trial
+    monkeypatch.setattr("liftline.uplift.checks.survey.MAX_CROSS_FITTED_ROWS", 8000)
+    large, units = checks_of(log).trial, TrialBatch.from_batch(batch_of(log), small)
+    split, fold = units.split_and_fold(small)
+    assert Split.TEST not in split and set(fold) == set(range(20))
+    assert ((fold % 5 == 0) == (units.split(large) == Split.TEST)).all()
+    assert np.bincount(fold % 5) == pytest.approx([2000, 1500, 1500, 1500, 1500], rel=0.1)
+
+
 def test_pairs_stay_whole_in_the_split_and_take_no_room_in_the_stored_checks(random):
     pair = np.char.add("pair ", (np.arange(6000) // 2).astype(str))
     log = log_of(np.arange(6000) % 2 == 0, random.normal(size=6000), x=0, pair=pair)[1:]
     stored = to_json(checks_of(log, strata="pair"))
     trial = from_json(Checks, stored, "checks.json").trial
+    fold = TrialBatch.from_batch(batch_of(log), trial).split_and_fold(trial)[1]
+    assert (fold[::2] == fold[1::2]).all()
+    trial = dataclasses.replace(trial, cross_fitted=False)
     units = TrialBatch.from_batch(batch_of(log), trial)
     assert len(stored) < 10_000 and len(units.keys) == 5998
     assert (units.split(trial)[::2] == units.split(trial)[1::2]).all() and len(set(units.split(trial))) == len(Split)
@@ -188,6 +202,12 @@ def test_every_arm_gets_its_share_of_few_clusters(stores, treated, paired):
         random, store = np.random.default_rng(seed), np.arange(1200) % stores
         log = log_of(store < treated, random.normal(size=1200), x=0, store=store + 1000 * seed, pair=store % 6)
         trial = checks_of(log, id="store", strata="pair" if paired else None).trial
+        split, fold = TrialBatch.from_batch(batch_of(log), trial).split_and_fold(trial)
+        by_member = log.assign(member=fold % 5).groupby(["arm", "member"]).store.nunique().unstack(fill_value=0)
+        few = by_member[by_member.sum(axis=1) <= 200].reindex(columns=range(5), fill_value=0)
+        assert Split.TEST not in split and (few.max(axis=1) - few.min(axis=1) <= 1).all()
+
+        trial = dataclasses.replace(trial, cross_fitted=False)
         split = log.assign(split=TrialBatch.from_batch(batch_of(log), trial).split(trial))
         assert split.groupby("store").split.nunique().max() == 1
         counts = split.groupby(["arm", "split"]).store.nunique().unstack()

@@ -49,11 +49,12 @@ class EvaluateUplift(beam.PTransform):
         trial: The trial's columns and design.
         scores: The columns that hold scores, where higher means treat first. Or, by a model's name, its one column or
             its column for each treated arm.
+        out_of_fold: Whether the scores come from cross-validation on these same rows, which widens the intervals.
     """
 
-    def __init__(self, trial: Trial, scores: Sequence[str] | ScoreColumns) -> None:
+    def __init__(self, trial: Trial, scores: Sequence[str] | ScoreColumns, out_of_fold: bool = False) -> None:
         super().__init__()
-        self._trial = trial
+        self._trial, self._out_of_fold = trial, out_of_fold
         self._models = scores if isinstance(scores, Mapping) else {column: column for column in scores}
 
     def expand(self, batches: TwoPasses) -> beam.PCollection:
@@ -61,4 +62,5 @@ class EvaluateUplift(beam.PTransform):
         first, second = batches if isinstance(batches, tuple) else (batches, batches)
         survey = first | Summarise(survey_scores, self._trial, self._models)
         plan = beam.pvalue.AsSingleton(survey | "PlanCurves" >> beam.Map(plan_curves, self._trial, self._models))
-        return second | Summarise(sum_curves, plan) | "EvaluateCurves" >> beam.Map(evaluate_sums, plan)
+        sums = second | Summarise(sum_curves, plan)
+        return sums | "EvaluateCurves" >> beam.Map(evaluate_sums, plan, self._out_of_fold)

@@ -272,8 +272,9 @@ def _fresh_files(
 ) -> tuple[bool, ...]:
     """Return, for each file, whether the current model is sure not to have trained on its test rows.
 
-    An id keeps a unit out of every model's training. Without one, only days after the last retraining are sure. The
-    base run's own files are sure only if that run was split by id alone.
+    An id keeps a unit out of every model's training, or out of that of the member which stands for a model of all rows.
+    Without one, only days after the last retraining are sure. The base run's own files are sure only if that run was
+    split by id alone.
     """
     since = current.decision.date if current.decision and not (card.id or trial.cluster) else datetime.date.min
     trained_on = set()

@@ -27,7 +27,8 @@ Four steps fill in those fields:
    | a weighted sum of many such differences | `Estimate.with_score_correction` |
 
 3. An estimate that may be biased is widened for that: by `widen_for_bias` and `widen_for_adjustment` for impressions,
-   and by the fixed-effects correction in `liftline.uplift.aipw` for observational data.
+   and by the fixed-effects correction in `liftline.uplift.aipw` for observational data. One that rests on
+   out-of-fold scores is widened by `Estimate.widened_for_cross_fitting`.
 
 4. `Estimate.clipped` cuts the interval to the values that are possible.
 """
@@ -118,6 +119,24 @@ class Estimate:
         """Return the same value, with its 95% interval cut to a range. The interval still holds the value."""
         low, high = np.clip(self.bounds(), np.minimum(lowest, self.value), np.maximum(highest, self.value))
         return self.with_margins(self.value - low, high - self.value)
+
+    def widened_for_cross_fitting(self, share: Any = 0.0) -> "Estimate":
+        """Return the same value, with an interval that allows for out-of-fold scores having chosen the rows.
+
+        Row i's outcome helps to rank row j, and j's helps to rank i. So where the scores are noise, each pair of rows
+        counts twice, as in a degenerate U-statistic, and a contrast of chosen rows with all has up to twice the
+        variance that the jackknife finds. An effect among a share q of the rows is the average effect, which no ranking
+        touches, plus such a contrast, which makes up 1 - q of its variance. Hence
+
+            variance = (2 - q) * jackknife variance
+
+        The bound is reached if the model found nothing, and is on the safe side otherwise.
+
+        Args:
+            share: The share q of all rows that the figure is of. Pass 0 for a contrast, such as `gain`.
+        """
+        factor = np.sqrt(2 - np.clip(share, 0, 1))
+        return dataclasses.replace(self, error=self.error * factor, shift=self.shift * factor)
 
     def with_score_correction(self, step: float, shifted: bool = True) -> "Estimate":
         """Return the score interval of a figure that each rare outcome moves by `step`.

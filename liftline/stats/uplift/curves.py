@@ -116,6 +116,7 @@ class UpliftCurve:
 
     The first axis of every array is the replicate: 0 is all rows, and each of the others lacks one bucket. To give a
     figure of the replicates its interval, pass it to `estimate`, or to `estimate_effect` if it is an effect per row.
+    Those widen it if the scores are `out_of_fold`.
 
     Attributes:
         rows: The running number of rows, by [replicate, arm, point].
@@ -126,7 +127,10 @@ class UpliftCurve:
         fraction: `n` as a share of all rows.
     """
 
-    def __init__(self, sums: CurveSums, skew: OutcomeSkew | None = None, binary: bool = False) -> None:
+    def __init__(
+        self, sums: CurveSums, skew: OutcomeSkew | None = None, binary: bool = False, out_of_fold: bool = False
+    ) -> None:
+        self._out_of_fold = out_of_fold
         self._skew, self._max_effect = skew or OutcomeSkew(), 1.0 if binary else math.inf
         used_buckets, used_bins = sums.by_bucket.rows.any(axis=(1, 2)), sums.by_bucket.rows.any(axis=(0, 1))
         self.rows, self.mass, self.weight, self.total = (
@@ -173,7 +177,7 @@ class UpliftCurve:
 
     def estimate(self, figures: np.ndarray) -> Estimate:
         """Return a figure of the whole curve with its jackknife interval, given its value in each replicate."""
-        return _jackknife(figures, self.mass[..., -1])
+        return self._widened(_jackknife(figures, self.mass[..., -1]), 0)
 
     def estimate_effect(self, figures: np.ndarray, start: float, stop: float) -> Estimate:
         """Return an effect per row between two fractions with its jackknife interval, corrected for skewness."""
@@ -195,7 +199,11 @@ class UpliftCurve:
         """Estimate a difference in means among rows with this `mass`, by [replicate, arm, ...]."""
         rows = mass[0] / self._skew.tail_weight
         corrected = skew_corrected_interval(_jackknife(figures, mass), self._skew, rows[TREATED], rows[CONTROL])
-        return corrected.clipped(-self._max_effect, self._max_effect)
+        share = mass[0].sum(axis=0) / self.n[0, -1]
+        return self._widened(corrected, share).clipped(-self._max_effect, self._max_effect)
+
+    def _widened(self, estimate: Estimate, share: Any) -> Estimate:
+        return estimate.widened_for_cross_fitting(share) if self._out_of_fold else estimate
 
     def _fill_start(self, heights: np.ndarray) -> np.ndarray:
         """Replace a curve's leading NaNs by the straight line from the origin to its first estimable point."""
@@ -298,6 +306,7 @@ def evaluate_curves(
     outcome: Moments | None = None,
     binary: bool = False,
     tail_weight: float = 1.0,
+    out_of_fold: bool = False,
 ) -> CurveEvaluation:
     """Compute the `CURVE_METRICS` of each score, and compare the scores of one arm by their paired `gain_difference`.
 
@@ -306,19 +315,19 @@ def evaluate_curves(
         outcome: The outcome's weighted moments. Without them, the intervals are not corrected for skewness.
         binary: Whether the outcome is 0 or 1.
         tail_weight: As in `OutcomeSkew`.
+        out_of_fold: Whether each row's score was fitted to the other rows' outcomes.
     """
     skew = OutcomeSkew(outcome.skew_scale, outcome.deviation, tail_weight) if outcome else None
-    metrics, curves, gains, degrees = [], [], {}, {}
+    metrics, curves, gains, of_arm = [], [], {}, {}
     for (arm, model), curve_sums in sums.items():
-        curve = UpliftCurve(curve_sums, skew, binary)
+        curve = of_arm[arm] = UpliftCurve(curve_sums, skew, binary, out_of_fold)
         for curve_metric in CURVE_METRICS:
             metrics += [Metric(name, estimate, arm, model, part) for name, part, estimate in curve_metric(curve)]
         curves.append({"arm": arm, "model": model, **_curve_columns(curve, None if binary else outcome)})
         gains[arm, model] = curve.gain()
-        degrees[arm] = curve.estimate(gains[arm, model]).degrees
     for (arm, first), (other_arm, second) in itertools.combinations(gains, 2):
         if arm == other_arm:
-            difference = Estimate.from_replicates(gains[arm, first] - gains[arm, second], degrees[arm])
+            difference = of_arm[arm].estimate(gains[arm, first] - gains[arm, second])
             metrics.append(Metric("gain_difference", difference, arm, f"{first} - {second}"))
     return CurveEvaluation(metrics, curves)
 

@@ -16,7 +16,7 @@ The model only ranks the rows, so a wrong model costs profit but does not bias i
 post-stratify the held-out rows to the campaign's units on predicted profit.
 
 Intervals. A grouped jackknife over hash buckets of the randomised units, with Welch's degrees of freedom. All policies
-share the buckets, so their differences are paired.
+share the buckets, so their differences are paired. With out-of-fold scores they are widened.
 
 References:
     Robins, Rotnitzky and Zhao (1994). Estimation of regression coefficients when some regressors are not always
@@ -70,9 +70,10 @@ class HeldOutOffers:
     bucket: np.ndarray  # for the jackknife. The rows of one randomised unit share one
     outcome: np.ndarray
     trial_arm: np.ndarray  # its number among the offers, `NO_ARM` for the control, or any other if it is not on offer
+    out_of_fold: bool = False  # whether the offers were fitted to the other rows' outcomes
 
     def __getitem__(self, rows: np.ndarray) -> "HeldOutOffers":
-        by_row = {name: column[rows] for name, column in vars(self).items() if name != "population"}
+        by_row = {name: column[rows] for name, column in vars(self).items() if isinstance(column, np.ndarray | Offers)}
         return dataclasses.replace(self, **by_row)
 
     @property
@@ -154,6 +155,13 @@ class HeldOutOffers:
             return np.nan
         return float(welch_degrees(bucket_weight))
 
+    def share_treated_alike(self, upgrades: Upgrades, taken: np.ndarray) -> float:
+        """Return the share of the rows that get the same arm from the `taken` upgrades as a typical treated row."""
+        shape = self.aipw_profit.shape
+        moved = (self.weighted_increase(upgrades, np.broadcast_to(is_arm, shape)) for is_arm in np.eye(shape[1]))
+        shares = np.array([increase[taken].sum() for increase in moved]) / self.weight.sum()
+        return float(shares @ shares / (shares.sum() or 1))
+
     def likeliest_first(self, arm: int) -> Upgrades:
         """Return the upgrades of a response model's policy: `arm` for everybody, the highest baseline first."""
         rows = np.arange(len(self.weight))
@@ -166,15 +174,20 @@ class _PolicyValue(NamedTuple):
 
     replicates: np.ndarray
     degrees: float  # NaN if the profit is not estimable
+    share: Any = 1.0  # as `Estimate.widened_for_cross_fitting` takes it
 
-    def estimate(self) -> Estimate:
-        return Estimate(np.nan) if np.isnan(self.degrees) else Estimate.from_replicates(self.replicates, self.degrees)
+    def estimate(self, out_of_fold: bool) -> Estimate:
+        if np.isnan(self.degrees):
+            return Estimate(np.nan)
+        estimate = Estimate.from_replicates(self.replicates, self.degrees)
+        return estimate.widened_for_cross_fitting(self.share) if out_of_fold else estimate
 
     def lead_over(self, other: "_PolicyValue") -> "_PolicyValue":
         """Return the paired difference. It is exactly 0 for one list that was added up in two orders."""
         is_same = np.isclose(self.replicates, other.replicates, rtol=1e-9, atol=0)
         difference = np.where(is_same, 0, self.replicates - other.replicates)
-        return _PolicyValue(difference, np.minimum(self.degrees, other.degrees))
+        is_against_nobody = not other.replicates.any()
+        return _PolicyValue(difference, np.minimum(self.degrees, other.degrees), self.share * is_against_nobody)
 
 
 def compare_policies(
@@ -202,14 +215,15 @@ def compare_policies(
 
     taken = held_out.within_budget(upgrades, spend)
     curves = {(POLICY, ""): held_out.profit_replicates(upgrades, budgets)}
-    policy_value = _PolicyValue(curves[POLICY, ""][:, at_spend], held_out.degrees_of_freedom(upgrades, taken))
+    share = held_out.share_treated_alike(upgrades, taken)
+    policy_value = _PolicyValue(curves[POLICY, ""][:, at_spend], held_out.degrees_of_freedom(upgrades, taken), share)
     values = {(POLICY, ""): policy_value}
     for number, arm in enumerate(arms):
         likeliest = held_out.likeliest_first(number)
         profits = held_out.profit_replicates(likeliest, np.append(budgets, np.inf))
         everybody = _PolicyValue(profits[:, -1], held_out.degrees_of_freedom(likeliest, slice(None)))
         degrees = held_out.degrees_of_freedom(likeliest, held_out.within_budget(likeliest, spend))
-        values[LIKELIEST, arm] = _PolicyValue(profits[:, at_spend], degrees)
+        values[LIKELIEST, arm] = _PolicyValue(profits[:, at_spend], degrees, random_share[at_spend, number])
         values[RANDOM, arm] = _PolicyValue(everybody.replicates * random_share[at_spend, number], everybody.degrees)
         values[EVERYBODY, arm] = everybody
         if number == plotted_arm:
@@ -217,9 +231,10 @@ def compare_policies(
             curves[RANDOM, arm] = np.outer(everybody.replicates, random_share[:, number])
     values[NOBODY, ""] = _PolicyValue(np.zeros_like(policy_value.replicates), np.inf)
 
-    metrics = [Metric("profit", value.estimate(), arm, name) for (name, arm), value in values.items()]
+    out_of_fold = held_out.out_of_fold
+    metrics = [Metric("profit", value.estimate(out_of_fold), arm, name) for (name, arm), value in values.items()]
     metrics += [
-        Metric("profit_difference", policy_value.lead_over(value).estimate(), arm, f"{POLICY} - {name}")
+        Metric("profit_difference", policy_value.lead_over(value).estimate(out_of_fold), arm, f"{POLICY} - {name}")
         for (name, arm), value in values.items()
         if name != POLICY
     ]
@@ -228,7 +243,11 @@ def compare_policies(
 
     points = []
     for (name, arm), replicates in curves.items():
-        curve = Estimate.from_replicates(replicates, np.nan_to_num(values[name, arm].degrees, nan=np.inf))
+        value = values[name, arm]
+        # The share of the rows is taken to grow with the outlay, until nothing more pays.
+        outlay = np.minimum(budgets, max_spend) if name == POLICY else budgets
+        shares = 1.0 if name == RANDOM else value.share * (outlay / spend if spend else 1)
+        curve = _PolicyValue(replicates, np.nan_to_num(value.degrees, nan=np.inf), shares).estimate(out_of_fold)
         points.append(
             {"arm": arm, "model": name, "budget": budgets, "profit": curve.value, "low": curve.low, "high": curve.high}
         )

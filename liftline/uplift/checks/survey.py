@@ -22,7 +22,7 @@ from liftline.stats.common import disclosure
 from liftline.stats.common.intervals import Metric
 from liftline.stats.common.moments import Moments
 from liftline.stats.uplift.effects import ipw_weights
-from liftline.uplift.batches import TrialBatch, assign_splits, unit_keys
+from liftline.uplift.batches import MAX_CROSS_FITTED_ROWS, TrialBatch, assign_splits, unit_keys
 from liftline.uplift.checks import assignment, named_columns, other_columns
 from liftline.uplift.checks.samples import KEY, OUTCOME, PERSON, STRATUM, WEIGHT, ArmComparison, list_items
 from liftline.uplift.tally import IS_TEST, UNIT, UNIT_STRATUM, SettledTally, TrialTally
@@ -139,8 +139,9 @@ def check_settled(
         *assignment.check_arm_sizes(metrics, trial),
         *units.findings,
     ]
+    is_small = tally.rows["used"] < MAX_CROSS_FITTED_ROWS and trial.first_test_file is None
     return Checks(
-        trial=dataclasses.replace(trial, fixed_splits=units.fixed_splits),
+        trial=dataclasses.replace(trial, fixed_splits=units.fixed_splits, cross_fitted=trial.cross_fitted or is_small),
         features=features,
         binary=tally.outcome.binary,
         rows=tally.rows | {"sampled": sum(map(len, samples.values()))},

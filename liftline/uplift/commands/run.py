@@ -11,6 +11,7 @@ results of a `check` of the same files with the same options.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from liftline import progress, storage
@@ -30,7 +31,7 @@ from liftline.uplift.commands.score import record_scoring
 from liftline.uplift.commands.trial_inputs import declare_trial_types, describe_trial
 from liftline.uplift.drift_profile import write_training_profile
 from liftline.uplift.report import UpliftReport
-from liftline.uplift.scores import RowIdentity, score_columns
+from liftline.uplift.scores import OUT_OF_FOLD, RowIdentity, score_columns
 from liftline.uplift.settings import CheckSettings, UpliftPrepareSettings, UpliftRunSettings, UpliftTrainSettings
 
 CHECK_OUTPUTS = (*REPORT_FILES, CHECKS_FILE)
@@ -104,6 +105,8 @@ def _check_and_prepare(
         job.record.timings |= earlier.timings
     else:
         checks = check_trial(job.engine, table, trial, features, others)
+    if start:  # the earlier model may have seen these rows, and would pass their outcomes on to every member
+        checks = dataclasses.replace(checks, trial=dataclasses.replace(checks.trial, cross_fitted=False))
     _record_checks(job, checks)
     checks.raise_if_stopped()
 
@@ -118,7 +121,7 @@ def _train_and_score(
     """Run the stages from training on, given the folder that was `prepared`."""
     identity = _row_identity(table, checks.trial, options.keep)
     manifest = from_json(Manifest, storage.read(storage.join(prepared, MANIFEST)), prepared)
-    _require_test_rows(manifest, checks.trial)
+    _require_test_rows(manifest, checks)
 
     losses = job.train(prepared, list[EpochLosses], options)
 
@@ -147,7 +150,8 @@ def _open_trial(job: Job, options: CheckSettings, trains_later: bool = False) ->
 
 def _row_identity(table: Table, trial: Trial, keep: Sequence[str]) -> RowIdentity:
     """Return the columns to copy into scores/. One that is missing, or named like a score, raises a `UsageError`."""
-    return RowIdentity.from_table(table, trial.id, table.expand(keep), score_columns(trial.labels))
+    scores = score_columns(trial.labels)
+    return RowIdentity.from_table(table, trial.id, table.expand(keep), [*scores, *map(OUT_OF_FOLD.format, scores)])
 
 
 def _record_checks(job: Job, checks: Checks) -> None:
@@ -160,8 +164,14 @@ def _read_checks(run: str) -> Checks:
     return from_json(Checks, storage.read(path), path)
 
 
-def _require_test_rows(manifest: Manifest, trial: Trial) -> None:
-    if untested := [arm for arm, rows in zip(trial.labels, manifest.rows["test"], strict=True) if not rows]:
+def _require_test_rows(manifest: Manifest, checks: Checks) -> None:
+    """Raise unless every arm has rows to hold out. Under cross-fitting, that takes a second unit to train on."""
+    trial = checks.trial
+    untested = [arm for arm, rows in zip(trial.labels, manifest.rows["test"], strict=True) if not rows]
+    if trial.cross_fitted:
+        means = (metric for metric in checks.metrics if metric.metric in ("mean_outcome", "raw_mean"))
+        untested = [mean.arm for mean in means if math.isnan(mean.estimate.error)]
+    if untested:
         raise UsageError(
             f"There are too few {'clusters' if trial.cluster else 'rows'} to judge a model: no test row is in "
             f"{quote_names(untested)}. Give more, or leave a stray arm out by naming the others with --arms."

@@ -1,6 +1,11 @@
 """Evaluate a campaign's policy on the held-out rows that its model's run stored.
 
 This module turns those rows into the inputs of `liftline.stats.uplift.policy`, which has the estimator.
+
+The rows of a cross-fitted run have out-of-fold scores, which may be spread more or less widely than those of the
+published model that makes the list. So only their order is used: the row with the kth highest out-of-fold uplift is
+given the kth highest of the published ones. The policy then treats as many rows as the list would, and the weights
+compare like with like, while no row's own outcome bears on its rank.
 """
 
 import dataclasses
@@ -34,6 +39,7 @@ class PolicyEvaluation:
     rows: int  # that were used
     missing_columns: list[str]  # value and cost columns that the held-out rows lack, so that no profit is estimable
     rescaled_columns: tuple[str, ...] = ()  # those that seem to be in another unit than in the held-out rows
+    out_of_fold: bool = False  # whether the rows are all of a cross-fitted trial
 
 
 def needed_columns(stored: Sequence[str], campaign: Campaign) -> list[str]:
@@ -73,7 +79,7 @@ def evaluate_policy(
     metrics, curves = compare_policies(offers, list(campaign.costs), limit)
     if missing:  # with one value for all, the policy would rank other units first, and price their outcomes wrongly
         metrics, curves = [dataclasses.replace(metric, estimate=Estimate(np.nan)) for metric in metrics], []
-    return PolicyEvaluation(metrics, curves, int(usable.sum()), missing, rescaled)
+    return PolicyEvaluation(metrics, curves, int(usable.sum()), missing, rescaled, offers.out_of_fold)
 
 
 def _read_amounts(rows: pa.RecordBatch, population: Mapping[str, Moments]) -> tuple[dict[str, np.ndarray], list[str]]:
@@ -98,7 +104,7 @@ def _held_out_offers(
 ) -> HeldOutOffers:
     """Return the rows' predicted offers and AIPW profits, to stand for `size` units."""
     units = rows[held_out.UNIT].to_numpy()
-    uplift = np.stack([rows[f"uplift_{arm}"].to_numpy() for arm in campaign.costs], axis=1)
+    uplift = np.stack([_read_uplift(rows, f"uplift_{arm}") for arm in campaign.costs], axis=1)
     compared = [labels[0], *campaign.costs]
     control, *treated = (rows[held_out.AIPW_SCORE.format(labels.index(arm))].to_numpy() for arm in compared)
     trial_arm = pc.index_in(values.to_text(rows[held_out.ARM]), pa.array(compared)).fill_null(len(compared))
@@ -111,7 +117,20 @@ def _held_out_offers(
         bucket=jackknife_buckets(units),
         outcome=rows[held_out.OUTCOME].to_numpy(),
         trial_arm=trial_arm.to_numpy() + NO_ARM,
+        out_of_fold=_is_cross_fitted(rows),
     )
+
+
+def _is_cross_fitted(rows: pa.RecordBatch) -> bool:
+    return any(name.startswith(held_out.PUBLISHED.format("")) for name in rows.schema.names)
+
+
+def _read_uplift(rows: pa.RecordBatch, name: str) -> np.ndarray:
+    """Return a score of the rows, on the published model's scale. They are in random order, which breaks ties."""
+    uplift = np.array(rows[name])
+    if _is_cross_fitted(rows):
+        uplift[np.argsort(uplift, stable=True)] = np.sort(rows[held_out.PUBLISHED.format(name)])
+    return uplift
 
 
 def _distinct_row_keys(units: np.ndarray) -> np.ndarray:

@@ -54,6 +54,7 @@ class CampaignSummary:
     curves: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     missing_columns: list[str] = dataclasses.field(default_factory=list)  # see `PolicyEvaluation`
     counts: dict[str, int] = dataclasses.field(default_factory=dict)  # of rows, for run.json
+    out_of_fold: bool = False  # see `PolicyEvaluation`
 
     @classmethod
     def from_results(
@@ -72,6 +73,7 @@ class CampaignSummary:
             curves=evaluation.curves,
             missing_columns=evaluation.missing_columns,
             counts=counts | {"test": evaluation.rows},
+            out_of_fold=evaluation.out_of_fold,
         )
 
     @property

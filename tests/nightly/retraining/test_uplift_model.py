@@ -18,6 +18,7 @@ from liftline.nightly import fingerprints
 from liftline.nightly.retraining import uplift_model
 from liftline.stats.uplift.promotion import LevelShift
 from liftline.trainer.uplift.export import recalibrate
+from liftline.uplift.batches import in_test_quarter, unit_keys
 from liftline.uplift.retraining_window import predicted_outcomes
 from liftline.uplift.scorer import Scorer
 from nights import Shop, customers, date, exit_code
@@ -173,6 +174,18 @@ def test_a_log_is_read_as_its_table_says_and_the_units_as_the_night_does(finishe
     assert shop.decision(1)["state"] == "promoted", shop.decision(1)["reason"]
     assert shop.decision(1)["figures"]["rows_used"] == len(log) and shop.served().uplift.mean() > 0.15
     assert "ingest" in liftline.Result(next(shop.out.glob("models/*/*/run.json")).parent).record.timings
+
+
+@pytest.mark.slow
+def test_a_model_of_all_rows_is_not_compared_on_outcomes_that_it_has_seen(finished, trial_file, tmp_path):
+    shop, seen = Mailer(tmp_path, finished.folder).retrain(randomised=True), pd.read_parquet(trial_file)[:8000]
+    shop.log(1, seen)
+    shop.tonight(1)
+    held_out = finished.scores[:8000][in_test_quarter(unit_keys(pa.record_batch(seen), "customer"))]
+    figures = shop.decision(1)["figures"]
+    assert figures["rows_judged"] == len(held_out)
+    assert figures["current_mean_uplift"] == pytest.approx(held_out.out_of_fold_uplift.mean(), abs=1e-6)
+    assert figures["current_mean_uplift"] != pytest.approx(held_out.uplift.mean(), abs=1e-6)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from liftline.report.formatting import significant_sign
 from liftline.stats.common.bins import quantile_edges
 from liftline.stats.common.intervals import Estimate
 from liftline.stats.uplift import curves
-from liftline.stats.uplift.curves import CURVE_BINS, UpliftCurve, evaluate_curves
+from liftline.stats.uplift.curves import CURVE_BINS, CurveSums, UpliftCurve, evaluate_curves
 from support import curve_sums, merged_every_way, sorted_gain
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -143,3 +143,19 @@ def test_a_metric_is_added_by_one_function(monkeypatch):
     arms = outcome[bottom][treated[bottom]], outcome[bottom][~treated[bottom]]
     assert estimate.value == pytest.approx(arms[0].mean() - arms[1].mean())
     assert estimate.error == pytest.approx(np.sqrt(sum(arm.var() / len(arm) for arm in arms)), rel=0.2)
+
+
+def test_out_of_fold_scores_of_a_model_that_found_nothing_are_significant_no_more_often_than_by_chance():
+    random, rows, trials = np.random.default_rng(0), 600, 300
+    fold, treated, misses = np.arange(rows) % 5, np.arange(rows) // 5 % 2 == 0, np.zeros(2)
+    for _ in range(trials):
+        x, y = random.normal(size=(rows, 20)), random.normal(size=rows)
+        slopes = np.stack([(y * (treated - 0.5) * (fold != left_out)) @ x for left_out in range(5)])
+        score = (x * slopes[fold]).sum(axis=1)
+        sums = CurveSums.from_rows(quantile_edges(score, 20), score, treated, y, np.arange(rows) % 61)
+        for out_of_fold in (0, 1):
+            curve = UpliftCurve(sums, out_of_fold=bool(out_of_fold))
+            gain = curve.estimate(curve.gain())
+            misses[out_of_fold] += not gain.low < 0 < gain.high
+    naive, widened = misses / trials
+    assert widened < 0.09 < naive

@@ -1,5 +1,7 @@
 """What `PrepareTrial` writes for the trainer, and that scoring sees the same features."""
 
+import dataclasses
+
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
@@ -43,10 +45,8 @@ def fitted(tmp_path_factory):
     for name, column in {"id": ids, "arm": ["C", "T"] * 3, "y": np.arange(6.0)}.items():
         batch = batch.append_column(name, pa.array(column))
     features = features_of(batch, TRAINING)
-    checks, folder = (
-        run_checks(survey_batch(batch, TRIAL, features), TRIAL, features),
-        tmp_path_factory.mktemp("prepared"),
-    )
+    checks, folder = run_checks(survey_batch(batch, TRIAL, features), TRIAL, features), tmp_path_factory.mktemp("rows")
+    checks = dataclasses.replace(checks, trial=dataclasses.replace(checks.trial, cross_fitted=False))
     (manifest,) = output_of(lambda job: job | beam.Create([batch]) | PrepareTrial(checks, str(folder)))
     return batch, manifest, folder
 

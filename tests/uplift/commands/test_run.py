@@ -23,24 +23,52 @@ TRIAL = Trial("group", "holdout", "bought", "customer")
 
 def test_a_run_finds_the_true_effects(finished, trial):
     scores = finished.scores
-    assert list(scores) == ["customer", "uplift_offer", "uplift", "best_arm", "baseline"]
+    names = ["uplift_offer", "uplift", "best_arm", "baseline"]
+    assert list(scores) == ["customer", *names, *(f"out_of_fold_{name}" for name in names)]
+    assert np.corrcoef(scores.out_of_fold_uplift, trial.uplift)[0, 1] > 0.75
     assert scores.customer.tolist() == trial.table["customer"].to_pylist()
     assert np.corrcoef(scores.uplift, trial.uplift)[0, 1] > 0.8
     assert np.abs(scores.baseline - trial.baseline).mean() < 0.025
     assert finished.verdict.splitlines()[1].startswith("Targeting by the model beats random")
 
 
-def test_effect_is_of_all_rows_and_gain_of_test_rows(finished, trial):
-    frame = trial.table.to_pandas()
+def assert_gain_is_of(result, scores, frame):
+    gain = figure(result, "gain")
+    expected = sorted_gain(scores.to_numpy(), (frame.group == "offer").to_numpy(), frame.bought.to_numpy())
+    assert abs(gain.value - expected) < 0.01 * (gain.high - gain.low)
+
+
+def test_a_small_trial_trains_on_all_rows_and_is_evaluated_by_their_out_of_fold_scores(finished, trial, tmp_path):
+    frame, scores = trial.table.to_pandas(), finished.scores
     rates = frame.groupby("group").bought.mean()
     assert figure(finished, "effect").value == pytest.approx(rates["offer"] - rates["holdout"])
-    split = TrialBatch.from_batch(trial.table.to_batches()[0], TRIAL).split(TRIAL)
-    test, gain = split == Split.TEST, figure(finished, "gain")
-    columns = finished.scores.uplift, frame.group == "offer", frame.bought
-    expected = sorted_gain(*(column.to_numpy()[test] for column in columns))
-    assert abs(gain.value - expected) < 0.01 * (gain.high - gain.low)
-    counts = [finished.record.rows[part.name.lower()] for part in Split]
-    assert counts == np.bincount(split).tolist() == pytest.approx([36_000, 9000, 15_000], rel=0.03)
+    assert_gain_is_of(finished, scores.out_of_fold_uplift, frame)
+    assert [finished.record.rows[part.name.lower()] for part in Split] == pytest.approx([51_000, 9000, 0], rel=0.03)
+    held_out = pd.read_parquet(Path(finished.folder, "held_out"))
+    assert sorted(held_out.uplift) == sorted(scores.out_of_fold_uplift) != sorted(scores.uplift)
+    assert "held out in turn" in finished.verdict
+
+    options = {name: value for name, value in trial.options.items() if name != "features"}
+    as_if_fresh = uplift.evaluate(frame.assign(s=scores.out_of_fold_uplift), score="s", **options, out=tmp_path)
+    for metric, variance_ratio in (("gain", 2), ("uplift_at_30", 1.7), ("uplift_at_100", 1)):
+        widened, plain = (figure(result, metric) for result in (finished, as_if_fresh))
+        assert ((widened.high - widened.low) / (plain.high - plain.low)) ** 2 == pytest.approx(variance_ratio, rel=0.03)
+
+
+def test_a_warm_start_keeps_the_test_quarter_and_learns_from_the_member_that_left_it_out(finished, trial, tmp_path):
+    from liftline.uplift.scorer import Scorer
+
+    table = trial.table[:4000]
+    (batch,) = table.to_batches()
+    split = TrialBatch.from_batch(batch, TRIAL).split(TRIAL)
+    test = split == Split.TEST
+    teacher = Scorer(f"{finished.folder}/model", TRIAL)(batch).cross_fitted["outcomes"]
+    np.testing.assert_allclose(teacher[test, 0], finished.scores.out_of_fold_baseline[:4000][test], atol=1e-6)
+
+    result = uplift.run(table, **trial.options, start=finished.folder, out=tmp_path)
+    assert [result.record.rows[part.name.lower()] for part in Split] == np.bincount(split).tolist()
+    assert_gain_is_of(result, result.scores.uplift[test], table.to_pandas()[test])
+    assert "out_of_fold_uplift" not in result.scores and "held out in turn" not in result.verdict
 
 
 def test_the_folder_has_the_promised_files(finished):

@@ -45,7 +45,7 @@ def test_training_honours_weights_and_strata_that_are_no_feature(model, random, 
         # Beside the features, the treated vary by 1 + 3 and the control by 1. The effect varies by 1 with x.
         variance = (4 + 1) * (1 / 0.8 + 1 / 0.2) / 2 + 1
         assert_efficient(adjusted, 3, np.sqrt(variance * np.mean(units**2) / np.mean(units) ** 2 / rows))
-    else:  # it adjusts only the test rows
+    else:
         assert abs(adjusted.value - 3) < 4 * standard_error(adjusted) < 4.4 * standard_error(plain)
 
 
@@ -79,8 +79,7 @@ def test_skewed_outcomes_are_predicted_by_their_mean(outcome, tmp_path):
     trial = simulate.campaign(20_000, effect="linear", outcome=outcome, numbers=8, seed=SEED + 1)
     result = uplift.run(trial.table, **trial.options, out=tmp_path)
     log, scores = trial.table.to_pandas(), result.scores
-    # The model has not seen the test quarter, whose noise is all that may part the two means.
-    error = log.outcome.std() * np.sqrt((1 / 0.75 - 1) / len(log))
+    error = log.outcome.std() / np.sqrt(len(log)) / 2  # the model has seen these rows, so it is nearer than chance
     assert abs((scores.baseline + log.mailed * scores.uplift).mean() - log.outcome.mean()) < 4 * error
     assert np.corrcoef(scores.baseline, trial.baseline)[0, 1] > 0.6
     # Revenue is so noisy that the model need only beat "no effect". On counts it must beat the best constant by far.
@@ -128,7 +127,7 @@ def test_an_arm_that_ended_early_is_not_credited_with_the_drift(random, tmp_path
         assert_efficient(figure(result, "effect_adjusted", arm=label), 1, error)
         on_test_rows = figure(result, "uplift_at_100", arm=label)
         assert on_test_rows.value == pytest.approx(stratified_difference(held_out, "stratum", label))
-        assert_efficient(on_test_rows, 1, 2 * error, slack=0.3)
+        assert_efficient(on_test_rows, 1, error)
         assert result.scores[f"uplift_{label}"].mean() == pytest.approx(1, abs=0.25)
 
 

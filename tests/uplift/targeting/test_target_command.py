@@ -29,6 +29,10 @@ def test_the_list_is_the_best_that_the_budget_buys_and_its_profit_is_measured(fi
     assert figure(result, "profit_difference", model="policy - random").low > 0
     assert {"nobody", "everybody", "random", "likeliest_buyers"} < set(result.metrics.model)
 
+    # These are the trial's own rows, so the estimate is of those with the highest out-of-fold scores, unweighted.
+    best = pd.read_parquet(Path(finished.folder, "held_out")).nlargest(10_000, "uplift")
+    assert profit.value == pytest.approx((20 * (best.robust_1 - best.robust_0) - 0.7).sum(), rel=0.01)
+
 
 def test_columns_suppression_repeats_and_a_holdback(finished, customers, tmp_path, monkeypatch):
     monkeypatch.setattr(spill, "PARTITION_BYTES", 100_000)
