@@ -13,6 +13,9 @@ __getattr__, __all__ = lazy.exports(
         "ingest.features": "Feature Kind",
         "runtime.result": "Result",
         "simulate": "simulate",
+        "uplift.estimator.gain": "gain_score",
+        "uplift.estimator.model": "UpliftModel",
+        "uplift.estimator.selection": "GainScorer gain_scorer",
     },
 )
 __all__ += ["Failure", "UsageError", "demo", "nightly", "recs", "uplift"]

@@ -19,8 +19,12 @@ from liftline.ingest.features import Feature as Feature
 from liftline.ingest.features import Kind as Kind
 from liftline.nightly.status import NightlyResult
 from liftline.runtime.result import Result as Result
+from liftline.uplift.estimator.gain import gain_score as gain_score
+from liftline.uplift.estimator.model import UpliftModel as UpliftModel
+from liftline.uplift.estimator.selection import GainScorer as GainScorer
+from liftline.uplift.estimator.selection import gain_scorer as gain_scorer
 
-__all__ = ["ClickColumns", "Failure", "Feature", "Kind", "Result", "Trial", "UsageError", "demo", "nightly", "recs", "simulate", "uplift"]
+__all__ = ["ClickColumns", "Failure", "Feature", "GainScorer", "Kind", "Result", "Trial", "UpliftModel", "UsageError", "demo", "gain_score", "gain_scorer", "nightly", "recs", "simulate", "uplift"]
 
 @overload
 def demo(

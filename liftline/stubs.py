@@ -43,7 +43,7 @@ def stub_text(package: ModuleType) -> str:
     imports, functions = collections.defaultdict(set), []
     for name in sorted(package.__all__):
         export = getattr(package, name)
-        if inspect.isfunction(export):
+        if inspect.isfunction(export) and hasattr(export, "spec"):
             functions.append(_overloads(export))
             imports[RESULT_MODULES[_result_name(export)]].add(_result_name(export))
         else:

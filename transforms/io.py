@@ -8,7 +8,6 @@ Writing goes through Beam's file sink, with one file for each bundle.
 
 import argparse
 import dataclasses
-import itertools
 import os
 import re
 import uuid
@@ -26,7 +25,7 @@ from apache_beam.metrics import Metrics
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from liftline import progress, storage
-from liftline.artifacts.prepared import SHUFFLE_BUCKETS
+from liftline.artifacts import shards
 from liftline.config.read_options import ReadOptions
 from liftline.ingest import typed_copy
 from liftline.ingest.preview import IdList, with_inferred_types
@@ -336,7 +335,7 @@ class _ParquetFile(_BatchFile):
 
 
 class _ShardFile(_BatchFile):
-    """Arrow IPC in which each segment is shuffled and cut into `SHUFFLE_BUCKETS` batches."""
+    """Arrow IPC in which each segment is shuffled and cut into its shuffle buckets."""
 
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file)
@@ -346,8 +345,4 @@ class _ShardFile(_BatchFile):
         return pa.ipc.new_file(self.file, schema)
 
     def write_segment(self, writer: pa.ipc.RecordBatchFileWriter, segment: pa.Table) -> None:
-        rows = pa.concat_batches(segment.to_batches()).take(self._random.permutation(len(segment)))
-        offset = self._random.integers(SHUFFLE_BUCKETS)
-        cuts = (np.arange(SHUFFLE_BUCKETS + 1) * len(rows) + offset) // SHUFFLE_BUCKETS
-        for start, stop in itertools.pairwise(cuts):
-            writer.write_batch(rows[start:stop])
+        shards.write_segment(writer, segment, self._random)

@@ -4,17 +4,17 @@
 
 The graph scales the numbers and gives each category a token. It is fitted to a sample of the training rows only, and
 is exported with the model, so scoring applies the very same one. The design's columns pass by it untouched.
-`PrepareTrial` runs these steps on Beam, and `liftline.artifacts.prepared` describes the result.
+`PrepareTrial` runs these steps on Beam, and `liftline.artifacts.prepared` describes the result. `UpliftModel` runs the
+same steps in its own process, where `liftline.uplift.estimator.analyzers` stands in for tf.Transform's analyzers.
 """
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
-import tensorflow_transform as tft
 
 from liftline.artifacts import prepared
 from liftline.artifacts.checks import Checks
@@ -33,7 +33,7 @@ MIN_ANALYSED_UNITS = 10_000
 MAX_TOKENS = 1_000_000
 MAX_Z_SCORE = 10.0  # one wild value must not throw the network
 
-_VOCABULARY, _SPLIT = "tokens", "split"
+_SPLIT = "split"
 
 
 # The batches that go in and come out
@@ -124,13 +124,11 @@ def count_rows(rows: RowsToPrepare, trial: Trial) -> np.ndarray:
     return np.bincount(cell, minlength=len(Split) * arms).reshape(len(Split), arms)
 
 
-def build_manifest(counts: np.ndarray, checks: Checks, folder: str, warm: bool) -> prepared.Manifest:
-    """Describe a prepared `folder` for the trainer, once its graph is written. `counts` are of all rows."""
+def build_manifest(counts: np.ndarray, checks: Checks, vocabulary_size: int, warm: bool) -> prepared.Manifest:
+    """Describe a prepared folder for the trainer. `counts` are of all rows."""
     if not counts[Split.TRAIN].any():
         raise UsageError(f"None of the {counts.sum():,} rows fell to training. A trial needs far more rows.")
-    trial, tokens = checks.trial, 1
-    if any(feature.is_categorical for feature in checks.features):
-        tokens += tft.TFTransformOutput(folder).vocabulary_size_by_name(_VOCABULARY)
+    trial, tokens = checks.trial, 1 + vocabulary_size
     design = trial.id, trial.observational, trial.cross_fitted
     card = prepared.ModelCard(FORMAT_VERSION, checks.features, trial.labels, trial.outcome, checks.binary, *design)
     rows = {split.name.lower(): counts[split].tolist() for split in Split}
@@ -166,7 +164,17 @@ def _graph_inputs(rows: RowsToPrepare, chosen: np.ndarray, checks: Checks) -> pa
 # The graph
 
 
-def preprocess(inputs: Mapping[str, Any], features: Sequence[Feature]) -> dict[str, Any]:
+class Analyzers(Protocol):
+    """The two steps of `preprocess` that depend on all training rows. It calls each at most once."""
+
+    def moments(self, columns: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return the mean and the variance of each column over the training rows, without its NaNs."""
+
+    def ranks(self, keys: tf.Tensor) -> tf.Tensor:
+        """Return each key's rank among the `MAX_TOKENS` commonest of the training rows, or -1 for any other key."""
+
+
+def preprocess(inputs: Mapping[str, Any], features: Sequence[Feature], analyzers: Analyzers) -> dict[str, Any]:
     """Turn raw features into z-scores, missing flags and tokens. This is tf.Transform's preprocessing function.
 
     All numbers share one analyzer and all categories one vocabulary, since each analyzer has a fixed cost of its own.
@@ -184,11 +192,11 @@ def preprocess(inputs: Mapping[str, Any], features: Sequence[Feature]) -> dict[s
             weights = inputs[f"x{number}_weights"]
             outputs[prepared.BAG_WEIGHTS.format(number)] = weights.with_flat_values(_signed_log(weights.flat_values))
     if numbers:
-        scaled = _z_scores(_stack_columns(numbers))
+        scaled = _z_scores(_stack_columns(numbers), analyzers)
         outputs[prepared.DENSE] = (
             tf.concat([scaled, tf.cast(_stack_columns(flags), tf.float32)], 1) if flags else scaled
         )
-    return outputs | (_tokenize(texts) if texts else {})
+    return outputs | (_tokenize(texts, analyzers) if texts else {})
 
 
 def _stack_columns(columns: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -212,11 +220,10 @@ def _numeric_columns(raw: Any, feature: Feature) -> tuple[list[tf.Tensor], tf.Te
     return [length, *(tf.where(known.row_lengths() > 0, summary, np.nan) for summary in summaries)], length == 0
 
 
-def _z_scores(columns: tf.Tensor) -> tf.Tensor:
+def _z_scores(columns: tf.Tensor, analyzers: Analyzers) -> tf.Tensor:
     """Standardise the columns. Missing values become 0, and so does all of a column that was constant in training."""
-    precise = tf.cast(columns, tf.float64)
-    mean = tft.mean(precise, reduce_instance_dims=False)
-    deviation = tf.sqrt(tft.var(precise, reduce_instance_dims=False))
+    mean, variance = analyzers.moments(tf.cast(columns, tf.float64))
+    deviation = tf.sqrt(variance)
     scale = tf.where(deviation > 1e-12 * tf.abs(mean), 1 / deviation, tf.zeros_like(deviation))
     z = (columns - tf.cast(mean, tf.float32)) * tf.cast(scale, tf.float32)
     return tf.where(tf.math.is_finite(z), tf.clip_by_value(z, -MAX_Z_SCORE, MAX_Z_SCORE), 0.0)
@@ -226,7 +233,7 @@ def _signed_log(weights: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.math.is_finite(weights), tf.sign(weights) * tf.math.log1p(tf.abs(weights)), 0.0)
 
 
-def _tokenize(texts: Mapping[int, Any]) -> dict[str, Any]:
+def _tokenize(texts: Mapping[int, Any], analyzers: Analyzers) -> dict[str, Any]:
     """Return the tokens of the categorical features, given by their numbers, and each row's count of unseen values.
 
     The vocabulary holds fingerprints, since tf.Transform's text vocabularies drop blanks and line breaks.
@@ -235,12 +242,7 @@ def _tokenize(texts: Mapping[int, Any]) -> dict[str, Any]:
     fingerprints = [
         tf.strings.to_hash_bucket_fast(text, 2**62) + number for number, text in zip(texts, flat, strict=True)
     ]
-    all_tokens = 1 + tft.compute_and_apply_vocabulary(
-        tf.concat(fingerprints, 0),
-        default_value=prepared.UNSEEN_TOKEN - 1,
-        top_k=MAX_TOKENS,
-        vocab_filename=_VOCABULARY,
-    )
+    all_tokens = prepared.UNSEEN_TOKEN + 1 + analyzers.ranks(tf.concat(fingerprints, 0))
     by_feature = tf.split(all_tokens, tf.stack([tf.size(text) for text in flat]), num=len(flat))
     outputs, codes, unseen = {}, [], []
     for (number, raw), text, tokens in zip(texts.items(), flat, by_feature, strict=True):

@@ -4,9 +4,10 @@ The SavedModel holds its own preprocessing, so scoring only turns columns into t
 module loads TensorFlow.
 """
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +25,9 @@ from liftline.uplift.batches import TEST_FOLD, TrialBatch
 from liftline.uplift.scores import ScoredBatch, scores_from
 from liftline.uplift.tensors import adapter_config, input_columns
 
+if TYPE_CHECKING:
+    from liftline.trainer.uplift.export import RawInputModel
+
 LETTER_CASES = (pc.utf8_lower, pc.utf8_upper, pc.utf8_title, pc.utf8_capitalize)
 MAX_RECASED_ROWS = 250  # of a batch, on which other letter cases are tried
 
@@ -32,38 +36,40 @@ class Scorer:
     """A loaded uplift model, which is called with a batch: the plain function behind `ScoreUplift`.
 
     Args:
-        model: The model's folder.
+        model: The model's folder, or a model that was fitted in this process.
         trial: The trial that the model was trained on, if the batches are its rows. They are then also cross-fitted.
     """
 
-    def __init__(self, model: str, trial: Trial | None = None) -> None:
-        self.card, self._trial = read_model_card(model), trial
+    def __init__(self, model: "str | RawInputModel", trial: Trial | None = None) -> None:
+        self.card, self._trial = read_model_card(model) if isinstance(model, str) else model.card, trial
         available = devices.available_devices()
         self.device = available[os.getpid() % len(available)]  # a machine's processes spread over its GPUs
-        with storage.local_copy(model) as copy, tf.device(self.device):
-            try:
-                self._model = tf.saved_model.load(copy)
-            except (OSError, ValueError, IndexError, tf.errors.OpError) as error:
-                raise UsageError(f"The model in {model} is damaged. Copy it whole, or train it again.") from error
+        with tf.device(self.device):
+            self._model = _load(model) if isinstance(model, str) else model
         self._adapter = TensorAdapter(adapter_config(self.card.features))
         self._inputs = model_inputs(self.card.features)
 
     def __call__(self, batch: pa.RecordBatch) -> ScoredBatch:
-        """Score a batch that has the model's features."""
-        columns, units, folds = self._input_columns(batch), None, None
+        """Score a batch that has the model's features, with all that the drift gates need to know of it."""
+        units, folds = None, None
         if self._trial:
             units = TrialBatch.from_batch(batch, self._trial)
             folds = _folds(len(batch), units, self._trial, self.card)
+        return dataclasses.replace(self.score(batch, folds, count_recased=True), units=units)
+
+    def score(self, batch: pa.RecordBatch, folds: np.ndarray | None = None, count_recased: bool = False) -> ScoredBatch:
+        """Score a batch. It is cross-fitted if the `folds` are given, and has `recased` only if that is asked for."""
+        columns = self._input_columns(batch)
         outputs = self.predict(self.tensors(columns), folds)
 
         categorical = [feature.name for feature in self.card.features if feature.is_categorical]
         unseen, recased = {}, {}
         if categorical:
             unseen = dict(zip(categorical, np.count_nonzero(outputs[prepared.UNSEEN], axis=0).tolist(), strict=True))
-        if any(unseen.values()):
+        if count_recased and any(unseen.values()):
             recased = dict(zip(categorical, self._count_recased(columns, outputs[prepared.UNSEEN]), strict=True))
         cross_fitted = {name: outputs[name] for name in outputs.keys() & {"outcomes", "propensities"}}
-        return ScoredBatch(batch, self._scores(outputs), unseen, cross_fitted, units, recased)
+        return ScoredBatch(batch, self._scores(outputs), unseen, cross_fitted, recased=recased)
 
     def tensors(self, columns: pa.RecordBatch) -> dict[str, Any]:
         """Return a batch of `input_columns` as tensors."""
@@ -73,7 +79,7 @@ class Scorer:
         """Return the model's outputs. Given each row's fold, they include its out-of-fold predictions."""
         named = {model_input.name: tensors[model_input.key] for model_input in self._inputs}
         with tf.device(self.device):
-            outputs = self._model(named) if folds is None else self._model.cross_fitted(named, folds)
+            outputs = self._model(named) if folds is None else self._model.cross_fitted(named, tf.constant(folds))
         return {name: tensor.numpy() for name, tensor in outputs.items()}
 
     def training_moments(self) -> dict[str, tuple[float, float]]:
@@ -123,6 +129,14 @@ class Scorer:
         )
         still_unseen = self.predict(self.tensors(variants))[prepared.UNSEEN].reshape(len(LETTER_CASES), len(tried), -1)
         return list((still_unseen.min(axis=0) < unseen[tried]).mean(axis=0) * len(rows))
+
+
+def _load(folder: str) -> Any:
+    with storage.local_copy(folder) as copy:
+        try:
+            return tf.saved_model.load(copy)
+        except (OSError, ValueError, IndexError, tf.errors.OpError) as error:
+            raise UsageError(f"The model in {folder} is damaged. Copy it whole, or train it again.") from error
 
 
 def _change_case(column: pa.LargeListArray, case: Callable[[pa.Array], pa.Array]) -> pa.LargeListArray:

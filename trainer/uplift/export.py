@@ -19,12 +19,13 @@ import tf_keras as keras
 from liftline import storage
 from liftline.artifacts import prepared
 from liftline.artifacts.serialization import to_json
-from liftline.ingest.features import model_inputs
+from liftline.ingest.features import ModelInput, model_inputs
 from liftline.stats.uplift.promotion import LevelShift
-from liftline.trainer.uplift.data import TensorBatch, row_count, slice_rows, tensor_blocks
+from liftline.trainer.uplift.data import BLOCK_ROWS, TensorBatch, row_count, slice_rows, tensor_blocks
 from liftline.trainer.uplift.loop import EpochCallback
 
 INFERENCE_BLOCK_ROWS = 2048  # few enough to stay in the processor's cache
+MAX_EAGER_ROWS = 50_000  # up to which a call takes less time than tracing its graph would
 
 # The keys of a model's predictions. The last two are also outputs of the SavedModel.
 PREDICTED = "predicted"
@@ -61,28 +62,56 @@ def predict_out_of_fold(model: UpliftPredictor, rows: pa.RecordBatch) -> np.ndar
     return np.vstack([model.predict(block, block[prepared.FOLD])[OUTCOMES] for block in tensor_blocks(rows)])
 
 
-def export_model(model: UpliftPredictor, card: prepared.ModelCard, transform_folder: str, folder: str) -> None:
-    """Write `model`, behind the tf.Transform graph in `transform_folder`, as a SavedModel with its card."""
-    inputs = model_inputs(card.features)
-    specs = {}
-    for column in inputs:
-        dtype = tf.string if column.text else tf.float32
-        specs[column.name] = tf.RaggedTensorSpec([None, None], dtype) if column.ragged else tf.TensorSpec([None], dtype)
-    module = tf.Module()
-    module.preprocessing = tf.saved_model.load(transform_folder)
-    # Only the weights are attached, not the layers: saving those traces each of them several times over.
-    module.weights = list(model.network.weights)
+class RawInputModel:
+    """A fitted model behind its preprocessing. It is called like the SavedModel that `export_model` makes of it.
 
-    def predict(columns: dict[str, Any], folds: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
-        rows = module.preprocessing.transform_fn({column.key: columns[column.name] for column in inputs})
+    Args:
+        model: The fitted model.
+        card: What it takes and gives.
+        preprocessing: A module whose `transform_fn` turns raw tensors into prepared rows, as tf.Transform's does.
+
+    Attributes:
+        specs: The type of each raw column's tensor, by name.
+    """
+
+    def __init__(self, model: UpliftPredictor, card: prepared.ModelCard, preprocessing: tf.Module) -> None:
+        self.model, self.card, self.preprocessing = model, card, preprocessing
+        self._inputs = model_inputs(card.features)
+        self.specs = {column.name: _input_spec(column) for column in self._inputs}
+        self._graphs = _graph_functions(self.predict, self.specs)
+
+    def __call__(self, columns: dict[str, Any]) -> dict[str, tf.Tensor]:
+        """Return the scores of raw columns."""
+        return self._graphs[0](columns) if _are_many(columns) else self.predict(columns)
+
+    def cross_fitted(self, columns: dict[str, Any], folds: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Return the scores of raw columns, and their out-of-fold predictions."""
+        return (self._graphs[1] if _are_many(columns) else self.predict)(columns, folds)
+
+    def predict(self, columns: dict[str, Any], folds: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
+        """Return what either of those does, eagerly or inside a graph."""
+        rows = self.preprocessing.transform_fn({column.key: columns[column.name] for column in self._inputs})
         unseen = {prepared.UNSEEN: rows.pop(prepared.UNSEEN)} if prepared.UNSEEN in rows else {}
-        outputs = _predict_in_blocks(model, rows if folds is None else rows | {prepared.FOLD: folds}, card)
+        outputs = _predict_in_blocks(self.model, rows if folds is None else rows | {prepared.FOLD: folds}, self.card)
         baseline, *treated = tf.unstack(outputs.pop(PREDICTED), axis=1)
-        names = card.uplift_columns.values()
+        names = self.card.uplift_columns.values()
         uplifts = {name: outcome - baseline for name, outcome in zip(names, treated, strict=True)}
         return uplifts | {"baseline": baseline} | unseen | outputs
 
-    _save(module, predict, specs, card, folder)
+
+def _input_spec(column: ModelInput) -> tf.TypeSpec:
+    """Return the type of a raw input's tensor."""
+    dtype = tf.string if column.text else tf.float32
+    return tf.RaggedTensorSpec([None, None], dtype) if column.ragged else tf.TensorSpec([None], dtype)
+
+
+def export_model(model: RawInputModel, folder: str) -> None:
+    """Write `model` as a SavedModel, with its card."""
+    module = tf.Module()
+    module.preprocessing = model.preprocessing
+    # Only the weights are attached, not the layers: saving those traces each of them several times over.
+    module.weights = list(model.model.network.weights)
+    _save(module, model.predict, model.specs, model.card, folder)
 
 
 def recalibrate(source: str, folder: str, card: prepared.ModelCard, shift: LevelShift) -> None:
@@ -121,21 +150,36 @@ def _save(
     module: tf.Module, predict: Callable[..., Any], specs: Mapping[str, Any], card: prepared.ModelCard, folder: str
 ) -> None:
     """Write a SavedModel and its card. `predict` takes the columns of `specs`, and optionally the rows' folds."""
-    folds_spec = tf.TensorSpec([None], tf.int32)
-    module.__call__ = tf.function(lambda columns: predict(columns), input_signature=[specs], autograph=False)
-    module.cross_fitted = tf.function(predict, input_signature=[specs, folds_spec], autograph=False)
+    module.__call__, module.cross_fitted = _graph_functions(predict, specs)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, folder, signatures=_serving_signature(module, specs), options=options)
     storage.write(storage.join(folder, prepared.MODEL_CARD), to_json(card))
 
 
+def _graph_functions(predict: Callable[..., Any], specs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Return `predict` as a graph function of the columns, and as one of the columns and the folds."""
+    folds_spec = tf.TensorSpec([None], tf.int32)
+    return (
+        tf.function(lambda columns: predict(columns), input_signature=[specs], autograph=False),
+        tf.function(predict, input_signature=[specs, folds_spec], autograph=False),
+    )
+
+
+def _are_many(columns: Mapping[str, Any]) -> bool:
+    return bool(next(iter(columns.values())).shape[0] > MAX_EAGER_ROWS)
+
+
 def _predict_in_blocks(model: UpliftPredictor, rows: TensorBatch, card: prepared.ModelCard) -> dict[str, tf.Tensor]:
-    """Predict any number of rows inside a graph, a few blocks of `INFERENCE_BLOCK_ROWS` at a time."""
-    count = row_count(rows)
-    blocks = tf.maximum(-(-count // INFERENCE_BLOCK_ROWS), 1)
+    """Predict any number of rows, a few blocks of `INFERENCE_BLOCK_ROWS` at a time."""
     names = [PREDICTED]
     if prepared.FOLD in rows:
         names += [OUTCOMES, PROPENSITIES] if card.observational else [OUTCOMES]
+    if tf.executing_eagerly() and row_count(rows) <= BLOCK_ROWS:
+        outputs = model.predict(rows, rows.get(prepared.FOLD))
+        return {name: outputs[name] for name in names}
+
+    count = row_count(rows)
+    blocks = tf.maximum(-(-count // INFERENCE_BLOCK_ROWS), 1)
 
     def body(number: tf.Tensor, results: list[tf.TensorArray]) -> tuple[tf.Tensor, list[tf.TensorArray]]:
         start = number * INFERENCE_BLOCK_ROWS

@@ -1,11 +1,14 @@
 """The training task of `uplift run` and `uplift train`: from a prepared folder to a SavedModel."""
 
+import contextlib
 import dataclasses
 import pkgutil
+import random
+from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
-import tf_keras as keras
+from tf_keras.src import backend as keras_backend
 
 from liftline import storage
 from liftline.artifacts import prepared
@@ -14,9 +17,10 @@ from liftline.artifacts.record import MODEL
 from liftline.artifacts.serialization import from_json
 from liftline.config.settings import UPLIFT_MODELS, UpliftModelSettings
 from liftline.errors import UsageError
+from liftline.trainer.distribution import current_group
 from liftline.trainer.uplift.corrections import RecentredModel
 from liftline.trainer.uplift.data import ShardReader
-from liftline.trainer.uplift.export import UpliftPredictor, export_model
+from liftline.trainer.uplift.export import RawInputModel, UpliftPredictor, export_model
 from liftline.trainer.uplift.loop import EpochCallback
 from liftline.trainer.uplift.wide_deep import WideDeepEnsemble
 
@@ -35,10 +39,8 @@ def train(source: str, out: str, settings: UpliftModelSettings) -> list[EpochLos
 
     model, history = fit_model(source, manifest, settings, log_epoch)
     tensorboard.close()
-    if manifest.uneven_arms:
-        shards = ShardReader(*(storage.join(source, split) for split in FITTED_SPLITS))
-        model = RecentredModel(model, shards.sample(np.random.default_rng(settings.seed)))
-    export_model(model, manifest.card, storage.join(source, prepared.TRANSFORM), storage.join(out, MODEL))
+    preprocessing = tf.saved_model.load(storage.join(source, prepared.TRANSFORM))
+    export_model(RawInputModel(model, manifest.card, preprocessing), storage.join(out, MODEL))
     return history
 
 
@@ -55,26 +57,49 @@ def fit_model(
     Returns:
         The model, and the losses of the cold fit. Those of a warm fit are against other targets.
     """
-    keras.utils.set_random_seed(settings.seed)
     model_class = pkgutil.resolve_name(UPLIFT_MODELS[settings.model])
     if manifest.card.observational and not getattr(model_class, "estimates_propensities", False):
         raise UsageError(
             f"--model {settings.model} cannot estimate the propensities that --observational needs. Use --model auto."
         )
-    model = model_class(source, manifest, np.random.default_rng(settings.seed))
-    history = model.fit(settings.epochs, on_epoch)
-    if manifest.warm and isinstance(model, WideDeepEnsemble):
-        targets = model.distillation_targets()
-        if targets.teacher_weight:
-            # A new generator: every worker must draw the same sample, and the chief has drawn more from the first.
-            model = WideDeepEnsemble(source, manifest, np.random.default_rng(settings.seed), targets)
-            model.fit(settings.epochs, lambda *_: None)
+    with _seeded_initializers(settings.seed):
+        model = model_class(source, manifest, np.random.default_rng(settings.seed))
+        history = model.fit(settings.epochs, on_epoch)
+        if manifest.warm and isinstance(model, WideDeepEnsemble):
+            targets = model.distillation_targets()
+            if targets.teacher_weight:
+                # A new generator: every worker must draw the same sample, and the chief has drawn more from the first.
+                model = WideDeepEnsemble(source, manifest, np.random.default_rng(settings.seed), targets)
+                model.fit(settings.epochs, lambda *_: None)
+    if manifest.uneven_arms and current_group().is_chief:
+        shards = ShardReader(*(storage.join(source, split) for split in FITTED_SPLITS))
+        model = RecentredModel(model, shards.sample(np.random.default_rng(settings.seed)))
     return model, history
+
+
+@contextlib.contextmanager
+def _seeded_initializers(seed: int) -> Iterator[None]:
+    """Seed the initial weights of the layers that this thread builds in the block.
+
+    Keras's public `set_random_seed` also reseeds Python, NumPy and TensorFlow, whose generators are the caller's.
+    """
+    seeds = keras_backend._SEED_GENERATOR
+    earlier, seeds.generator = getattr(seeds, "generator", None), random.Random(seed)
+    try:
+        yield
+    finally:
+        seeds.generator = earlier
 
 
 def _read_manifest(source: str) -> prepared.Manifest:
     """Read the prepared folder's manifest, and stop if it counts too few rows to train on."""
     manifest = from_json(prepared.Manifest, storage.read(storage.join(source, prepared.MANIFEST)), source)
+    require_enough_rows(manifest)
+    return manifest
+
+
+def require_enough_rows(manifest: prepared.Manifest) -> None:
+    """Raise `UsageError` if the manifest counts too few rows to train on."""
     arm_rows = manifest.rows["train"]
     if min(arm_rows) < MIN_ROWS_PER_ARM or not sum(manifest.rows["validation"]):
         raise UsageError(
@@ -82,4 +107,3 @@ def _read_manifest(source: str) -> prepared.Manifest:
             f"{min(arm_rows)} training rows, and each arm needs {MIN_ROWS_PER_ARM} or more, with some left for "
             "validation. Give more rows, or leave a small arm out with --arms."
         )
-    return manifest

@@ -9,6 +9,7 @@ from typing import Any
 
 import apache_beam as beam
 import numpy as np
+import tensorflow as tf
 import tensorflow_transform as tft
 import tensorflow_transform.beam as tft_beam
 from tensorflow_transform.beam.common import ConstructBeamPipelineVisitor
@@ -28,6 +29,7 @@ from liftline.uplift.preprocessing import RowsToPrepare, warm_start_obstacle
 from liftline.uplift.tensors import adapter_config
 
 _TEMPORARY = "_tft"  # the workers' folder inside the prepared one
+_VOCABULARY = "tokens"
 _WorkerArguments = ConstructBeamPipelineVisitor.ExtraArgs
 _building = threading.Lock()
 
@@ -68,7 +70,7 @@ class PrepareTrial(beam.PTransform):
 
         passthrough = preprocessing.passthrough_fields(checks, teacher_arms)
         config = adapter_config(checks.features, passthrough)
-        preprocess = functools.partial(preprocessing.preprocess, features=checks.features)
+        preprocess = functools.partial(preprocessing.preprocess, features=checks.features, analyzers=_BeamAnalyzers())
         with transform_context(storage.join(folder, _TEMPORARY), {field.name for field in passthrough}):
             graph = (sample, config) | tft_beam.AnalyzeDataset(preprocess)
             transformed, _ = ((inputs, config), graph) | tft_beam.TransformDataset(
@@ -92,6 +94,18 @@ class PrepareTrial(beam.PTransform):
             name = split.name.lower()
             of_split = shard_rows | f"Only {name}" >> MapBatches(preprocessing.select_split, split)
             yield of_split | f"Write {name}" >> WriteShards(storage.join(self._folder, name))
+
+
+class _BeamAnalyzers:
+    """The `Analyzers` of tf.Transform, which Beam computes over the rows and the graph then holds as constants."""
+
+    def moments(self, columns: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tft.mean(columns, reduce_instance_dims=False), tft.var(columns, reduce_instance_dims=False)
+
+    def ranks(self, keys: tf.Tensor) -> tf.Tensor:
+        return tft.compute_and_apply_vocabulary(
+            keys, default_value=-1, top_k=preprocessing.MAX_TOKENS, vocab_filename=_VOCABULARY
+        )
 
 
 @contextlib.contextmanager
@@ -118,7 +132,9 @@ def _write_manifest(
     counts: np.ndarray, checks: Checks, folder: str, warm: bool, *_written: object
 ) -> prepared.Manifest:
     """Write the manifest and delete the temporary files. The side inputs make Beam wait for all else to be written."""
-    manifest = preprocessing.build_manifest(counts, checks, folder, warm)
+    has_vocabulary = any(feature.is_categorical for feature in checks.features)
+    vocabulary_size = tft.TFTransformOutput(folder).vocabulary_size_by_name(_VOCABULARY) if has_vocabulary else 0
+    manifest = preprocessing.build_manifest(counts, checks, vocabulary_size, warm)
     storage.write(storage.join(folder, prepared.MANIFEST), to_json(manifest))
     storage.remove(storage.join(folder, _TEMPORARY))
     return manifest

@@ -1,0 +1,161 @@
+"""The model behind a fitted `UpliftModel`, and the folder that it is saved as.
+
+    run.json       the record, by which a later `save` knows the files that it may replace
+    model/         the SavedModel, with its card and the profile for the drift gates
+    held_out/      the out-of-fold scores, from which `uplift target` estimates a list's profit
+    checks.json    the checks
+    metrics.csv    the average effects
+
+These are a run's own files, so every command that takes a run takes the folder. A `FittedRun` makes them only when it
+is saved or pickled, since exporting takes as long as a small fit. A `StoredRun` holds them as bytes.
+"""
+
+import copy
+import dataclasses
+import functools
+import tempfile
+from collections.abc import Iterable
+from typing import Any, Self
+
+import pandas as pd
+import pyarrow as pa
+
+from liftline import storage
+from liftline.artifacts import csv_tables
+from liftline.artifacts.checks import Checks, Finding
+from liftline.artifacts.prepared import read_model_card
+from liftline.artifacts.publishing import RECORD
+from liftline.artifacts.record import (
+    CHECKS_FILE,
+    HELD_OUT,
+    MODEL,
+    RunRecord,
+    model_folder,
+    output_of,
+    read_record,
+    run_of,
+)
+from liftline.artifacts.serialization import from_json, to_json
+from liftline.errors import UsageError
+from liftline.runtime.folder import OutputFolder
+from liftline.storage.beam_filesystems import require_known_scheme
+from liftline.trainer.uplift.export import export_model
+from liftline.uplift.drift_profile import write_training_profile
+from liftline.uplift.estimator.fitting import TrialFit
+from liftline.uplift.estimator.session import quietly
+from liftline.uplift.scorer import Scorer
+
+COMMAND = "uplift UpliftModel"
+METRICS_FILE = "metrics.csv"
+OUTPUTS = (MODEL, HELD_OUT, CHECKS_FILE, METRICS_FILE)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StoredRun:
+    """The files of a run in memory, so that it no longer depends on its folder.
+
+    Attributes:
+        record: The content of run.json.
+        files: The content of each file of the `OUTPUTS`, by its path in the folder.
+    """
+
+    record: RunRecord
+    files: dict[str, bytes]
+
+    @classmethod
+    def from_folder(cls, folder: str) -> Self:
+        """Read a run, or a model that was moved out of one."""
+        require_known_scheme(folder)
+        model = model_folder(folder, "uplift")
+        read_model_card(model)
+        run = run_of(model)
+        if run == model or not storage.exists(storage.join(run, RECORD)):
+            files = {f"{MODEL}/{name}": data for name, data in _read(model, storage.sizes(model)).items()}
+            stored = cls(RunRecord(command=COMMAND, settings={}), files)
+        else:
+            record = read_record(run, "uplift")
+            present = set(storage.files_in(run, OUTPUTS))
+            stored = cls(record, _read(run, (name for name in record.written_files(run) if name in present)))
+            if read_record(run) != record:
+                raise UsageError(f"{folder} was replaced while it was being read. Load it again.")
+        try:
+            _ = stored.scorer
+        except UsageError as error:
+            raise UsageError(f"The model in {model} is damaged. Copy it whole, or train it again.") from error
+        return stored
+
+    @functools.cached_property
+    def scorer(self) -> Scorer:
+        """The loaded model."""
+        with quietly(), tempfile.TemporaryDirectory(prefix="liftline-") as folder:
+            self._write(folder, [MODEL])
+            scorer = Scorer(storage.join(folder, MODEL))
+            # TensorFlow optimises a graph on its first call, which should not be the caller's first prediction.
+            scorer.score(pa.record_batch({feature.name: pa.nulls(1) for feature in scorer.card.features}))
+        return scorer
+
+    @property
+    def checks(self) -> Checks | None:
+        """The trial's checks, unless the model was moved out of its run."""
+        return from_json(Checks, self.files[CHECKS_FILE], CHECKS_FILE) if CHECKS_FILE in self.files else None
+
+    @property
+    def metrics(self) -> pd.DataFrame:
+        """The table of metrics.csv, which is empty if the model was moved out of its run."""
+        content = self.files.get(METRICS_FILE)
+        return csv_tables.from_csv(content) if content else csv_tables.metrics_frame([])
+
+    def save(self, folder: str, overwrite: bool) -> None:
+        """Publish the files in `folder` as a command would: all or none, and replacing only an earlier run's."""
+        require_known_scheme(folder)
+        output = OutputFolder(folder)
+        with output.drafting():
+            output.claim(OUTPUTS, overwrite, continues=False)
+            self._write(output.draft, OUTPUTS)
+            output.publish(copy.deepcopy(self.record))
+
+    def _write(self, folder: str, outputs: Iterable[str]) -> None:
+        for name, content in self.files.items():
+            if output_of(name) in outputs:
+                storage.write(storage.join(folder, name), content)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredRun, (self.record, self.files)
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self  # nothing changes it
+
+
+class FittedRun:
+    """A model that was fitted in this process. It has the members of `StoredRun`, and is pickled as one."""
+
+    def __init__(self, fit: TrialFit, settings: dict[str, Any], verdict: Iterable[Finding] = ()) -> None:
+        self._fit = fit
+        self.scorer, self.checks, self.metrics = Scorer(fit.model), fit.checks, csv_tables.metrics_frame(fit.metrics)
+        lines = [f"Fitted to {fit.checks.rows['used']:,} rows.", *(finding.message for finding in verdict)]
+        self.record = RunRecord(command=COMMAND, verdict="\n".join(lines), settings=settings, rows=fit.checks.rows)
+
+    def save(self, folder: str, overwrite: bool) -> None:
+        """Export the model, and publish it as `StoredRun.save` does."""
+        self._stored.save(folder, overwrite)
+
+    @functools.cached_property
+    def _stored(self) -> StoredRun:
+        fit = self._fit
+        with quietly(), tempfile.TemporaryDirectory(prefix="liftline-") as folder:
+            export_model(fit.model, storage.join(folder, MODEL))
+            write_training_profile(storage.join(folder, MODEL), fit.profile.profile(fit.checks.features))
+            storage.write_parquet(storage.join(folder, HELD_OUT, "part-00000-of-00001.parquet"), fit.held_out)
+            storage.write(storage.join(folder, CHECKS_FILE), to_json(fit.checks))
+            storage.write(storage.join(folder, METRICS_FILE), csv_tables.to_csv(csv_tables.metrics_frame(fit.metrics)))
+            return StoredRun(self.record, _read(folder, storage.sizes(folder)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._stored.__reduce__()
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self  # nothing changes it
+
+
+def _read(folder: str, names: Iterable[str]) -> dict[str, bytes]:
+    return {name: storage.read(storage.join(folder, name)) for name in names}
