@@ -51,6 +51,7 @@ nav:
       - docs/tutorials/incremental.md
   - How to:
       - docs/how-to/designs.md
+      - docs/how-to/observational.md
       - docs/how-to/targeting.md
       - docs/how-to/click-logs.md
       - docs/how-to/debiasing.md

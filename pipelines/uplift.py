@@ -5,6 +5,8 @@ TensorFlow is imported only inside the stages that need it, so checking and eval
 
 import contextlib
 import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -107,22 +109,24 @@ def score_trial(
     """
     with progress.stage("score", checks.rows["read"]):
         from liftline.pipelines.scoring import summarise_scores, write_scores
-        from liftline.transforms.uplift.scoring import ScoreUplift
         from liftline.uplift.explanation import UpliftGroupSums
 
         trial, features = checks.trial, checks.features
         columns = [*identity.copied, *(feature.name for feature in features), *trial.columns]
 
         def build(pipeline: beam.Pipeline) -> beam.PCollection:
-            scored = pipeline | ReadTable(table, columns) | ScoreUplift(folders.model, trial)
-            fitted = scored | "CrossFit" >> MapBatches(CrossFittedBatch.from_scored, trial)
+            scored, fitted = _cross_fit(pipeline | ReadTable(table, columns), folders.model, trial)
             test_rows = fitted | MapBatches(held_out.held_out_rows, features, identity.kept)
-            evaluated = _evaluate_held_out(test_rows | WriteParquet(folders.held_out), trial, models)
+            evaluated = _evaluate_held_out(
+                test_rows | WriteParquet(folders.held_out), trial, models, trial.cross_fitted
+            )
             aipw = fitted | Summarise(AipwSums.from_batch, checks)
             groups = fitted | Summarise(UpliftGroupSums.from_batch, checks)
             write_scores(scored, identity, folders.scores, trial)
             summary = summarise_scores(scored, features, identity.id)
-            return summary | "Collect" >> beam.Map(_collect, *map(beam.pvalue.AsSingleton, (aipw, groups, evaluated)))
+            return summary | "Collect" >> beam.Map(
+                ScoredTrial, *map(beam.pvalue.AsSingleton, (aipw, groups, evaluated))
+            )
 
         return engine.run(build)
 
@@ -142,18 +146,56 @@ def evaluate_scores(
         return engine.run(build)
 
 
-def _evaluate_held_out(written: beam.PCollection, trial: Trial, models: ScoreColumns) -> beam.PCollection:
-    """Read the held-out rows back twice from the files that were `written`, and give their `UpliftEvaluation`."""
-    passes = read_back(written, "test rows", 2, held_out.evaluation_columns(trial, column_names(models)))
-    if trial.observational:
-        passes = tuple(
-            rows | f"In every arm {number}" >> beam.Map(held_out.as_randomised, trial)
-            for number, rows in enumerate(passes)
-        )
-    return passes | EvaluateUplift(held_out.as_trial(trial), models, out_of_fold=trial.cross_fitted)
+def evaluate_study(
+    engine: Engine, table: Table, checks: Checks, scores: Sequence[str], model: str, folder: str
+) -> tuple[AipwSums, CurveEvaluation]:
+    """Evaluate the `scores` of an observational study on the AIPW scores of a `model` that was cross-fitted to it.
+
+    It makes one pass over the table, and keeps the rows that it evaluates in `folder`.
+    """
+    with progress.stage("evaluate", checks.rows["read"]):
+        trial, models = checks.trial, {name: held_out.GIVEN_SCORE.format(name) for name in scores}
+        columns = [*trial.columns_with(checks.features), *scores]
+
+        def build(pipeline: beam.Pipeline) -> beam.PCollection:
+            _, fitted = _cross_fit(pipeline | ReadTable(table, columns), model, trial)
+            written = fitted | MapBatches(held_out.held_out_rows, (), {}, scores) | WriteParquet(folder)
+            evaluated = beam.pvalue.AsSingleton(_evaluate_held_out(written, trial, models, out_of_fold=False))
+            return fitted | Summarise(AipwSums.from_batch, checks) | "Collect" >> beam.Map(_to_tuple, evaluated)
+
+        return engine.run(build)
 
 
-def _collect(
-    summary: ScoringSummary, aipw: AipwSums, groups: "UpliftGroupSums", evaluated: UpliftEvaluation
-) -> ScoredTrial:
-    return ScoredTrial(summary, aipw, groups, evaluated.evaluation)
+def _cross_fit(batches: beam.PCollection, model: str, trial: Trial) -> tuple[beam.PCollection, beam.PCollection]:
+    """Return the `ScoredBatch`es and the `CrossFittedBatch`es of a model's own rows."""
+    from liftline.transforms.uplift.scoring import ScoreUplift
+
+    scored = batches | ScoreUplift(model, trial)
+    return scored, scored | "CrossFit" >> MapBatches(CrossFittedBatch.from_scored, trial)
+
+
+def _evaluate_held_out(
+    written: beam.PCollection, trial: Trial, models: ScoreColumns, out_of_fold: bool
+) -> beam.PCollection:
+    """Read the held-out rows back twice from the files that were `written`, and give their `CurveEvaluation`."""
+    stored = read_back(written, "test rows", 2, held_out.evaluation_columns(trial, column_names(models)))
+    evaluations = []
+    for number, comparison in enumerate(trial.comparisons):
+        passes = stored
+        if trial.observational:
+            passes = tuple(
+                rows | f"In every arm {number}.{turn}" >> beam.Map(held_out.as_randomised, trial, comparison)
+                for turn, rows in enumerate(stored)
+            )
+        evaluate = EvaluateUplift(held_out.as_trial(comparison), models, out_of_fold)
+        evaluations.append(passes | f"Evaluate {number}" >> evaluate)
+    first, *others = evaluations
+    return first | "Join curves" >> beam.Map(_join_curves, *map(beam.pvalue.AsSingleton, others))
+
+
+def _join_curves(*evaluated: UpliftEvaluation) -> CurveEvaluation:
+    return functools.reduce(operator.add, (part.evaluation for part in evaluated))
+
+
+def _to_tuple(*results: object) -> tuple[object, ...]:
+    return results

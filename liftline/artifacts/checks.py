@@ -77,6 +77,23 @@ class FeatureProfile:
 
 
 @dataclasses.dataclass(frozen=True)
+class PropensityHistogram:
+    """How the estimated propensity for a treated arm is spread, in bins that keep to the disclosure rule.
+
+    Attributes:
+        arm: The treated arm. Its propensity is that among the rows of this arm and the control.
+        received: The arm of the rows that are counted, which is one of those two.
+        edges: The bins' edges.
+        shares: Each bin's share of the rows.
+    """
+
+    arm: str
+    received: str
+    edges: list[float]
+    shares: list[float]
+
+
+@dataclasses.dataclass(frozen=True)
 class Checks:
     """Everything that one pass over a trial finds out. `CheckTrial` gives it, and `PrepareTrial` takes it.
 
@@ -92,6 +109,7 @@ class Checks:
         rows_a_unit: The number of rows in the typical row's cluster or id.
         uneven_arms: Whether some usable stratum lacks a treated arm.
         post_treatment_columns: Other columns that differ by arm, and were taken to be recorded after the treatment.
+        overlap: In an observational study, the estimated propensities by arm.
     """
 
     trial: Trial
@@ -105,6 +123,7 @@ class Checks:
     rows_a_unit: float
     uneven_arms: bool = False
     post_treatment_columns: tuple[str, ...] = ()
+    overlap: tuple[PropensityHistogram, ...] = ()
 
     @property
     def stops(self) -> list[str]:

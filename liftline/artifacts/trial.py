@@ -48,6 +48,11 @@ class KeyedRows:
         arrays = keys[listed].astype("<u8"), rows[listed].astype("<f8")
         return cls(tuple(default.tolist()), *(base64.b64encode(array.tobytes()).decode() for array in arrays))
 
+    @property
+    def listed(self) -> np.ndarray:
+        """The keys that have another row than the default."""
+        return _unpack(self)[0]
+
     def updated(self, keys: np.ndarray, rows: np.ndarray) -> "KeyedRows":
         """Return a copy in which these keys have these rows."""
         listed, table = _unpack(self)
@@ -92,6 +97,7 @@ class Trial:
         cluster: The column of the unit that was randomised, where that is not the id.
         allocation: Pairs of an arm and the share of the units that was planned for it.
         accept: The checks to overrule, each as "check" or "check:column".
+        estimand: Whose average effect an observational study estimates: "all", "treated" or "overlap".
         shares: By the key of a stratum's label ("" without strata), a factor for each of the `labels`. A row's logged
             propensity, or 1, times its factor is its propensity among the arms in use. 0 leaves the arm out there.
         blocks: By the same key, 1 if the stratum is a block, which stays whole as a matched pair does.
@@ -117,6 +123,7 @@ class Trial:
     cluster: str | None = None
     allocation: tuple[tuple[str, float], ...] = ()
     accept: tuple[str, ...] = ()
+    estimand: str = "all"
 
     shares: KeyedRows | None = None
     blocks: KeyedRows = KeyedRows((0.0,))
@@ -149,6 +156,32 @@ class Trial:
     def is_settled(self) -> bool:
         """Whether the rows have been tallied, so that the labels and the shares are known."""
         return self.shares is not None
+
+    @property
+    def overall_shares(self) -> tuple[float, ...]:
+        """Each arm's share of the rows. The trial must be settled, and have no strata."""
+        assert self.shares is not None and not self.strata
+        return self.shares.default
+
+    @property
+    def is_reweighted(self) -> bool:
+        """Whether the effects are averaged over another population than that of all rows."""
+        return self.observational and self.estimand != "all"
+
+    def comparison(self, arm: str) -> "Trial":
+        """Return the trial in which an arm's effect is estimated.
+
+        That is the whole, unless it `is_reweighted`. Each arm then has its own population, and meets only the control.
+        """
+        if not self.is_reweighted:
+            return self
+        shares = np.take(self.overall_shares, [0, self.labels.index(arm)])
+        return dataclasses.replace(self, arms=(arm,), shares=KeyedRows(tuple((shares / shares.sum()).tolist())))
+
+    @property
+    def comparisons(self) -> list["Trial"]:
+        """The distinct `comparison`s of all treated arms."""
+        return list(map(self.comparison, self.arms)) if self.is_reweighted else [self]
 
     def columns_with(self, features: Iterable[Feature]) -> list[str]:
         """Return the `columns`, followed by those of the `features`."""

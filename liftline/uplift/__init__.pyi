@@ -33,6 +33,7 @@ def check(
     categorical: str | Iterable[str] = (),
     test: str | PathLike[str] | Any | None = None,
     observational: bool = False,
+    estimand: Literal['all', 'treated', 'overlap'] = 'all',
     format: str | None = None,
     columns: str | Iterable[str] = (),
     encoding: str | None = None,
@@ -79,6 +80,8 @@ def check(
         test: Test rows of your own, instead of cross-fitting or a quarter of `data`. In Python it may be a pandas,
             Polars or Arrow table.
         observational: Nothing was randomised, so estimate the propensities from the features.
+        estimand: With `observational`, whose average effect to estimate: that of all rows, of each arm's treated rows,
+            or of the rows that could have been in either arm.
         format: csv, parquet, jsonl, xlsx, orc, avro, feather or tfrecord, where a file does not show it.
         columns: The names of all columns, in order, for a file without a header.
         encoding: The encoding of text files, where it is not found.
@@ -129,6 +132,10 @@ def evaluate(
     propensity: str | None = None,
     allocation: str | Iterable[str] = (),
     accept: str | Iterable[str] = (),
+    observational: bool = False,
+    features: str | Iterable[str] = (),
+    categorical: str | Iterable[str] = (),
+    estimand: Literal['all', 'treated', 'overlap'] = 'all',
     format: str | None = None,
     columns: str | Iterable[str] = (),
     encoding: str | None = None,
@@ -169,6 +176,11 @@ def evaluate(
         accept: Checks to overrule, as their messages name them. The verdict says so. They are randomisation,
             recorded-after-treatment, unequal-shares, clusters, duplicate-rows, allocation, ids-in-two-arms,
             propensities, overlap, confounding.
+        observational: Nothing was randomised, so estimate the propensities from the features.
+        features: With `observational`, the columns that were known before treatment.
+        categorical: Features whose numbers are labels, such as store numbers.
+        estimand: With `observational`, whose average effect to estimate: that of all rows, of each arm's treated rows,
+            or of the rows that could have been in either arm.
         format: csv, parquet, jsonl, xlsx, orc, avro, feather or tfrecord, where a file does not show it.
         columns: The names of all columns, in order, for a file without a header.
         encoding: The encoding of text files, where it is not found.
@@ -222,6 +234,7 @@ def prepare(
     categorical: str | Iterable[str] = (),
     test: str | PathLike[str] | Any | None = None,
     observational: bool = False,
+    estimand: Literal['all', 'treated', 'overlap'] = 'all',
     start: str | PathLike[str] | None = None,
     format: str | None = None,
     columns: str | Iterable[str] = (),
@@ -267,6 +280,8 @@ def prepare(
         test: Test rows of your own, instead of cross-fitting or a quarter of `data`. In Python it may be a pandas,
             Polars or Arrow table.
         observational: Nothing was randomised, so estimate the propensities from the features.
+        estimand: With `observational`, whose average effect to estimate: that of all rows, of each arm's treated rows,
+            or of the rows that could have been in either arm.
         start: A run or model to start from, which helps when there are few new rows.
         format: csv, parquet, jsonl, xlsx, orc, avro, feather or tfrecord, where a file does not show it.
         columns: The names of all columns, in order, for a file without a header.
@@ -325,6 +340,7 @@ def run(
     categorical: str | Iterable[str] = (),
     test: str | PathLike[str] | Any | None = None,
     observational: bool = False,
+    estimand: Literal['all', 'treated', 'overlap'] = 'all',
     start: str | PathLike[str] | None = None,
     to_bigquery: str | None = None,
     format: str | None = None,
@@ -389,6 +405,8 @@ def run(
         test: Test rows of your own, instead of cross-fitting or a quarter of `data`. In Python it may be a pandas,
             Polars or Arrow table.
         observational: Nothing was randomised, so estimate the propensities from the features.
+        estimand: With `observational`, whose average effect to estimate: that of all rows, of each arm's treated rows,
+            or of the rows that could have been in either arm.
         start: A run or model to start from, which helps when there are few new rows.
         to_bigquery: Also write each table of results, such as scores, to this BigQuery dataset. PREFIX starts their
             names.

@@ -11,6 +11,7 @@ et al. 2018), so that overfitting does not bias it.
 
 In a randomised trial e is known, and AIPW only takes the noise that the features explain out of the effect:
 `effect_adjusted`. In an observational study e is estimated too, and AIPW is the only `effect` there is.
+`liftline.stats.uplift.observational` has its estimands.
 """
 
 import dataclasses
@@ -29,13 +30,13 @@ from liftline.ingest.features import Feature, Kind
 from liftline.ingest.values import feature_values
 from liftline.stats.common.intervals import Estimate, Metric
 from liftline.stats.uplift.balance import Crosstab, design_effect
-from liftline.stats.uplift.effects import fixed_effects_shift, ipw_weights, minimum_detectable_effect
+from liftline.stats.uplift.effects import fixed_effects_shift, minimum_detectable_effect
+from liftline.stats.uplift.observational import ALL, EstimandWeights, pair_propensities, robustness_values
 from liftline.uplift.batches import TrialBatch
+from liftline.uplift.checks.overlap import StudySample
 from liftline.uplift.scores import ScoredBatch
 from liftline.uplift.tally import TrialTally
 
-MIN_PROPENSITY = 0.02  # an estimate below this is raised to it, and counts as a lack of overlap
-WARN_NO_OVERLAP, STOP_NO_OVERLAP = 0.05, 0.5  # shares of the rows
 MIN_DEGREES = 20  # with fewer, what a model seems to explain of the clusters' noise is itself mostly noise
 MANY_LEVELS = 20  # from which a confounder gets fixed effects
 CONFOUNDER_SIGMAS = 5.0  # standard errors of a design effect, whose distribution is skewed
@@ -43,7 +44,7 @@ SAMPLED_ROWS, SAMPLED_VALUES = 1_000_000, 10_000_000
 
 # The columns that the sample has beside the features.
 _UNIT, _ARM, _RESIDUAL, _WEIGHT = "liftline.unit", "liftline.arm", "liftline.residual", "liftline.weight"
-_PROPENSITY = "liftline.propensity_{}"
+_PERSON, _PROPENSITY = "liftline.person", "liftline.propensity_{}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,7 @@ class CrossFittedBatch:
         predictions: Their predicted outcomes, by [row, arm].
         propensities: Their estimated propensities, by [row, arm], if the study is observational.
         scored: The whole batch with the model's scores.
+        estimand: That of the `aipw_scores`. Only the `comparisons` have another than all rows.
     """
 
     trial: Trial
@@ -63,6 +65,7 @@ class CrossFittedBatch:
     predictions: np.ndarray
     propensities: np.ndarray | None = None
     scored: ScoredBatch | None = None
+    estimand: str = ALL
 
     @classmethod
     def from_scored(cls, scored: ScoredBatch, trial: Trial) -> "CrossFittedBatch":
@@ -78,14 +81,34 @@ class CrossFittedBatch:
         return self.units.arm.indices_in(self.trial.labels)
 
     @functools.cached_property
+    def comparisons(self) -> list["CrossFittedBatch"]:
+        """The batch for each of the trial's `comparisons`, with only the rows and the predictions of its arms."""
+        if not self.trial.is_reweighted:
+            return [self]
+        assert self.propensities is not None
+        batches = []
+        for trial in self.trial.comparisons:
+            units, arms = TrialBatch.from_batch(self.units.batch, trial), [0, self.trial.labels.index(trial.arms[0])]
+            estimates = self.predictions[units.rows][:, arms], pair_propensities(self.propensities[units.rows], arms)
+            units = dataclasses.replace(units, rows=self.units.rows[units.rows])
+            batches.append(CrossFittedBatch(trial, units, *estimates, self.scored, trial.estimand))
+        return batches
+
+    @functools.cached_property
+    def weights(self) -> EstimandWeights | None:
+        """In an observational study, the rows' weights under the `estimand`."""
+        if self.propensities is None:
+            return None
+        return EstimandWeights.from_propensities(self.estimand, self.propensities, self.arm, self.trial.overall_shares)
+
+    @functools.cached_property
     def residuals(self) -> TrialBatch:
         """The rows with their residuals as the outcome, and any estimated propensities as if they were logged."""
         received = np.arange(len(self.arm)), self.arm
         residuals = dataclasses.replace(self.units, outcome=self.units.outcome - self.predictions[received])
-        if self.propensities is None:
+        if self.weights is None:
             return residuals
-        propensity = np.maximum(self.propensities[received].astype(np.float64), MIN_PROPENSITY)
-        return dataclasses.replace(residuals, logged_propensity=propensity)
+        return dataclasses.replace(residuals, logged_propensity=self.weights.propensity)
 
     @functools.cached_property
     def test_rows(self) -> np.ndarray:
@@ -98,8 +121,13 @@ class CrossFittedBatch:
     def test_scores(self) -> pa.RecordBatch:
         """The model's scores for the test rows, which rest on none of their outcomes."""
         assert self.scored
-        scores = self.scored.out_of_fold_scores(self.trial.labels) if self.trial.cross_fitted else self.scored.scores
+        scores = self.scored.out_of_fold_scores if self.trial.cross_fitted else self.scored.scores
         return scores.take(self.units.rows[self.test_rows])
+
+    @property
+    def test_weights(self) -> np.ndarray:
+        """The weights of the test rows in a mean of their AIPW scores."""
+        return self.units.weighted(self.weights.tilt if self.weights else np.ones(len(self.arm)))[self.test_rows]
 
     @functools.cached_property
     def aipw_scores(self) -> np.ndarray:
@@ -118,82 +146,98 @@ class AipwSums(Mergeable):
     """What the AIPW estimates of the average effects need from some batches. `+` merges two.
 
     Attributes:
-        residuals: The tally of the residuals and the predictions.
-        without_overlap: In an observational study, the number of rows that had next to no propensity for some arm.
-        sample: In an observational study, a sample of the rows, in which to look for confounding that is left.
+        residuals: The tally of the residuals and the predictions, by the treated arms of each comparison.
+        sample: In an observational study, a sample of the rows, in which to look at overlap and confounding.
     """
 
-    residuals: TrialTally
-    without_overlap: int = 0
+    residuals: dict[tuple[str, ...], TrialTally]
     sample: HashSample | None = None
 
     @classmethod
     def from_batch(cls, fitted: CrossFittedBatch, checks: Checks) -> "AipwSums":
         """Sum one batch."""
-        residuals, propensities = fitted.residuals, fitted.propensities
-        tally = TrialTally.from_batch(residuals, fitted.trial, fitted.predictions)
-        if propensities is None:
-            return cls(tally)
+        tallies = {
+            part.trial.arms: TrialTally.from_batch(part.residuals, part.trial, part.predictions, part.weights)
+            for part in fitted.comparisons
+        }
+        if fitted.propensities is None:
+            return cls(tallies)
+        residuals = fitted.residuals
         features = {feature.name: feature_values(residuals.batch, feature) for feature in _scalar_features(checks)}
         columns = {
             _UNIT: residuals.keys,
+            _PERSON: residuals.person_keys(fitted.trial),
             _ARM: fitted.arm,
             _RESIDUAL: residuals.outcome,
-            _WEIGHT: ipw_weights(residuals.weight, residuals.logged_propensity),
-            **{_PROPENSITY.format(arm): column for arm, column in enumerate(propensities.T)},
+            _WEIGHT: residuals.weighted(np.ones(len(fitted.arm))),
+            **{_PROPENSITY.format(arm): column for arm, column in enumerate(fitted.propensities.T)},
         }
         limit = min(SAMPLED_ROWS, SAMPLED_VALUES // max(len(features), 1))
-        sample = HashSample.from_columns(columns | features, residuals.row_keys(fitted.trial), limit)
-        return cls(tally, int((propensities < MIN_PROPENSITY).any(axis=1).sum()), sample)
+        return cls(tallies, HashSample.from_columns(columns | features, residuals.row_keys(fitted.trial), limit))
 
-    def estimate_effects(self, checks: Checks) -> tuple[list[Metric], list[Finding]]:
+    def estimate_effects(self, checks: Checks) -> tuple[list[Metric], Checks]:
         """Estimate each arm's average effect by AIPW, with the formula and the interval of `effect_metrics`.
 
         Returns:
-            For a trial, each arm's `effect_adjusted`, and no findings. For an observational study, `mean_outcome`,
-            `effect` and `smallest_detectable` too, and the findings on overlap and confounding.
+            For a trial, each arm's `effect_adjusted`, and the checks as they were. For an observational study,
+            `mean_outcome`, `effect`, `smallest_detectable` and the robustness values too, and the checks with what the
+            model shows of overlap, balance and confounding.
         """
-        trial, aipw = checks.trial, self.residuals.settle(checks.trial).metrics(checks.binary)
+        trial = checks.trial
+        aipw = [
+            row for part in trial.comparisons for row in self.residuals[part.arms].settle(part).metrics(checks.binary)
+        ]
         effects = {metric.arm: metric.estimate for metric in aipw if metric.metric == "effect"}
-        metrics, findings = [], []
+        metrics = []
         if self.sample is None:
             plain = (metric for metric in checks.metrics if metric.metric == "effect")
             effects |= {metric.arm: metric.estimate for metric in plain if metric.estimate.degrees < MIN_DEGREES}
         else:
-            metrics, rows = [metric for metric in aipw if metric.metric == "mean_outcome"], self.sample.rows()
-            findings.append(_check_overlap(self.without_overlap / checks.rows["used"]))
+            # Where each arm has a population of its own, the control has no one mean.
+            arms = trial.labels if len(trial.comparisons) == 1 else trial.arms
+            metrics = [metric for metric in aipw if metric.metric == "mean_outcome" and metric.arm in arms]
+            sample, findings = _as_study(self.sample.rows(), trial), []
             for arm in trial.arms:
-                effects[arm], confounding = _with_fixed_effects(effects[arm], rows, arm, checks)
+                effects[arm], confounding = _with_fixed_effects(effects[arm], sample, arm, checks)
                 detectable = Estimate(minimum_detectable_effect(effects[arm]))
                 metrics += [Metric("effect", effects[arm], arm), Metric("smallest_detectable", detectable, arm)]
-                findings += confounding
-        metrics += [Metric("effect_adjusted", effects[arm], arm) for arm in trial.arms]
-        return metrics, [finding.with_overrides(trial.accept) for finding in findings]
+                metrics += _sensitivity(effects[arm], sample, arm)
+                findings += [finding.with_overrides(trial.accept) for finding in confounding]
+            checks = sample.added_to(dataclasses.replace(checks, findings=[*checks.findings, *findings]))
+        return metrics + [Metric("effect_adjusted", effects[arm], arm) for arm in trial.arms], checks
 
 
-def _check_overlap(share: float) -> Finding:
-    """Return the finding for a study in which this share of the rows had next to no propensity for some arm."""
-    message = f"{share:.1%} of rows had an estimated chance below {MIN_PROPENSITY:.0%} of one of the arms."
-    if share > STOP_NO_OVERLAP:
-        fix = "Keep only rows that could have received every arm, and leave out features that came after treatment."
-        return Finding(TrialCheck.OVERLAP, "stop", f"{message} The arms are too unlike to compare. {fix}")
-    if share > WARN_NO_OVERLAP:
-        message += " For them the effects rest on the model, not on like rows."
-        return Finding(TrialCheck.OVERLAP, "warn", message)
-    return Finding(TrialCheck.OVERLAP, "pass", message)
+def _as_study(rows: pa.Table, trial: Trial) -> StudySample:
+    propensities = np.column_stack([rows[_PROPENSITY.format(arm)].to_numpy() for arm in range(len(trial.labels))])
+    arm, weight, persons = (rows[name].to_numpy() for name in (_ARM, _WEIGHT, _PERSON))
+    return StudySample(trial, rows, arm, weight, persons, propensities)
 
 
-def _with_fixed_effects(effect: Estimate, rows: pa.Table, arm: str, checks: Checks) -> tuple[Estimate, list[Finding]]:
+def _sensitivity(effect: Estimate, sample: StudySample, arm: str) -> list[Metric]:
+    """Return the robustness values of an arm's effect, and of its interval."""
+    rows, weights = sample.rows_of(arm), sample.estimand_weights(arm)
+    weight = sample.weight[rows]
+    # The mean of g is over the rows that are compared, which for the estimand `all` are those of every arm.
+    total = weight.sum() if sample.trial.is_reweighted else sample.weight.sum()
+    population = weight @ weights.population if sample.trial.is_reweighted else total
+    values = robustness_values(effect, sample.rows[_RESIDUAL].to_numpy()[rows], weights, weight * total / population**2)
+    names = "robustness_value", "robustness_value_interval"
+    return [Metric(name, Estimate(value), arm) for name, value in zip(names, values, strict=True)]
+
+
+def _with_fixed_effects(
+    effect: Estimate, sample: StudySample, arm: str, checks: Checks
+) -> tuple[Estimate, list[Finding]]:
     """Correct an effect for what the model left of confounders with many levels, and say what was found."""
     number, check = checks.trial.labels.index(arm), TrialCheck.CONFOUNDING
-    rows = rows.filter(np.isin(rows[_ARM], (0, number))).combine_chunks()
+    rows = sample.rows.take(sample.rows_of(arm)).combine_chunks()
     treated, units = rows[_ARM].to_numpy() > 0, np.unique(rows[_UNIT].to_numpy(), return_inverse=True)[1]
     control, own = rows[_PROPENSITY.format(0)].to_numpy(), rows[_PROPENSITY.format(number)].to_numpy()
     factors = dict(_find_confounders(rows, treated, treated - own / (control + own), units, checks))
     if not factors:
         return effect, []
 
-    residuals, weight = rows[_RESIDUAL].to_numpy(), rows[_WEIGHT].to_numpy()
+    residuals, weight = rows[_RESIDUAL].to_numpy(), rows[_WEIGHT].to_numpy() * sample.estimand_weights(arm).balancing
     shift = fixed_effects_shift(list(factors.values()), treated, residuals, weight, units)
     names = quote_names(feature.name for feature in factors)
     if np.isnan(shift.value):

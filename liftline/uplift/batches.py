@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from liftline.artifacts.prepared import CROSS_FITTED_MEMBERS, FOLDS
+from liftline.artifacts.prepared import CROSS_FITTED_MEMBERS, FOLDS, ModelCard
 from liftline.artifacts.trial import KeyedRows, Split, Trial
 from liftline.errors import UsageError
 from liftline.ingest import casts, values
@@ -150,6 +150,10 @@ class TrialBatch:
         keys = unit_keys(batch, trial.unit, "--cluster" if trial.cluster else "--id")
         return cls(batch, rows, keys, arm, stratum, outcome, weight, propensity, label_counts, int(blank.sum()))
 
+    def weighted(self, by_row: np.ndarray) -> np.ndarray:
+        """Return a value for each row times its sampling weight."""
+        return by_row if self.weight is None else by_row * self.weight
+
     def shares(self, trial: Trial) -> np.ndarray:
         """Return the arms' shares of each row's stratum, by [row, arm]. The trial must be settled."""
         return trial.stratum_shares(self.stratum.name_keys).take(self.stratum.codes, axis=0)
@@ -172,6 +176,12 @@ class TrialBatch:
             return self.keys
         has_positions = values.ROW in self.batch.schema.names
         return pair_keys(self.keys, values.position_keys(self.batch) if has_positions else np.arange(len(self.keys)))
+
+    def person_keys(self, trial: Trial) -> np.ndarray:
+        """Return the key of each row's id, or else of the row: what the disclosure rule counts."""
+        if not trial.cluster:
+            return self.keys
+        return unit_keys(self.batch, trial.id) if trial.id else self.row_keys(trial)
 
     def split(self, trial: Trial) -> np.ndarray:
         """Return each row's `Split`."""
@@ -244,6 +254,20 @@ def assign_splits(groups: Sequence[np.ndarray], with_test: bool) -> KeyedRows:
     cross_fitted_fold = (np.concatenate(members) + np.arange(len(split)) * CROSS_FITTED_MEMBERS) % FOLDS
     dealt = np.column_stack([split, fold, cross_fitted_fold])
     return KeyedRows.from_arrays(np.concatenate(keys), dealt, np.array(Trial.fixed_splits.default))
+
+
+def for_warm_start(trial: Trial, earlier: ModelCard) -> Trial:
+    """Return a settled trial with test rows that the `earlier` model, or its first member, cannot have trained on.
+
+    Cross-fitting will not do: the earlier model may have seen these rows, and would pass their outcomes on.
+    """
+    dealt, keys = trial.fixed_splits, trial.fixed_splits.listed
+    if earlier.cross_fitted and len(keys):  # of dealt units that member left out a fifth, and not the whole quarter
+        rows = dealt[keys]
+        seen = (rows[:, _FIXED_SPLIT] == Split.TEST) & (rows[:, _FIXED_CROSS_FITTED_FOLD] % CROSS_FITTED_MEMBERS > 0)
+        rows[seen, _FIXED_SPLIT] = Split.TRAIN
+        dealt = dealt.updated(keys, rows)
+    return dataclasses.replace(trial, cross_fitted=False, fixed_splits=dealt)
 
 
 def refuse_many_labels(count: int, option: str, column: str | None) -> None:

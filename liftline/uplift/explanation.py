@@ -26,7 +26,7 @@ from liftline.artifacts.checks import Checks
 from liftline.ingest import values
 from liftline.ingest.features import Feature, Kind, model_inputs
 from liftline.stats.common import disclosure
-from liftline.stats.common.hashing import pair_keys
+from liftline.stats.common.hashing import Salt, hash_uniform, pair_keys
 from liftline.stats.common.intervals import JACKKNIFE_BUCKETS, Estimate, Metric, jackknife_buckets
 from liftline.stats.uplift.effects import OutcomeSums
 from liftline.uplift.aipw import CrossFittedBatch
@@ -36,12 +36,14 @@ from liftline.uplift.tensors import input_columns
 GROUPS = ("persuadables", "sure_things", "lost_causes", "do_not_disturbs")
 NEGLIGIBLE_UPLIFT = 0.05  # of the control's mean outcome
 MIN_MEASURED_ROWS = 200  # below this a group often has no outcome at all, and its interval would be falsely narrow
+MIN_REWEIGHTED_ROWS = 20  # a group may have many rows, and yet hardly any weight under the estimand
 MAX_TRAITS = 3
 MIN_TRAIT_GAP = 0.25  # in standard deviations, between a group and all rows
 # Each feature is shuffled in a pass of its own over all features, so the sample shrinks with their number squared.
 SAMPLED_ROWS, MIN_SAMPLED_ROWS, SHUFFLED_VALUES = 20_000, 500, 50_000_000
 
 _UNIT, _GROUP = "unit", "group_{}"  # the sample's columns beside the model's inputs. The second is by arm
+_NO_GROUP = -1  # of a sampled row that is not in the estimand's population
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,22 +74,19 @@ class UpliftGroupSums(Mergeable):
     @classmethod
     def from_batch(cls, fitted: CrossFittedBatch, checks: Checks) -> "UpliftGroupSums":
         """Sum and sample the test rows of one batch."""
-        units, test = fitted.units, fitted.test_rows
-        baseline, bucket = fitted.test_scores["baseline"].to_numpy(), jackknife_buckets(units.keys[test])
-        weight, sums, groups = None if units.weight is None else units.weight[test], {}, {}
-        for number, arm in enumerate(checks.trial.arms, 1):
-            predicted = fitted.test_scores[f"uplift_{arm}"].to_numpy()
-            observed = fitted.aipw_scores[:, number] - fitted.aipw_scores[:, 0]
-            groups[arm] = assign_groups(predicted, baseline, checks)
-            cell = groups[arm] * JACKKNIFE_BUCKETS + bucket
-            for name, column in {
-                "predicted_uplift": predicted,
-                "observed_uplift": observed,
-                "baseline": baseline,
-            }.items():
-                flat = OutcomeSums.from_rows(cell, column, weight, cells=len(GROUPS) * JACKKNIFE_BUCKETS)
-                sums[arm, name] = OutcomeSums(*(array.reshape(len(GROUPS), -1) for array in flat.arrays))
-        return cls(sums, _sample_inputs(fitted, checks.features, groups))
+        sums = {}
+        for part in fitted.comparisons:
+            baseline = part.test_scores["baseline"].to_numpy()
+            weight, bucket = part.test_weights, jackknife_buckets(part.units.keys[part.test_rows])
+            for number, arm in enumerate(part.trial.arms, 1):
+                predicted = part.test_scores[f"uplift_{arm}"].to_numpy()
+                observed = part.aipw_scores[:, number] - part.aipw_scores[:, 0]
+                cell = assign_groups(predicted, baseline, checks) * JACKKNIFE_BUCKETS + bucket
+                columns = {"predicted_uplift": predicted, "observed_uplift": observed, "baseline": baseline}
+                for name, column in columns.items():
+                    flat = OutcomeSums.from_rows(cell, column, weight, cells=len(GROUPS) * JACKKNIFE_BUCKETS)
+                    sums[arm, name] = OutcomeSums(*(array.reshape(len(GROUPS), -1) for array in flat.arrays))
+        return cls(sums, _sample_inputs(fitted, checks))
 
     def explain(self, model: str, name: str, checks: Checks, curve_metrics: Sequence[Metric]) -> Explanation:
         """Describe the groups and measure the features' importance, given the sums of all test rows.
@@ -107,13 +106,14 @@ class UpliftGroupSums(Mergeable):
         traits = {}
         for arm in checks.trial.arms:
             groups = sample[_GROUP.format(arm)].to_numpy()
+            kept = np.flatnonzero(groups != _NO_GROUP)
             for number, group in enumerate(GROUPS):
-                traits[arm, group] = _traits(features, inputs, units, groups == number)
+                traits[arm, group] = _traits(features, inputs.take(kept), units[kept], groups[kept] == number)
         degrees = {metric.arm: metric.estimate.degrees for metric in curve_metrics if metric.metric == "gain"}
-        metrics = self._group_metrics(name, degrees, checks.trial.cross_fitted)
+        metrics = self._group_metrics(name, degrees, checks)
         return Explanation([*metrics, *_importances(scorer, inputs, predictions, name)], traits)
 
-    def _group_metrics(self, model: str, degrees: Mapping[str, float], out_of_fold: bool) -> Iterator[Metric]:
+    def _group_metrics(self, model: str, degrees: Mapping[str, float], checks: Checks) -> Iterator[Metric]:
         for (arm, metric), sums in self.sums.items():
             for number, group in enumerate(GROUPS):
                 of_group = OutcomeSums(*(array[number] for array in sums.arrays))
@@ -121,10 +121,12 @@ class UpliftGroupSums(Mergeable):
                 share = of_group.mass.sum() / sums.mass.sum()
                 if metric != "observed_uplift":
                     mean = Estimate(mean.value)  # predictions need no interval
+                elif checks.trial.is_reweighted and of_group.mass.sum() < MIN_REWEIGHTED_ROWS * checks.mean_weight:
+                    mean = Estimate(np.nan)
                 elif of_group.rows.sum() < MIN_MEASURED_ROWS:
                     units = int(np.count_nonzero(of_group.rows))  # those in one bucket count once, to be safe
                     mean = Estimate(mean.value if disclosure.may_show(units) else np.nan)
-                elif out_of_fold:
+                elif checks.trial.cross_fitted:
                     mean = mean.widened_for_cross_fitting(share)
                 yield Metric(metric, mean, arm, model, group)
                 if metric == "baseline":
@@ -139,20 +141,26 @@ def assign_groups(uplift: np.ndarray, baseline: np.ndarray, checks: Checks) -> n
     return np.select([uplift > negligible, uplift < -negligible, baseline >= control_mean], [0, 3, 1], 2)
 
 
-def _sample_inputs(
-    fitted: CrossFittedBatch, features: Sequence[Feature], groups: Mapping[str, np.ndarray]
-) -> HashSample:
-    """Sample a batch's test rows with their `groups` by arm. Only those drawn become the model's inputs."""
-    units, test = fitted.units, fitted.test_rows
+def _sample_inputs(fitted: CrossFittedBatch, checks: Checks) -> HashSample:
+    """Sample a batch's test rows with their groups, and convert only those that are drawn to the model's inputs."""
+    units, test, features = fitted.units, fitted.test_rows, checks.features
     limit = max(min(SAMPLED_ROWS, SHUFFLED_VALUES // len(features) ** 2), MIN_SAMPLED_ROWS)
     row_keys = pair_keys(units.keys, values.position_keys(units.batch))
     drawn = HashSample.from_columns({"row": np.arange(len(test))}, row_keys[test], limit).trimmed()
     chosen = drawn.table["row"].to_numpy()
-    rows = test[chosen]
+    rows, scores = test[chosen], fitted.test_scores.take(chosen)
     keys = [model_input.key for model_input in model_inputs(features)]
-    inputs = dict(zip(keys, input_columns(units.batch.take(rows), features), strict=True))
-    others = {_UNIT: units.keys[rows]} | {_GROUP.format(arm): group[chosen] for arm, group in groups.items()}
-    return drawn.with_columns(inputs | others)
+    columns = dict(zip(keys, input_columns(units.batch.take(rows), features), strict=True))
+    for part in fitted.comparisons:
+        population = np.zeros(len(units.rows))  # a probability, with which rejection sampling draws that population
+        population[np.searchsorted(units.rows, part.units.rows)] = part.weights.population if part.weights else 1
+        is_kept = hash_uniform(row_keys[rows], Salt.THINNING) < population[rows]
+        for arm in part.trial.arms:
+            uplift, baseline = (scores[name].to_numpy() for name in (f"uplift_{arm}", "baseline"))
+            columns[_GROUP.format(arm)] = pa.array(
+                np.where(is_kept, assign_groups(uplift, baseline, checks), _NO_GROUP)
+            )
+    return drawn.with_columns(columns | {_UNIT: pa.array(units.keys[rows])})
 
 
 def _importances(

@@ -13,19 +13,29 @@ import pyarrow as pa
 from liftline.artifacts.trial import Trial
 from liftline.ingest import values
 from liftline.ingest.features import Feature, Kind
+from liftline.stats.uplift.observational import propensity_floors
 from liftline.uplift.aipw import CrossFittedBatch
+from liftline.uplift.score_evaluation import read_scores
 
 UNIT, ARM, STRATUM, OUTCOME = "unit", "arm", "stratum", "outcome"
 WEIGHT, PROPENSITY = "weight", "propensity"  # if the trial has sampling weights, or logged propensities
 AIPW_SCORE = "robust_{}"  # by the arm's number
+OVERLAPS = "overlaps"  # if observational: whether the row could have been in every arm
+# For an estimand other than all rows, by a treated arm's number: the row's weight, which is 0 in other treated arms,
+# and its AIPW scores in the control and in that arm.
+REWEIGHTED = "estimand_weight_{}", "estimand_control_{}", "estimand_treated_{}"
+GIVEN_SCORE = "score_{}"  # by the name of a column that `uplift evaluate` was given
 PUBLISHED = "published_{}"  # if cross-fitted, by the name of an arm's score: that of the model of all rows
 COLUMN = "column_{}"  # a numeric feature, or a column of --keep
 
 
 def held_out_rows(
-    fitted: CrossFittedBatch, features: Sequence[Feature], kept: Mapping[str, pa.DataType]
+    fitted: CrossFittedBatch, features: Sequence[Feature], kept: Mapping[str, pa.DataType], given: Sequence[str] = ()
 ) -> pa.RecordBatch | None:
-    """Return a batch's test rows as they are stored, or None if it has none. `kept` are the columns of --keep."""
+    """Return a batch's test rows as they are stored, or None if it has none.
+
+    `kept` are the columns of --keep, and `given` those of --score.
+    """
     units, test, scores = fitted.units, fitted.test_rows, fitted.test_scores
     if not len(test):
         return None
@@ -42,7 +52,14 @@ def held_out_rows(
         **{AIPW_SCORE.format(arm): column for arm, column in enumerate(fitted.aipw_scores.T)},
         **{COLUMN.format(name): values.stored_column(raw, name, kind) for name, kind in kept.items()},
         **{COLUMN.format(name): pa.array(column, pa.float32(), from_pandas=True) for name, column in numbers.items()},
+        **{GIVEN_SCORE.format(name): read_scores(units, name)[test] for name in given},
     }
+    if fitted.propensities is not None:
+        columns[OVERLAPS] = (fitted.propensities[test] >= propensity_floors(fitted.trial.overall_shares)).all(axis=1)
+    for number, part in enumerate(fitted.comparisons if fitted.trial.is_reweighted else (), 1):
+        stored = np.zeros((len(REWEIGHTED), len(test)))
+        stored[:, np.isin(units.rows[test], part.units.rows)] = [part.test_weights, *part.aipw_scores.T]
+        columns |= {name.format(number): column for name, column in zip(REWEIGHTED, stored, strict=True)}
     if fitted.trial.cross_fitted:
         assert fitted.scored
         names = (f"uplift_{arm}" for arm in fitted.trial.arms)
@@ -66,20 +83,27 @@ def as_trial(trial: Trial) -> Trial:
 def evaluation_columns(trial: Trial, scores: Sequence[str]) -> list[str]:
     """Return the stored columns that the curves of these `scores` need."""
     aipw_scores = [AIPW_SCORE.format(arm) for arm in range(len(trial.labels))] if trial.observational else []
+    if trial.is_reweighted:
+        aipw_scores = [name.format(arm) for arm in range(1, len(trial.labels)) for name in REWEIGHTED]
     design = [name for name, declared in ((WEIGHT, trial.weight), (PROPENSITY, trial.propensity)) if declared]
     return [UNIT, ARM, STRATUM, OUTCOME, *design, *aipw_scores, *scores]
 
 
-def as_randomised(batch: pa.RecordBatch, trial: Trial) -> pa.RecordBatch:
+def as_randomised(batch: pa.RecordBatch, trial: Trial, comparison: Trial) -> pa.RecordBatch:
     """Return observational rows as a trial would have them: each once in every arm, with its AIPW score as outcome.
 
     A difference in means among any of these rows is then the AIPW estimate of their effect. Each copy has half of the
-    row's weight, so that a pair of arms still stands for N rows.
+    row's weight, so that a pair of arms still stands for N rows. The arms are those of the `comparison`.
     """
-    weight = pa.array((batch[WEIGHT].to_numpy() if trial.weight else np.ones(len(batch))) / 2)
+    scores = [AIPW_SCORE.format(number) for number in range(len(trial.labels))]
+    weight = batch[WEIGHT].to_numpy() if trial.weight else np.ones(len(batch))
+    if trial.is_reweighted:
+        weight_column, *scores = (name.format(trial.labels.index(comparison.arms[0])) for name in REWEIGHTED)
+        batch = batch.filter(batch[weight_column].to_numpy() > 0)
+        weight = batch[weight_column].to_numpy()
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     copies = (
-        columns | {ARM: pa.repeat(arm, len(batch)), OUTCOME: batch[AIPW_SCORE.format(number)], WEIGHT: weight}
-        for number, arm in enumerate(trial.labels)
+        columns | {ARM: pa.repeat(arm, len(batch)), OUTCOME: batch[score], WEIGHT: pa.array(weight / 2)}
+        for arm, score in zip(comparison.labels, scores, strict=True)
     )
     return pa.concat_batches(map(pa.record_batch, copies))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 from matplotlib.ticker import MaxNLocator
+from scipy.special import logit
 
 from liftline.artifacts.checks import Checks
 from liftline.artifacts.csv_tables import CommandReport
@@ -20,11 +21,18 @@ from liftline.artifacts.record import RunRecord
 from liftline.artifacts.trial import Trial
 from liftline.errors import quote_names
 from liftline.report import page, plots
-from liftline.report.formatting import MetricLookup, significant_sign
+from liftline.report.formatting import MetricLookup, format_number, significant_sign
 from liftline.stats.common.intervals import Estimate, Metric
 from liftline.stats.uplift.curves import DECILES
+from liftline.stats.uplift.observational import OVERLAP, TREATED
+from liftline.uplift.checks.overlap import BALANCE_METRICS
 
 PLOTTED_FEATURES = 10
+BALANCED = 0.1  # the customary limit of a standardised difference
+POPULATIONS = {
+    TREATED: "the rows that received {arm}",
+    OVERLAP: "the rows that could have received {arm} or the control",
+}
 
 Curves = Sequence[Mapping[str, Any]]
 
@@ -67,6 +75,11 @@ class UpliftReport:
             ranking_plots=ranking_plots,
             traits=self.traits,
             importance_plots={arm: _plot_importances(figures, arm) for arm in trial.arms if self.traits},
+            overlap_plots={
+                arm: (_plot_overlap(self.checks, arm), _plot_balance(figures, arm))
+                for arm in dict.fromkeys(histogram.arm for histogram in self.checks.overlap)
+            },
+            population=POPULATIONS[trial.estimand].format(arm="that arm") if trial.is_reweighted else None,
             loss_plot=_plot_losses(self.losses) if self.losses else None,
             record=record,
         )
@@ -84,13 +97,19 @@ def verdict(checks: Checks, figures: MetricLookup, own_model: bool = True) -> li
     describe_effect = _describe_effect if figures.all("effect") else _describe_raw_difference
     for arm in trial.arms:
         paragraphs.append(describe_effect(trial, figures, arm))
+        if trial.is_reweighted and figures.all("effect"):
+            paragraphs[-1] += (
+                f" This is the effect among {POPULATIONS[trial.estimand].format(arm='it')}, not among all."
+            )
         paragraphs += [_describe_gain(figures, gain, own_model) for gain in figures.all("gain") if gain.arm == arm]
     paragraphs += [_compare_scores(figures, difference) for difference in figures.all("gain_difference")]
     if own_model and trial.cross_fitted and figures.all("gain"):
         paragraphs.append(
             "The model is fitted to all rows. To test it, each was held out in turn and scored by the rest."
         )
-    paragraphs += [_describe_assumptions(checks), *_describe_findings(checks)]
+    paragraphs.append(_describe_assumptions(checks))
+    paragraphs += [_describe_sensitivity(trial, figures, value.arm) for value in figures.all("robustness_value")]
+    paragraphs += _describe_findings(checks)
     if figures.all("true_effect"):
         paragraphs.append(_describe_truth(figures, trial.arms[0]))
     return paragraphs
@@ -178,6 +197,28 @@ def _describe_assumptions(checks: Checks) -> str:
     return text
 
 
+def _describe_sensitivity(trial: Trial, figures: MetricLookup, arm: str) -> str:
+    """Say how strong a hidden confounder would have to be to overturn an arm's effect."""
+
+    def percent(estimate: Estimate) -> str:
+        return f"{format_number(100 * estimate.value, 2)}%"
+
+    of_estimate, of_interval = (figures.get(name, arm) for name in ("robustness_value", "robustness_value_interval"))
+    text = (
+        f"To erase the estimated effect of {_name_arm(trial, arm)}, a hidden confounder would have to explain "
+        f"{percent(of_estimate)} of what the features leave unexplained, both of who was treated and of "
+        f"{trial.outcome}."
+    )
+    if of_interval.value > 0:
+        text += f" With {percent(of_interval)}, the interval would reach zero."
+    for benchmark in figures.all("benchmark_strength"):
+        if benchmark.arm == arm:
+            text += (
+                f" On that scale the strongest feature, {benchmark.slice!r}, has about {percent(benchmark.estimate)}."
+            )
+    return text
+
+
 def _describe_findings(checks: Checks) -> list[str]:
     """Give the warnings and the overruled checks. Say "passed" only if there are none."""
     warnings = [finding.message for finding in checks.findings if finding.level == "warn"]
@@ -244,6 +285,37 @@ def _plot_importances(figures: MetricLookup, arm: str) -> Markup:
     lengths, names = [metric.estimate.value * figures.scale for metric in top], [metric.slice[:24] for metric in top]
     with plots.new_axes(f"Spread in predicted uplift, {figures.unit}", "", left=0.33) as axes:
         axes.barh(range(len(top)), lengths, tick_label=names, color=plots.colour(0), alpha=0.55)
+        return plots.to_svg(axes)
+
+
+def _plot_overlap(checks: Checks, arm: str) -> Markup:
+    """Plot how the propensity for an arm is spread in it and in the control, on the scale of log odds."""
+    with plots.new_axes("Estimated propensity", "Density of the arm's rows") as axes:
+        histograms = [histogram for histogram in checks.overlap if histogram.arm == arm]
+        for histogram in histograms:
+            edges, colour = logit(histogram.edges), plots.colour(0) if histogram.received == arm else plots.GREY
+            axes.stairs(histogram.shares / np.diff(edges), edges, fill=True, alpha=0.5, color=colour)
+        limits, ticks = axes.get_xlim(), np.array([0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999])
+        if np.ptp(limits) < 6:
+            ticks = np.union1d(ticks, [0.003, 0.03, 0.25, 0.75, 0.97])
+        axes.set_xticks(logit(ticks), [f"{100 * tick:g}%" for tick in ticks])
+        axes.set_xlim(limits)
+        axes.legend(axes.patches, [_name_arm(checks.trial, histogram.received) for histogram in histograms])
+        return plots.to_svg(axes)
+
+
+def _plot_balance(figures: MetricLookup, arm: str) -> Markup:
+    """Plot the standardised differences of the least balanced features, before and after weighting."""
+    names = [metric.slice for metric in figures.all(BALANCE_METRICS[0]) if metric.arm == arm]
+    gaps = {name: [abs(figures.get(metric, arm, slice=name).value) for metric in BALANCE_METRICS] for name in names}
+    top = sorted(names, key=lambda name: np.nan_to_num(gaps[name]).max())[-PLOTTED_FEATURES:]
+    with plots.new_axes("Standardised difference", "", left=0.33) as axes:
+        for when, (label, colour) in enumerate({"as logged": plots.GREY, "weighted": plots.colour(0)}.items()):
+            axes.plot([gaps[name][when] for name in top], range(len(top)), "o", color=colour, label=label)
+        axes.axvline(BALANCED, color=plots.GREY, linestyle=":")
+        axes.set_yticks(range(len(top)), [name[:24] for name in top])
+        axes.set_xlim(left=0)
+        axes.legend()
         return plots.to_svg(axes)
 
 

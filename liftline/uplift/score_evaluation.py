@@ -93,7 +93,7 @@ def survey_scores(batch: pa.RecordBatch, trial: Trial, models: ScoreColumns) -> 
     """Survey one batch, and sample its scores."""
     units, samples = TrialBatch.from_batch(batch, trial), {}
     for column in column_names(models):
-        score = _read_scores(units, column)
+        score = read_scores(units, column)
         row_keys = pair_keys(units.keys, score.view(np.uint64))  # the rows of one id are drawn singly
         samples[column] = HashSample.from_columns({"score": score}, row_keys, SAMPLED_SCORES)
     if trial.is_settled:
@@ -132,7 +132,7 @@ def sum_curves(batch: pa.RecordBatch, plan: CurvePlan) -> dict[tuple[str, str], 
     received, bucket = units.arm.indices_in(trial.labels), jackknife_buckets(units.resampling_keys(trial))
     keys, shares = units.stratum.name_keys, units.shares(trial) if trial.strata else None
     large_index = np.where(np.isin(keys, large), np.searchsorted(large, keys), len(large))
-    scores = {column: _read_scores(units, column) for column in plan.edges}
+    scores = {column: read_scores(units, column) for column in plan.edges}
     sums = {}
     for (arm, model), column in plan.columns.items():
         number, propensity = trial.labels.index(arm), units.logged_propensity
@@ -181,7 +181,8 @@ def _as_features(models: ScoreColumns) -> list[Feature]:
     return [Feature(name, Kind.NUMBER) for name in column_names(models)]
 
 
-def _read_scores(units: TrialBatch, column: str) -> np.ndarray:
+def read_scores(units: TrialBatch, column: str) -> np.ndarray:
+    """Return a column of scores. A blank or infinite one raises a `UsageError` that names its row."""
     score = values.numbers(units.batch, column)
     problem, fix = f"The score {column!r} is blank or infinite", "Score every row, or remove those without a score."
     values.refuse_rows(units.batch, ~np.isfinite(score), problem, fix)

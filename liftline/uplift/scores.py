@@ -4,6 +4,7 @@ Nothing here loads TensorFlow, so commands can plan a job and read its result wi
 """
 
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from typing import Self
 
@@ -22,6 +23,7 @@ from liftline.uplift.batches import TrialBatch
 
 POSITION_COLUMNS = {"file": FILE, "row": ROW}  # in an output without an id, and the batch's columns behind them
 OUT_OF_FOLD = "out_of_fold_{}"  # in a cross-fitted run's scores/, by the name of a score
+PROPENSITY = "propensity_{}"  # in an observational run's scores/, by the label of an arm or the control
 
 
 def score_columns(labels: Sequence[str]) -> list[str]:
@@ -57,17 +59,23 @@ class ScoredBatch:
     units: TrialBatch | None = None
     recased: dict[str, float] = dataclasses.field(default_factory=dict)
 
-    def out_of_fold_scores(self, labels: Sequence[str]) -> pa.RecordBatch:
-        """Return what `scores` would be from members that did not train on the rows. They must be a run's own."""
+    @functools.cached_property
+    def out_of_fold_scores(self) -> pa.RecordBatch:
+        """What `scores` would be from members that did not train on the rows. They must be a run's own."""
         baseline, *treated = self.cross_fitted["outcomes"].T
-        return scores_from(labels, np.stack(treated) - baseline, baseline)
+        return scores_from(
+            ("", *self.scores["best_arm"].dictionary.to_pylist()), np.stack(treated) - baseline, baseline
+        )
 
     def output_columns(self, trial: Trial | None = None) -> dict[str, pa.Array]:
         """Return the columns of scores/. Give the `trial` if these are a run's own rows."""
         columns = dict(zip(self.scores.schema.names, self.scores.columns, strict=True))
         if trial and trial.cross_fitted:
-            scores = self.out_of_fold_scores(trial.labels)
+            scores = self.out_of_fold_scores
             columns |= {OUT_OF_FOLD.format(name): scores[name] for name in scores.schema.names}
+        if trial and trial.observational:
+            by_arm = zip(trial.labels, self.cross_fitted["propensities"].T, strict=True)
+            columns |= {PROPENSITY.format(arm): pa.array(propensity) for arm, propensity in by_arm}
         return columns
 
 

@@ -13,6 +13,14 @@ from liftline.config.settings import (
     UpliftModelSettings,
 )
 
+Estimand = Literal["all", "treated", "overlap"]
+CATEGORICAL_HELP = "Features whose numbers are labels, such as store numbers."
+OBSERVATIONAL_HELP = "Nothing was randomised, so estimate the propensities from the features."
+ESTIMAND_HELP = (
+    "With --observational, whose average effect to estimate: that of all rows, of each arm's treated rows, or of the "
+    "rows that could have been in either arm."
+)
+
 
 @settings_class
 class TrialSettings(OutputSettings):
@@ -61,11 +69,10 @@ class CheckSettings(TrialSettings):
     """The options of `uplift check`: a trial, and its features."""
 
     features: Names = option("The columns that were known before treatment. Wildcards such as f* work.", "A,B,F*")
-    categorical: Names = option("Features whose numbers are labels, such as store numbers.", "A,B", ())
+    categorical: Names = option(CATEGORICAL_HELP, "A,B", ())
     test: Data = option("Test rows of your own, instead of cross-fitting or a quarter of DATA.", "DATA", None)
-    observational: bool = option(
-        "Nothing was randomised, so estimate the propensities from the features.", default=False
-    )
+    observational: bool = option(OBSERVATIONAL_HELP, default=False)
+    estimand: Estimand = option(ESTIMAND_HELP, default="all")
 
 
 @settings_class
@@ -142,3 +149,7 @@ class UpliftEvaluateSettings(TrialSettings):
     """The options of `uplift evaluate`."""
 
     score: Names = option("The columns that hold scores. Higher means treat first.", "A,B")
+    observational: bool = option(OBSERVATIONAL_HELP, default=False)
+    features: Names = option("With --observational, the columns that were known before treatment.", "A,B,F*", ())
+    categorical: Names = option(CATEGORICAL_HELP, "A,B", ())
+    estimand: Estimand = option(ESTIMAND_HELP, default="all")

@@ -22,6 +22,7 @@ from liftline.stats.common.hashing import Salt, label_keys, splitmix64
 from liftline.stats.common.intervals import JACKKNIFE_BUCKETS, Estimate, Metric
 from liftline.stats.common.moments import Moments
 from liftline.stats.uplift.effects import CellSums, OutcomeSums, VarianceDesign, effect_metrics, ipw_weights
+from liftline.stats.uplift.observational import EstimandWeights
 from liftline.stats.uplift.strata import arm_shares, find_blocks
 from liftline.uplift.batches import TrialBatch, refuse_many_labels
 
@@ -58,8 +59,10 @@ class CellTable:
     distinct: int
 
     @classmethod
-    def from_batch(cls, units: TrialBatch, predictions: np.ndarray | None = None) -> "CellTable":
-        """Sum a batch by cell. With `predictions` by [row, arm], the batch's outcomes must be their residuals."""
+    def from_batch(
+        cls, units: TrialBatch, predictions: np.ndarray | None = None, estimand: EstimandWeights | None = None
+    ) -> "CellTable":
+        """Sum a batch by cell. The arguments are those of `TrialTally.from_batch`."""
         hashes, arms = splitmix64(units.keys, Salt.BUCKET).view(np.int64), len(units.arm.names)
         head = np.sort(hashes[: EXACT_CELLS + EXACT_CELLS // 8] & CLUSTER_MASKS[0])
         mask = CLUSTER_MASKS[1 if np.count_nonzero(np.diff(head)) >= EXACT_CELLS else 0]
@@ -69,12 +72,14 @@ class CellTable:
         else:
             codes, cell = np.unique(code, return_inverse=True)
 
-        weight = ipw_weights(units.weight, units.logged_propensity)
-        sums = OutcomeSums.from_rows(cell, units.outcome, units.weight, weight, len(codes))
+        mass, weight = units.weight, ipw_weights(units.weight, units.logged_propensity)
+        if estimand:
+            mass, weight = units.weighted(estimand.population), units.weighted(estimand.balancing)
+        sums = OutcomeSums.from_rows(cell, units.outcome, mass, weight, len(codes))
         squares = sums.rows if weight is None else np.bincount(cell, weight**2, len(codes))
         columns = dict(zip(_SUMS, (*sums.arrays, squares), strict=True))
         for number, predicted in enumerate(() if predictions is None else predictions.T):
-            weighted = predicted if units.weight is None else predicted * units.weight
+            weighted = predicted if mass is None else predicted * mass
             columns[_PREDICTED.format(number)] = np.bincount(cell, weighted, len(codes))
 
         filled = np.flatnonzero(sums.rows)
@@ -241,15 +246,28 @@ class TrialTally(Mergeable):
     units: dict[str, HashSample]
 
     @classmethod
-    def from_batch(cls, units: TrialBatch, trial: Trial, predictions: np.ndarray | None = None) -> "TrialTally":
-        """Tally a batch. With `predictions` by [row, arm], the batch's outcomes must be their residuals."""
+    def from_batch(
+        cls,
+        units: TrialBatch,
+        trial: Trial,
+        predictions: np.ndarray | None = None,
+        estimand: EstimandWeights | None = None,
+    ) -> "TrialTally":
+        """Tally a batch.
+
+        Args:
+            units: Its rows.
+            trial: Their trial.
+            predictions: Predicted outcomes by [row, arm]. The batch's outcomes must then be their residuals.
+            estimand: In an observational study, the rows' weights under its estimand.
+        """
         samples: dict[str, HashSample] = {}
         if trial.unit and not trial.is_settled:
             columns = {UNIT: units.keys, UNIT_STRATUM: units.stratum.row_keys, IS_TEST: units.in_test_files(trial)}
             for label, rows in units.arm.groups():
                 of_arm = {name: column[rows] for name, column in columns.items()}
                 samples[label] = CountedHashSample.from_columns(of_arm, of_arm[UNIT], SAMPLED_UNITS)
-        cells, outcome = CellTable.from_batch(units, predictions), OutcomeShape.from_batch(units)
+        cells, outcome = CellTable.from_batch(units, predictions, estimand), OutcomeShape.from_batch(units)
         return cls(units.label_counts, units.blank_outcomes, cells, outcome, samples)
 
     def settle(self, declared: Trial) -> SettledTally:

@@ -1,10 +1,13 @@
 """The AIPW estimates from given predictions, against their definitions and against statsmodels."""
 
+import dataclasses
+
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from scipy import stats
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 from liftline.uplift.aipw import AipwSums, CrossFittedBatch
 from liftline.uplift.batches import TrialBatch
@@ -21,7 +24,15 @@ def cross_fitted(log, checks, predictions, propensities=None):
 
 
 def aipw(log, checks, *estimates):
-    return AipwSums.from_batch(cross_fitted(log, checks, *estimates), checks).estimate_effects(checks)
+    """Return the metrics and the final checks, from sums that were added up over two parts of the rows."""
+    batch, halves = batch_of(log), np.array_split(np.arange(len(log)), 2)
+    first, second = (
+        CrossFittedBatch(
+            checks.trial, TrialBatch.from_batch(batch.take(rows), checks.trial), *(e[rows] for e in estimates)
+        )
+        for rows in halves
+    )
+    return (AipwSums.from_batch(first, checks) + AipwSums.from_batch(second, checks)).estimate_effects(checks)
 
 
 @pytest.fixture
@@ -64,7 +75,7 @@ def test_what_a_model_leaves_of_a_confounder_with_thin_levels_is_taken_out(categ
     treated, x = random.random(3000) < expit(level), store.astype(str) if categorical else store
     log = log_of(treated, level + 0.5 * treated + random.normal(size=3000), x=x)
     checks, nothing = checks_of(log, observational=True), np.zeros((3000, 2))
-    metrics, findings = aipw(log, checks, nothing, nothing + 0.5)
+    metrics, final = aipw(log, checks, nothing, nothing + 0.5)
 
     columns = log.assign(treated=treated * 1.0)[["y", "treated"]]
     demeaned = columns - columns.groupby(store).transform("mean")
@@ -74,7 +85,7 @@ def test_what_a_model_leaves_of_a_confounder_with_thin_levels_is_taken_out(categ
     pooled = sm.OLS(log.y, sm.add_constant(columns.treated)).fit(cov_type="HC2")
     assert effect.error == pytest.approx(max(within.bse.iloc[0] * np.sqrt(4 / 3), pooled.bse.iloc[1]), rel=0.02)
     assert abs(effect.value - 0.5) < 4 * effect.error < estimate_of(checks.metrics, "raw_difference").value - 0.5
-    assert categorical != any("--categorical" in finding.message for finding in findings if finding.level == "stop")
+    assert categorical != any("--categorical" in message for message in final.stops)
 
 
 @pytest.mark.parametrize(("stores", "adjusted"), [(12, False), (100, True)])
@@ -90,3 +101,68 @@ def test_only_a_trial_of_enough_clusters_is_adjusted(stores, adjusted, random):
         assert (effect.low, effect.high) == pytest.approx(tuple(expected), abs=0.01 * effect.margin())
     else:
         assert effect == estimate_of(checks.metrics)
+
+
+def lopsided_study(random, rows=4000):
+    """Most rows had next to no chance of treatment. Returns the log, its true means and its true propensities."""
+    x = random.normal(size=rows)
+    propensity, means = expit(np.minimum(3 * x - 4, 1)), np.column_stack([3 * x, 4 * x + 1])
+    treated = random.random(rows) < propensity
+    log = log_of(treated, np.where(treated, means[:, 1], means[:, 0]) + random.normal(size=rows), x=x)
+    return log, means, np.column_stack([1 - propensity, propensity])
+
+
+@pytest.mark.parametrize("wrong", ["outcomes", "propensities"])
+def test_the_effect_on_the_treated_is_doubly_robust_where_most_controls_had_no_chance(wrong, random):
+    log, means, propensities = lopsided_study(random, 20_000)
+    estimates = (0 * means, propensities) if wrong == "outcomes" else (means, np.full_like(means, 0.5))
+    metrics, checks = aipw(log, checks_of(log, observational=True, estimand="treated"), *estimates)
+    effect, treated = estimate_of(metrics), log[log.arm == "T"]
+    assert abs(effect.value - (1 + treated.x.mean())) < 4 * effect.error < 0.5 and not checks.stops
+    assert estimate_of(metrics, "mean_outcome").value == pytest.approx(treated.y.mean())
+    if wrong == "outcomes":  # it is then plain weighting by the odds, with no floor under them
+        weight = np.where(log.arm == "T", 1, propensities[:, 1] / propensities[:, 0])
+        fit = sm.WLS(log.y, sm.add_constant((log.arm == "T") * 1.0), weight).fit(cov_type="HC2")
+        assert effect.value == pytest.approx(fit.params.iloc[1], rel=1e-4)
+        assert effect.error == pytest.approx(fit.bse.iloc[1], rel=0.03)
+
+
+def test_overlap_weights_and_the_robustness_value_are_those_of_a_linear_regression(random):
+    x = random.uniform(0.1, 0.9, 6000)
+    treated = random.random(6000) < x
+    log = log_of(treated, 0.3 * treated + 2 * x + random.normal(size=6000), x=x)
+    design = np.column_stack([np.ones(6000), x, treated])
+    fit, propensity = sm.OLS(log.y.to_numpy(), design).fit(), sm.OLS(treated * 1.0, design[:, :2]).fit().fittedvalues
+    means = (design[:, :2] @ fit.params[:2])[:, np.newaxis] + [0, fit.params[2]]
+    checks = checks_of(log, observational=True, estimand="overlap")
+    metrics, _ = aipw(log, checks, means, np.column_stack([1 - propensity, propensity]))
+    assert estimate_of(metrics).value == pytest.approx(fit.params[2])
+    assert estimate_of(metrics).error == pytest.approx(fit.HC2_se[2], rel=0.01)
+    for name, t in (("robustness_value", fit.tvalues[2]), ("robustness_value_interval", fit.tvalues[2] - 1.96)):
+        f = t / np.sqrt(fit.df_resid)  # Cinelli and Hazlett's partial Cohen's f
+        assert estimate_of(metrics, name).value == pytest.approx((np.sqrt(f**4 + 4 * f**2) - f**2) / 2, rel=0.01)
+
+
+@pytest.mark.parametrize("estimand", ["all", "treated", "overlap"])
+def test_each_estimand_has_its_coverage_with_several_arms_weights_and_clusters(estimand):
+    random, stores, studies = np.random.default_rng(0), 300, 100
+
+    def population(size):
+        x = random.uniform(-1.5, 1.5, size)
+        means = np.column_stack([3 * x, 5 * x + 1, 3 * x + x**2])
+        return x, 1 + (x > 0), means, softmax(np.outer(x, [0, 1, -0.7]), axis=1)
+
+    _, weight, means, e = population(400_000)
+    tilts = {"all": np.ones_like(e), "treated": e, "overlap": e * e[:, :1] / (e + e[:, :1])}[estimand]
+    truth = [np.average(means[:, arm] - means[:, 0], weights=weight * tilts[:, arm]) for arm in (1, 2)]
+    z, checks = [], None
+    for _ in range(studies):
+        x, weight, means, e = population(stores)
+        store, arm = np.repeat(np.arange(stores), 3), (np.log(e) + random.gumbel(size=e.shape)).argmax(axis=1)
+        y = (means[np.arange(stores), arm] + random.normal(size=stores))[store] + random.normal(size=len(store))
+        log = pd.DataFrame({"arm": np.array([*"CAB"])[arm], "x": x, "w": weight}).iloc[store].assign(y=y, store=store)
+        checks = checks or checks_of(log, observational=True, estimand=estimand, cluster="store", weight="w")
+        metrics, _ = aipw(log, dataclasses.replace(checks, features=()), means[store], e[store])
+        effects = (estimate_of(metrics, arm=label) for label in "AB")
+        z += [(effect.value - true) / effect.error for effect, true in zip(effects, truth, strict=True)]
+    assert abs(np.mean(z)) < 0.3 and 0.8 < np.std(z) < 1.15

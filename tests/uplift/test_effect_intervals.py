@@ -13,6 +13,7 @@ from scipy import stats
 from statsmodels.stats.proportion import confint_proportions_2indep
 
 from liftline.artifacts.checks import Checks
+from liftline.artifacts.prepared import ModelCard
 from liftline.artifacts.serialization import from_json, to_json
 from liftline.artifacts.trial import Split, Trial
 from liftline.errors import UsageError
@@ -20,7 +21,7 @@ from liftline.stats.common.moments import Moments
 from liftline.stats.uplift import strata
 from liftline.stats.uplift.curves import evaluate_curves
 from liftline.uplift import tally
-from liftline.uplift.batches import TrialBatch
+from liftline.uplift.batches import TrialBatch, for_warm_start
 from support import curve_sums
 from trials import batch_of, checks_of, effect_of, log_of
 
@@ -206,6 +207,9 @@ def test_every_arm_gets_its_share_of_few_clusters(stores, treated, paired):
         by_member = log.assign(member=fold % 5).groupby(["arm", "member"]).store.nunique().unstack(fill_value=0)
         few = by_member[by_member.sum(axis=1) <= 200].reindex(columns=range(5), fill_value=0)
         assert Split.TEST not in split and (few.max(axis=1) - few.min(axis=1) <= 1).all()
+        warm = for_warm_start(trial, ModelCard(2, (), trial.labels, "y", False, "store", False, cross_fitted=True))
+        is_test = TrialBatch.from_batch(batch_of(log), warm).split(warm) == Split.TEST
+        assert set(fold[is_test] % 5) == {0} and log.arm[is_test].nunique() == 2
 
         trial = dataclasses.replace(trial, cross_fitted=False)
         split = log.assign(split=TrialBatch.from_batch(batch_of(log), trial).split(trial))

@@ -300,6 +300,9 @@ class CurveEvaluation:
     metrics: list[Metric]
     curves: list[dict[str, Any]]
 
+    def __add__(self, other: "CurveEvaluation") -> "CurveEvaluation":
+        return CurveEvaluation(self.metrics + other.metrics, self.curves + other.curves)
+
 
 def evaluate_curves(
     sums: Mapping[tuple[str, str], CurveSums],

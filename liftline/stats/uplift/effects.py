@@ -17,6 +17,8 @@ two arms. The designs are special cases:
 | regression-adjusted   | cross-fitted m            | augmented IPW, AIPW (Robins, Rotnitzky and Zhao 1994)      |
 | observational         | cross-fitted m and e      | cross-fitted AIPW (Chernozhukov et al. 2018)               |
 
+The other estimands of an observational study change only the two weights (see `observational`).
+
 It needs only the `CellSums`. `_StratifiedMeans` has the variance, and `effect_metrics` picks the interval.
 
 A cross-fitted model learns little about a level that has only a few rows, such as a small store, and AIPW takes what
@@ -351,8 +353,9 @@ class _StratifiedMeans:
         """Return what each cell's predictions add to the contrast, beyond those of an average cell of its stratum."""
         cells = self._cells
         share = cells.mass / self._stratum_mass[cells.stratum]
-        gap = cells.predicted @ signs / cells.mass - self._mean_prediction(signs)[cells.stratum]
-        return np.asarray(self._stratum_share[cells.stratum] * share * gap / np.sqrt(1 - share + 1e-12))
+        own = cells.predicted @ signs / self._stratum_mass[cells.stratum]
+        gap = own - share * self._mean_prediction(signs)[cells.stratum]
+        return np.asarray(self._stratum_share[cells.stratum] * gap / np.sqrt(1 - share + 1e-12))
 
     def _intraclass_correlation(self, variance: float) -> float:
         """Estimate it by moments, from how much more the clusters' sums vary than those of independent rows would."""

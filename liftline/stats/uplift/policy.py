@@ -47,6 +47,7 @@ BUDGET_TOLERANCE = 1 + 1e-9  # for the rounding of a running sum
 
 # A profit is estimable if the held-out rows that would be treated are at least so many,
 MIN_TREATED_ROWS = 100
+MIN_OVERLAP = 0.5  # if this share of them could have been in every arm,
 MIN_EVENTS = 10  # if so many of them have another outcome than the commonest,
 MIN_RANDOMISED_UNITS = 2  # and if the trial had so many of their units in control, and in the arms on offer.
 
@@ -71,10 +72,11 @@ class HeldOutOffers:
     outcome: np.ndarray
     trial_arm: np.ndarray  # its number among the offers, `NO_ARM` for the control, or any other if it is not on offer
     out_of_fold: bool = False  # whether the offers were fitted to the other rows' outcomes
+    overlaps: np.ndarray | None = None  # in an observational study, whether the row could have been in every arm
 
     def __getitem__(self, rows: np.ndarray) -> "HeldOutOffers":
-        by_row = {name: column[rows] for name, column in vars(self).items() if isinstance(column, np.ndarray | Offers)}
-        return dataclasses.replace(self, **by_row)
+        by_row = (name for name, column in vars(self).items() if isinstance(column, np.ndarray | Offers))
+        return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in by_row})
 
     @property
     def scale(self) -> float:
@@ -145,7 +147,7 @@ class HeldOutOffers:
     def degrees_of_freedom(self, upgrades: Upgrades, taken: np.ndarray | slice) -> float:
         """Return the degrees of freedom of the profit from the `taken` upgrades, or NaN if it is not estimable."""
         rows, arms = np.unique(upgrades.unit[taken]), np.unique(upgrades.arm[taken])
-        if len(rows) < MIN_TREATED_ROWS:
+        if len(rows) < MIN_TREATED_ROWS or (self.overlaps is not None and self.overlaps[rows].mean() < MIN_OVERLAP):
             return np.nan
         events = len(rows) - np.unique(self.outcome[rows], return_counts=True)[1].max()
         groups = rows[self.trial_arm[rows] == NO_ARM], rows[np.isin(self.trial_arm[rows], arms)]

@@ -12,6 +12,7 @@ from liftline.errors import quote_names
 from liftline.ingest.features import Feature, Kind
 from liftline.stats.common.intervals import Metric, jackknife_buckets
 from liftline.stats.uplift.balance import RandomisationTest, auc, randomisation_test, treated_only_share
+from liftline.stats.uplift.observational import OVERLAP
 from liftline.uplift.checks.samples import OUTCOME, PERSON, ArmComparison, discretize, scalar_views
 from liftline.uplift.tally import IS_TEST, UNIT, SettledTally
 
@@ -150,12 +151,22 @@ def _after_treatment_finding(treated_only: Mapping[str, float], trial: Trial, op
     if not treated_only:
         return Finding(TrialCheck.AFTER_TREATMENT, "pass", "No feature has common values that only the treated show.")
     share = max(treated_only.values())
+    if trial.observational:  # nothing says that the arms should be alike, so this is no sign of when it was recorded
+        message = (
+            f"Lack of overlap. {share:.1%} of treated rows have values of {quote_names(treated_only)} that never occur "
+            "in the control, so nothing shows how they would fare untreated. If the treatment itself sets those "
+            "values, leave the feature out."
+        )
+        column = max(treated_only, key=treated_only.__getitem__)
+        if trial.estimand == OVERLAP or share < STOP_TREATED_ONLY_OBSERVATIONAL:
+            return Finding(TrialCheck.OVERLAP, "warn", message, column)
+        message += " Otherwise ask for the effect on rows that could have been in either arm, with --estimand overlap."
+        return Finding(TrialCheck.OVERLAP, "stop", message, column)
     message = (
         f"{quote_names(treated_only)} seems to be recorded after treatment, or to have decided it: {share:.1%} "
         f"of treated rows have values that never occur in control. Leave it out of {option} if it came after."
     )
-    tolerated = trial.observational and share < STOP_TREATED_ONLY_OBSERVATIONAL
-    return Finding(TrialCheck.AFTER_TREATMENT, "warn" if tolerated else "stop", message)
+    return Finding(TrialCheck.AFTER_TREATMENT, "stop", message)
 
 
 def _randomisation_finding(
@@ -181,7 +192,7 @@ def _randomisation_finding(
         message += " The difference is small, but leave that out if it came after treatment."
         return Finding(check, "warn", message)
 
-    observational = "`uplift run --observational`" if are_scores else "--observational"
+    observational = "--observational with --features" if are_scores else "--observational"
     if trial.strata or trial.propensity:
         fix = f"The declared design does not explain that. Correct it, or use {observational} instead."
     else:

@@ -22,8 +22,8 @@ from liftline.stats.common import disclosure
 from liftline.stats.common.intervals import Metric
 from liftline.stats.common.moments import Moments
 from liftline.stats.uplift.effects import ipw_weights
-from liftline.uplift.batches import MAX_CROSS_FITTED_ROWS, TrialBatch, assign_splits, unit_keys
-from liftline.uplift.checks import assignment, named_columns, other_columns
+from liftline.uplift.batches import MAX_CROSS_FITTED_ROWS, TrialBatch, assign_splits
+from liftline.uplift.checks import assignment, named_columns, other_columns, overlap
 from liftline.uplift.checks.samples import KEY, OUTCOME, PERSON, STRATUM, WEIGHT, ArmComparison, list_items
 from liftline.uplift.tally import IS_TEST, UNIT, UNIT_STRATUM, SettledTally, TrialTally
 
@@ -69,15 +69,12 @@ class TrialSurvey(Mergeable):
     def from_batch(cls, units: TrialBatch, trial: Trial, features: Sequence[Feature]) -> "TrialSurvey":
         """Sum and sample a batch. Its columns that have no role are sampled too."""
         row_keys, weight = units.row_keys(trial), ipw_weights(units.weight, units.logged_propensity)
-        person = units.keys
-        if trial.cluster:
-            person = unit_keys(units.batch, trial.id) if trial.id else row_keys
         design = {
             KEY: units.keys,
             STRATUM: units.stratum.row_keys,
             OUTCOME: units.outcome,
             WEIGHT: np.ones(len(row_keys), np.float32) if weight is None else weight,
-            PERSON: person,
+            PERSON: units.person_keys(trial),
         }
         named = {feature.name: values.feature_values(units.batch, feature) for feature in features}
         rows = pa.record_batch(design | named | other_columns.columns_to_sample(units.batch, [*trial.columns, *named]))
@@ -140,7 +137,7 @@ def check_settled(
         *units.findings,
     ]
     is_small = tally.rows["used"] < MAX_CROSS_FITTED_ROWS and trial.first_test_file is None
-    return Checks(
+    checks = Checks(
         trial=dataclasses.replace(trial, fixed_splits=units.fixed_splits, cross_fitted=trial.cross_fitted or is_small),
         features=features,
         binary=tally.outcome.binary,
@@ -153,6 +150,7 @@ def check_settled(
         uneven_arms=not tally.cluster_counts.all(),
         post_treatment_columns=tuple(dict.fromkeys(name for of_arm in assignments for name in of_arm.post_treatment)),
     )
+    return overlap.check_overlap(checks, samples) if trial.observational else checks
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,16 +22,19 @@ from liftline.artifacts.serialization import from_json, to_json
 from liftline.artifacts.trial import Trial
 from liftline.errors import UsageError, quote_names
 from liftline.ingest.features import Feature
+from liftline.ingest.preview import Preview
 from liftline.ingest.table import Table
 from liftline.pipelines.uplift import RunFolders, check_trial, prepare_trial, require_tensorflow_access, score_trial
 from liftline.runtime.job import Job, resume_job, start_job
 from liftline.runtime.result import Result
+from liftline.uplift.batches import TrialBatch, for_warm_start
 from liftline.uplift.checks.other_columns import select_other_columns
 from liftline.uplift.commands.score import record_scoring
 from liftline.uplift.commands.trial_inputs import declare_trial_types, describe_trial
 from liftline.uplift.drift_profile import write_training_profile
 from liftline.uplift.report import UpliftReport
-from liftline.uplift.scores import OUT_OF_FOLD, RowIdentity, score_columns
+from liftline.uplift.score_evaluation import read_scores
+from liftline.uplift.scores import OUT_OF_FOLD, PROPENSITY, RowIdentity, score_columns
 from liftline.uplift.settings import CheckSettings, UpliftPrepareSettings, UpliftRunSettings, UpliftTrainSettings
 
 CHECK_OUTPUTS = (*REPORT_FILES, CHECKS_FILE)
@@ -48,7 +51,7 @@ def run(options: UpliftRunSettings) -> Result:
 
 def run_stages(job: Job, options: UpliftRunSettings) -> UpliftReport:
     """Run all stages of `uplift run` in a job that the caller has started, and leave the report to the caller."""
-    table, checks = _check_and_prepare(job, options, kept_columns=options.keep)
+    table, checks = check_and_prepare(job, options, kept_columns=options.keep)
     return _train_and_score(job, options, table, checks, job.path(PREPARED))
 
 
@@ -69,7 +72,7 @@ def check(options: CheckSettings) -> Result:
 def prepare(options: UpliftPrepareSettings) -> Result:
     """Check a trial, and write the trainer's input for a later `uplift train`."""
     with start_job("uplift prepare", options.out, options, OUTPUTS, follows="uplift check", same=CheckSettings) as job:
-        _, checks = _check_and_prepare(job, options, trains_later=True)
+        _, checks = check_and_prepare(job, options, trains_later=True)
         job.write_report(UpliftReport(checks).render(job.record))
     return Result(options.out)
 
@@ -84,10 +87,22 @@ def train(options: UpliftTrainSettings) -> Result:
     return Result(options.run)
 
 
-def _check_and_prepare(
-    job: Job, options: UpliftPrepareSettings, kept_columns: Sequence[str] = (), trains_later: bool = False
+def check_and_prepare(
+    job: Job,
+    options: UpliftPrepareSettings,
+    kept_columns: Sequence[str] = (),
+    trains_later: bool = False,
+    scores: Sequence[str] = (),
 ) -> tuple[Table, Checks]:
-    """Run the stages up to training, and return the ingested table and its checks."""
+    """Run the stages up to training, and return the ingested table and its checks.
+
+    Args:
+        job: The command's job.
+        options: Its options.
+        kept_columns: Those of --keep.
+        trains_later: Whether another command will train.
+        scores: Those of --score, for `uplift evaluate`. That needs no test rows, so it cross-fits at any size.
+    """
     # Whatever can be refused is refused before any job is paid for.
     require_tensorflow_access(job.engine, job.path())
     if start := options.start and job.open_model(options.start):
@@ -95,7 +110,16 @@ def _check_and_prepare(
     table, trial, features = _open_trial(job, options, trains_later)
     copied = list(_row_identity(table, trial, kept_columns).copied)
 
-    columns = trial.columns_with(features)
+    if scores := table.expand(scores, trial.columns):
+        table, trial = (
+            declare_trial_types(table, trial, features, scores),
+            dataclasses.replace(trial, cross_fitted=True),
+        )
+        for batch in Preview.from_table(table, [*trial.columns, *scores]).batches:
+            for name in scores:
+                read_scores(TrialBatch.from_batch(batch, trial), name)
+
+    columns = [*trial.columns_with(features), *scores]
     earlier = job.followed if job.followed and job.followed.inputs == list(table.files) else None
     others = [] if earlier else select_other_columns(table, columns)
     table = job.ingest(table, [*columns, *copied], others, verbatim=[*trial.label_columns, *copied])
@@ -105,8 +129,8 @@ def _check_and_prepare(
         job.record.timings |= earlier.timings
     else:
         checks = check_trial(job.engine, table, trial, features, others)
-    if start:  # the earlier model may have seen these rows, and would pass their outcomes on to every member
-        checks = dataclasses.replace(checks, trial=dataclasses.replace(checks.trial, cross_fitted=False))
+    if start:
+        checks = dataclasses.replace(checks, trial=for_warm_start(checks.trial, read_model_card(start)))
     _record_checks(job, checks)
     checks.raise_if_stopped()
 
@@ -131,8 +155,7 @@ def _train_and_score(
     record_scoring(job, scored.summary)
     write_training_profile(folders.model, scored.summary.profile)
 
-    effects, findings = scored.aipw.estimate_effects(checks)
-    checks = dataclasses.replace(checks, findings=[*checks.findings, *findings])
+    effects, checks = scored.aipw.estimate_effects(checks)
     checks.raise_if_stopped()
 
     with progress.stage("explain"):
@@ -151,7 +174,8 @@ def _open_trial(job: Job, options: CheckSettings, trains_later: bool = False) ->
 def _row_identity(table: Table, trial: Trial, keep: Sequence[str]) -> RowIdentity:
     """Return the columns to copy into scores/. One that is missing, or named like a score, raises a `UsageError`."""
     scores = score_columns(trial.labels)
-    return RowIdentity.from_table(table, trial.id, table.expand(keep), [*scores, *map(OUT_OF_FOLD.format, scores)])
+    taken = [*scores, *map(OUT_OF_FOLD.format, scores), *map(PROPENSITY.format, trial.labels * trial.observational)]
+    return RowIdentity.from_table(table, trial.id, table.expand(keep), taken)
 
 
 def _record_checks(job: Job, checks: Checks) -> None:

@@ -35,6 +35,13 @@ def declare_trial(options: TrialSettings, first_test_file: int | None = None) ->
         raise UsageError(f"One column has two roles among {quote_names(trial.columns)}. Name a different one for each.")
     if sum(map(bool, (trial.strata, trial.propensity, trial.observational))) > 1:
         raise UsageError("Declare one design: --strata, --propensity or --observational.")
+    if trial.estimand != "all" and (
+        trial.strata or trial.propensity
+    ):  # with one propensity, all estimands are the same
+        raise UsageError(
+            f"--estimand {trial.estimand} is for --observational. With --strata or --propensity every row had a known "
+            "chance of each arm, so Liftline estimates the effect on all of them. Leave --estimand out."
+        )
     validate_accepted(trial.accept, CHECKS)
     return trial
 
@@ -106,7 +113,7 @@ def _infer_features(table: Table, trial: Trial, options: CheckSettings) -> list[
     features = [preview.feature(name, normalize_column_name(name) in categorical) for name in names]
     for feature in features:
         if normalize_column_name(feature.name) not in categorical:
-            _refuse_id(preview, feature)
+            refuse_id(preview, feature)
     return features
 
 
@@ -126,7 +133,7 @@ def _expand_features(table: Table, trial: Trial, patterns: Sequence[str]) -> lis
     return names
 
 
-def _refuse_id(preview: Preview, feature: Feature) -> None:
+def refuse_id(preview: Preview, feature: Feature) -> None:
     """Raise if a category, or a number that is named like an id, has a different value in nearly every row."""
     name = feature.name
     if feature.kind is Kind.CATEGORY or (feature.kind is Kind.NUMBER and ID_NAME.search(name)):

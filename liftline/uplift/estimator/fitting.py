@@ -93,8 +93,7 @@ def _cross_fit(model: RawInputModel, batches: Sequence[pa.RecordBatch], checks: 
     trial, features = checks.trial, checks.features
     scored = list(map(Scorer(model, trial), batches))
     fitted = [CrossFittedBatch.from_scored(batch, trial) for batch in scored]
-    effects, findings = _total(AipwSums.from_batch(batch, checks) for batch in fitted).estimate_effects(checks)
-    checks = dataclasses.replace(checks, findings=[*checks.findings, *findings])
+    effects, checks = _total(AipwSums.from_batch(batch, checks) for batch in fitted).estimate_effects(checks)
     checks.raise_if_stopped()
     return TrialFit(
         model,

@@ -75,7 +75,7 @@ def observational_gain(fitted: CrossFittedBatch) -> float:
     """Return `mean_gain` with the rows' AIPW scores as their outcomes, which is how a run evaluates such a study."""
     rows = held_out.held_out_rows(fitted, (), {})
     columns = {arm: held_out.PUBLISHED.format(f"uplift_{arm}") for arm in fitted.trial.arms}
-    return mean_gain(held_out.as_randomised(rows, fitted.trial), held_out.as_trial(fitted.trial), columns)
+    return mean_gain(held_out.as_randomised(rows, fitted.trial, fitted.trial), held_out.as_trial(fitted.trial), columns)
 
 
 def _columns_by_arm(scores: FeatureTable, trial: Trial) -> dict[str, str]:

@@ -23,7 +23,7 @@ from liftline.ingest.formats.names import ColumnMatcher, normalize_column_name, 
 from liftline.ingest.preview import Preview
 from liftline.ingest.table import PREVIEW_ROWS
 from liftline.uplift.batches import refuse_many_labels
-from liftline.uplift.commands.trial_inputs import _refuse_id
+from liftline.uplift.commands.trial_inputs import refuse_id
 
 BATCH_BYTES = 8 << 20
 GLANCE_ROWS = 100
@@ -117,7 +117,7 @@ class FeatureTable:
         features = [preview.feature(name, name in labelled) for name in names]
         for feature in features:
             if feature.name not in labelled:
-                _refuse_id(preview, feature)
+                refuse_id(preview, feature)
         return features
 
 

@@ -118,6 +118,7 @@ def _held_out_offers(
         outcome=rows[held_out.OUTCOME].to_numpy(),
         trial_arm=trial_arm.to_numpy() + NO_ARM,
         out_of_fold=_is_cross_fitted(rows),
+        overlaps=np.asarray(rows[held_out.OVERLAPS]) if held_out.OVERLAPS in rows.schema.names else None,
     )
 
 

@@ -144,6 +144,8 @@ def _describe_evaluation(summary: CampaignSummary) -> str:
     profit = summary.lookup.get("profit", model=POLICY)
     if math.isnan(profit.low):
         text = "That is untested: the list stands for too few of the trial's held-out rows, outcomes or units."
+        if summary.observational:
+            text += " Or most of its units lack overlap: they had next to no chance of one of the arms."
         return " ".join([text, *_baselines_earning_over(summary, summary.expected_profit)])
 
     of_list, of_held_out = summary.expected_profit, summary.lookup.get("expected_profit", model=POLICY).value

@@ -55,3 +55,26 @@ def test_a_blank_score_stops_with_its_row(tmp_path):
     with pytest.raises(UsageError, match="blank or infinite in data row 2"):
         uplift.evaluate(frame, score="s", treatment="arm", control=0, outcome="y", out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_scores_are_evaluated_on_an_observational_log_among_each_arms_treated(tmp_path):
+    random, rows = np.random.default_rng(0), 6000
+    x, z = random.uniform(-1.5, 1.5, (2, rows))
+    arm = (np.outer(x, [0, 1, -1]) + random.gumbel(size=(rows, 3))).argmax(axis=1)
+    effects = {"A": 1 + x, "B": z}
+    y = 3 * x**2 + 3 * x + np.choose(arm, [0, *effects.values()]) + random.normal(size=rows)
+    log = pd.DataFrame({"arm": np.array([*"CAB"])[arm], "y": y, "x": x, "z": z, "by_x": 2 * x, "by_z": z})
+    options = {"score": "by_*", "treatment": "arm", "control": "C", "outcome": "y", "observational": True}
+    with pytest.raises(UsageError, match="needs --features"):
+        uplift.evaluate(log, **options, out=tmp_path)
+    result = uplift.evaluate(log, **options, features="x,z", estimand="treated", out=tmp_path)
+
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["curve.csv", "metrics.csv", "report.html", "run.json"]
+    for label, effect in effects.items():
+        treated = log.assign(effect=effect)[log.arm == label]
+        found = [(figure(result, "effect", arm=label), treated.effect.mean())]
+        for score in ("by_x", "by_z"):
+            true_gain = ((treated[score].rank(pct=True) - 0.5) * treated.effect).mean()
+            found.append((figure(result, "gain", arm=label, model=score), true_gain))
+        for row, truth in found:
+            assert abs(row.value - truth) < row.high - row.low < 0.3

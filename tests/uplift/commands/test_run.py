@@ -48,11 +48,11 @@ def test_a_small_trial_trains_on_all_rows_and_is_evaluated_by_their_out_of_fold_
     assert sorted(held_out.uplift) == sorted(scores.out_of_fold_uplift) != sorted(scores.uplift)
     assert "held out in turn" in finished.verdict
 
-    options = {name: value for name, value in trial.options.items() if name != "features"}
-    as_if_fresh = uplift.evaluate(frame.assign(s=scores.out_of_fold_uplift), score="s", **options, out=tmp_path)
+    options = {"score": "uplift", "treatment": "arm", "control": "holdout", "outcome": "outcome", "id": "unit"}
+    as_if_fresh = uplift.evaluate(held_out[["uplift", "arm", "outcome", "unit"]], **options, out=tmp_path)
     for metric, variance_ratio in (("gain", 2), ("uplift_at_30", 1.7), ("uplift_at_100", 1)):
         widened, plain = (figure(result, metric) for result in (finished, as_if_fresh))
-        assert ((widened.high - widened.low) / (plain.high - plain.low)) ** 2 == pytest.approx(variance_ratio, rel=0.03)
+        assert ((widened.high - widened.low) / (plain.high - plain.low)) ** 2 == pytest.approx(variance_ratio, rel=0.01)
 
 
 def test_a_warm_start_keeps_the_test_quarter_and_learns_from_the_member_that_left_it_out(finished, trial, tmp_path):

@@ -62,16 +62,41 @@ def test_an_observational_log_of_three_arms_gives_the_true_effects(random, tmp_p
         assert_efficient(figure(result, "effect", arm=label), truth.mean(), np.sqrt(efficiency_bound / rows))
         assert abs(figure(result, "raw_difference", arm=label).value - truth.mean()) > 1
         assert np.abs(result.scores[f"uplift_{label}"] - truth).mean() < 0.2
+        assert np.abs(result.scores[f"propensity_{label}"] - propensities[:, number]).mean() < 0.03
+    assert "a hidden confounder would have to explain" in result.verdict
 
 
 def test_arms_without_overlap_stop_the_run_and_the_plain_network_refuses_them(random, tmp_path):
     x = random.normal(size=(2000, 6))  # no one feature gives the arm away, but together they do
     log = pd.DataFrame(x).add_prefix("x").assign(arm=np.where(x.sum(axis=1) > 0, "T", "C"), y=np.sin(x[:, 0]))
-    uplift.prepare(log, **OPTIONS, observational=True, out=tmp_path)
+    with pytest.raises(UsageError, match="too unlike to compare"):
+        uplift.check(log, **OPTIONS, observational=True, out=tmp_path / "a")
     with pytest.raises(UsageError, match="--model auto"):
-        uplift.train(tmp_path, model="plain")
+        uplift.run(log, **OPTIONS, observational=True, estimand="overlap", model="plain", out=tmp_path / "b")
+    with pytest.raises(UsageError, match="is for --observational"):
+        uplift.check(log.assign(p=0.5), **OPTIONS, propensity="p", estimand="treated", out=tmp_path / "c")
+
+
+@pytest.mark.slow
+def test_a_lack_of_overlap_that_only_the_model_sees_stops_the_run(random, tmp_path):
+    x = random.normal(size=(4000, 2))
+    log = pd.DataFrame(x).add_prefix("x").assign(arm=np.where(x.prod(axis=1) > 0, "T", "C"), y=np.sin(x[:, 0]))
+    uplift.prepare(log, **OPTIONS, observational=True, out=tmp_path)
     with pytest.raises(UsageError, match="too unlike to compare"):
         uplift.train(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_run_on_the_treated_claims_no_profit_from_units_unlike_them(random, tmp_path):
+    x = random.normal(size=8000)
+    treated = random.random(8000) < expit(np.minimum(4 * x - 5, 0))
+    log = log_of(treated, x + 2 * treated + random.normal(size=8000), x=x)
+    result = uplift.run(log, **OPTIONS, observational=True, estimand="treated", out=tmp_path / "run")
+    for row in (figure(result, "effect"), figure(result, "uplift_at_100")):
+        assert abs(row.value - 2) < 4 * standard_error(row) < 0.4
+    for name, units in (("unlike", log[x < 0]), ("like", log[x > 1])):
+        listed = uplift.target(result.folder, units, value=1, cost=0.1, out=tmp_path / name)
+        assert ("lack overlap" in listed.verdict) == (name == "unlike")
 
 
 @pytest.mark.parametrize("outcome", ["revenue", "count"])
