@@ -101,9 +101,11 @@ def _read_manifest(source: str) -> prepared.Manifest:
 def require_enough_rows(manifest: prepared.Manifest) -> None:
     """Raise `UsageError` if the manifest counts too few rows to train on."""
     arm_rows = manifest.rows["train"]
-    if min(arm_rows) < MIN_ROWS_PER_ARM or not sum(manifest.rows["validation"]):
+    if min(arm_rows) < MIN_ROWS_PER_ARM:
         raise UsageError(
             f"There are too few rows to train on: the arm {manifest.card.labels[np.argmin(arm_rows)]!r} has "
             f"{min(arm_rows)} training rows, and each arm needs {MIN_ROWS_PER_ARM} or more, with some left for "
             "validation. Give more rows, or leave a small arm out with --arms."
         )
+    if not sum(manifest.rows["validation"]):
+        raise UsageError("There are too few rows or clusters to train on: none is left for validation. Give more.")

@@ -203,7 +203,7 @@ class TrialColumns:
             likely = [label for label in labels if normalize_name(label) in CONTROL_LABELS]
             if len(likely) != 1 or (is_numeric and pc.min(distinct).as_py() < 0):
                 raise UsageError(
-                    f"The arms are {quote_names(labels)}. Say which is the control, as in `control={labels[0]!r}`."
+                    f"The arms are {quote_names(labels)}. Say which is the control with the parameter `control`."
                 )
             (label,) = likely
         else:

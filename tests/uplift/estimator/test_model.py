@@ -106,6 +106,17 @@ def test_a_fit_is_repeatable_and_leaves_nothing_behind(model, tmp_path, monkeypa
     assert network() is None
 
 
+@pytest.mark.xfail(reason="The optimizers register a custom gradient, which holds the training graph.")
+def test_fits_in_a_loop_leave_no_graphs():
+    def count_graphs():
+        gc.collect(), gc.collect()
+        return sum(issubclass(type(found), tf.Graph) for found in gc.get_objects())
+
+    before = count_graphs()
+    UpliftModel(epochs=1).fit(X, Y, T).predict(X)
+    assert count_graphs() <= before
+
+
 def test_copies_and_loaded_models_give_the_same_results(model, saved, tmp_path):
     shutil.copytree(saved, tmp_path / "first")
     loaded = UpliftModel.load(tmp_path / "first")
