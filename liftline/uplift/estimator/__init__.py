@@ -7,7 +7,7 @@
 | `fitting`   | the stages of a fit: check, prepare, train and cross-fit                     |
 | `analyzers` | the scaling and the vocabulary, computed without a Beam job                  |
 | `runs`      | a fitted model with its results, and the folder that it is saved as          |
-| `gain`      | the metric `gain` of rows in memory                                          |
+| `gain`      | the uplift curves and the metric `gain` of rows in memory                    |
 | `selection` | that metric as a `scoring` for scikit-learn                                  |
 | `session`   | what surrounds a call: silence, and messages in terms of Python's parameters |
 """

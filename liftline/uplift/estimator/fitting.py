@@ -18,11 +18,10 @@ from liftline import devices
 from liftline.aggregates import add
 from liftline.artifacts import shards
 from liftline.artifacts.checks import Checks
-from liftline.artifacts.prepared import Manifest
+from liftline.artifacts.prepared import EpochLosses, Manifest
 from liftline.artifacts.trial import Split, Trial
 from liftline.config.settings import UpliftModelSettings
 from liftline.ingest.features import Feature
-from liftline.stats.common.intervals import Metric
 from liftline.trainer.uplift.export import RawInputModel
 from liftline.trainer.uplift.task import fit_model, require_enough_rows
 from liftline.uplift import held_out, preprocessing
@@ -30,7 +29,11 @@ from liftline.uplift.aipw import AipwSums, CrossFittedBatch
 from liftline.uplift.checks.survey import run_checks, survey_batch
 from liftline.uplift.drift_profile import ProfileSample
 from liftline.uplift.estimator.analyzers import EagerTransform
+from liftline.uplift.estimator.gain import evaluate_held_out
+from liftline.uplift.report import UpliftReport
 from liftline.uplift.scorer import Scorer
+
+WITHOUT_OUT_OF_FOLD_SCORES = ("plain",)  # a single network has seen every fold
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,19 +42,17 @@ class TrialFit:
 
     Attributes:
         model: The model, with its preprocessing.
-        checks: The trial's checks, with the findings that needed the model.
-        metrics: The average effects, plain and adjusted.
-        held_out: The rows of held_out/.
+        report: The checks, the average effects, and the curves of the out-of-fold scores.
+        held_out: The rows of held_out/, or none if the model gives no out-of-fold scores.
         profile: The sample from which the drift gates' profile is made.
-        outcomes: Every row's out-of-fold outcomes, by [row, arm].
+        cross_fitted: Every row's out-of-fold `outcomes` and any `propensities`, by [row, arm].
     """
 
     model: RawInputModel
-    checks: Checks
-    metrics: list[Metric]
-    held_out: pa.Table
+    report: UpliftReport
+    held_out: list[pa.RecordBatch]
     profile: ProfileSample
-    outcomes: np.ndarray
+    cross_fitted: dict[str, np.ndarray]
 
 
 def fit_trial(
@@ -65,8 +66,8 @@ def fit_trial(
     devices.configure()
     with tempfile.TemporaryDirectory(prefix="liftline-") as folder:
         manifest, transform = prepare(batches, checks, folder)
-        predictor, _ = fit_model(folder, manifest, settings)
-    return _cross_fit(RawInputModel(predictor, manifest.card, transform), batches, checks)
+        predictor, losses = fit_model(folder, manifest, settings)
+    return _cross_fit(RawInputModel(predictor, manifest.card, transform), settings.model, batches, checks, losses)
 
 
 def prepare(batches: Sequence[pa.RecordBatch], checks: Checks, folder: str) -> tuple[Manifest, EagerTransform]:
@@ -88,21 +89,24 @@ def prepare(batches: Sequence[pa.RecordBatch], checks: Checks, folder: str) -> t
     return preprocessing.build_manifest(counts, checks, transform.vocabulary_size, warm=False), transform
 
 
-def _cross_fit(model: RawInputModel, batches: Sequence[pa.RecordBatch], checks: Checks) -> TrialFit:
-    """Score the trial's own rows, and estimate its average effects, as `score_trial` does."""
+def _cross_fit(
+    model: RawInputModel, name: str, batches: Sequence[pa.RecordBatch], checks: Checks, losses: Sequence[EpochLosses]
+) -> TrialFit:
+    """Score the trial's own rows, estimate its average effects and evaluate the model, as `score_trial` does."""
     trial, features = checks.trial, checks.features
     scored = list(map(Scorer(model, trial), batches))
     fitted = [CrossFittedBatch.from_scored(batch, trial) for batch in scored]
     effects, checks = _total(AipwSums.from_batch(batch, checks) for batch in fitted).estimate_effects(checks)
     checks.raise_if_stopped()
-    return TrialFit(
-        model,
-        checks,
-        checks.metrics + effects,
-        pa.Table.from_batches(_present(held_out.held_out_rows(batch, features, {}) for batch in fitted)),
-        _total(ProfileSample.from_batch(batch, features, None) for batch in scored),
-        np.vstack([batch.cross_fitted["outcomes"] for batch in scored]),
-    )
+    profile = _total(ProfileSample.from_batch(batch, features, None) for batch in scored)
+    if name in WITHOUT_OUT_OF_FOLD_SCORES:
+        return TrialFit(model, UpliftReport(checks, effects, losses=losses), [], profile, {})
+
+    rows = _present(held_out.held_out_rows(batch, features, {}) for batch in fitted)
+    evaluation = evaluate_held_out(rows, trial, {name: model.card.uplift_columns}, out_of_fold=True)
+    report = UpliftReport(checks, effects + evaluation.metrics, evaluation.curves, losses)
+    cross_fitted = {key: np.vstack([batch.cross_fitted[key] for batch in scored]) for key in scored[0].cross_fitted}
+    return TrialFit(model, report, rows, profile, cross_fitted)
 
 
 def _total(parts: Iterable[Any]) -> Any:

@@ -1,19 +1,30 @@
-"""The metric `gain` of rows in memory, by the steps with which `uplift evaluate` computes it."""
+"""The uplift curves and the `gain` of rows in memory, by the steps with which `uplift evaluate` computes them."""
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
+from liftline.aggregates import add
+from liftline.artifacts.prepared import NO_FOLD
 from liftline.artifacts.trial import Trial
 from liftline.errors import UsageError, quote_names
-from liftline.uplift import held_out, score_evaluation
+from liftline.stats.uplift.curves import CurveEvaluation
+from liftline.uplift import held_out
 from liftline.uplift.aipw import CrossFittedBatch
 from liftline.uplift.batches import TrialBatch
 from liftline.uplift.estimator.inputs import FeatureTable, TrialColumns, to_batches
 from liftline.uplift.estimator.session import reworded
+from liftline.uplift.score_evaluation import ScoreColumns, evaluate_sums, plan_curves, sum_curves, survey_scores
 from liftline.uplift.tally import TrialTally
+
+if TYPE_CHECKING:
+    from liftline.uplift.scorer import Scorer
+
+_MODEL = "model"
 
 
 def gain_score(
@@ -55,7 +66,7 @@ def gain_score(
         trial, table = columns.declare(control, scores.table)
         (batch,) = to_batches(table, whole=True)
         trial = settle(batch, trial)
-        return mean_gain(batch, trial, _columns_by_arm(scores, trial))
+        return _mean_gain(evaluate([batch], trial, {_MODEL: _columns_by_arm(scores, trial)}))
 
 
 def settle(batch: pa.RecordBatch, trial: Trial) -> Trial:
@@ -63,19 +74,39 @@ def settle(batch: pa.RecordBatch, trial: Trial) -> Trial:
     return TrialTally.from_batch(TrialBatch.from_batch(batch, trial), trial).settle(trial).trial
 
 
-def mean_gain(batch: pa.RecordBatch, trial: Trial, columns: Mapping[str, str]) -> float:
-    """Return the mean over the treated arms of the gain of each one's score column. The trial must be settled."""
-    models = {"model": columns}
-    plan = score_evaluation.plan_curves(score_evaluation.survey_scores(batch, trial, models), trial, models)
-    metrics = score_evaluation.evaluate_sums(score_evaluation.sum_curves(batch, plan), plan).evaluation.metrics
-    return float(np.mean([metric.estimate.value for metric in metrics if metric.metric == "gain"]))
+def evaluate(
+    batches: Sequence[pa.RecordBatch], trial: Trial, models: ScoreColumns, out_of_fold: bool = False
+) -> CurveEvaluation:
+    """Return the curves of some scores and their metrics, as `EvaluateUplift` does. The trial must be settled."""
+    survey = functools.reduce(add, (survey_scores(batch, trial, models) for batch in batches))
+    plan = plan_curves(survey, trial, models)
+    sums = functools.reduce(add, (sum_curves(batch, plan) for batch in batches))
+    return evaluate_sums(sums, plan, out_of_fold).evaluation
 
 
-def observational_gain(fitted: CrossFittedBatch) -> float:
-    """Return `mean_gain` with the rows' AIPW scores as their outcomes, which is how a run evaluates such a study."""
-    rows = held_out.held_out_rows(fitted, (), {})
-    columns = {arm: held_out.PUBLISHED.format(f"uplift_{arm}") for arm in fitted.trial.arms}
-    return mean_gain(held_out.as_randomised(rows, fitted.trial, fitted.trial), held_out.as_trial(fitted.trial), columns)
+def evaluate_held_out(
+    batches: Sequence[pa.RecordBatch], trial: Trial, models: ScoreColumns, out_of_fold: bool = False
+) -> CurveEvaluation:
+    """Return `evaluate` of a trial's `held_out_rows`. Those of an observational study go by their AIPW scores."""
+    evaluations = []
+    for comparison in trial.comparisons:
+        rows = [held_out.as_randomised(batch, trial, comparison) if trial.observational else batch for batch in batches]
+        evaluations.append(evaluate(rows, held_out.as_trial(comparison), models, out_of_fold))
+    return functools.reduce(add, evaluations)
+
+
+def model_gain(scorer: "Scorer", batch: pa.RecordBatch, trial: Trial) -> float:
+    """Return the gain of a model on rows that it has not seen. The trial must be settled, with the model's arms."""
+    trial = dataclasses.replace(trial, cross_fitted=True)  # so that all rows count as held out
+    scored = scorer.score(batch, np.full(len(batch), NO_FOLD, np.int32))
+    scored = dataclasses.replace(scored, units=TrialBatch.from_batch(batch, trial))
+    rows = held_out.held_out_rows(CrossFittedBatch.from_scored(scored, trial), (), {})
+    columns = {arm: held_out.PUBLISHED.format(column) for arm, column in scorer.card.uplift_columns.items()}
+    return _mean_gain(evaluate_held_out([rows], trial, {_MODEL: columns}))
+
+
+def _mean_gain(evaluation: CurveEvaluation) -> float:
+    return float(np.mean([metric.estimate.value for metric in evaluation.metrics if metric.metric == "gain"]))
 
 
 def _columns_by_arm(scores: FeatureTable, trial: Trial) -> dict[str, str]:

@@ -165,6 +165,11 @@ class TrialColumns:
                 names[name] = own
         return cls(columns, names)
 
+    @property
+    def has_design(self) -> bool:
+        """Whether the rows' propensities are declared, by strata or as they were logged."""
+        return bool(self.columns.keys() & {"strata", "propensity"})
+
     def declare(self, control: Any, table: pa.Table, **design: Any) -> tuple[Trial, pa.Table]:
         """Return the trial that these columns make, and a `table` with them added under names that it does not use.
 
@@ -175,6 +180,8 @@ class TrialColumns:
         """
         if sum(map(bool, ("strata" in self.columns, "propensity" in self.columns, design.get("observational")))) > 1:
             raise UsageError("Declare one design: `strata`, `propensity` or `observational=True`.")
+        if design.get("estimand", "all") != "all" and self.has_design:
+            raise UsageError("`estimand` is for `observational=True`. With `strata` or `propensity`, leave it out.")
         names = {}
         for argument, column in self.columns.items():
             name, taken = self.names.get(argument, argument), set(map(normalize_column_name, table.column_names))
@@ -182,7 +189,7 @@ class TrialColumns:
                 name = f"{argument}.{name}"
             names[argument], table = name, table.append_column(name, column)
         control, arms = self._labels(control)
-        roles = {field: names[argument] for argument, field in DESIGN.items() if argument in names}
+        roles: dict[str, Any] = {field: names[argument] for argument, field in DESIGN.items() if argument in names}
         return Trial(names[TREATMENT], control, names[OUTCOME], arms=arms, **roles, **design), table
 
     def refuse_among(self, features: pa.Table) -> None:

@@ -5,7 +5,7 @@ import numbers
 import os
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args
 
 import numpy as np
 import pandas as pd
@@ -14,16 +14,14 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from liftline.artifacts.prepared import NO_FOLD
 from liftline.config import options
 from liftline.config.settings import CHECKS, MAX_INT32, UpliftModelSettings, validate_accepted
 from liftline.errors import UsageError, quote_names
 from liftline.ingest.features import Kind
-from liftline.uplift.aipw import CrossFittedBatch
-from liftline.uplift.batches import TrialBatch
 from liftline.uplift.estimator import gain, inputs
 from liftline.uplift.estimator.inputs import FeatureTable, TrialColumns
 from liftline.uplift.estimator.session import in_python_terms, quietly, reworded
+from liftline.uplift.settings import Estimand
 
 if TYPE_CHECKING:
     from liftline.uplift.estimator.runs import FittedRun, StoredRun
@@ -44,6 +42,7 @@ class UpliftModel(BaseEstimator):
         categorical: The names or the positions of features whose numbers are labels, such as store numbers. Text and
             categorical columns need not be named.
         observational: Nothing was randomised, so estimate the propensities from the features.
+        estimand: Whose average effect an observational study estimates: "all", "treated" or "overlap".
         crossover: Rows were randomised singly, so a `cluster` may be in several arms.
         accept: Checks to overrule, as their messages name them.
         model: "auto", which needs no tuning, or "plain", the reference two-tower network.
@@ -56,7 +55,9 @@ class UpliftModel(BaseEstimator):
         effect_interval_ (tuple): The lower and the upper end of its 95% interval.
         oof_uplift_ (pandas.Series | pandas.DataFrame | numpy.ndarray): The uplift of each row of `fit`, as `predict`
             gives it, but from the part of the model that did not train on that row. A loaded model has none.
-        metrics_ (pandas.DataFrame): The arms' sizes, mean outcomes and effects, as in metrics.csv.
+        oof_propensity_ (pandas.Series | pandas.DataFrame | numpy.ndarray): For an observational study, the estimated
+            propensity of each treated arm, likewise.
+        metrics_ (pandas.DataFrame): The table of metrics.csv, with the effects and the out-of-fold scores' `gain`.
         findings_ (list): The result of each check, with its `check`, `level` and `message`.
         control_ (str): The label of the control arm.
         arms_ (list[str]): The labels of the treated arms, in the order of the predictions' columns.
@@ -74,6 +75,7 @@ class UpliftModel(BaseEstimator):
         control: str | float | None = None,
         categorical: Sequence[str | int] | None = None,
         observational: bool = False,
+        estimand: Estimand = "all",
         crossover: bool = False,
         accept: Sequence[str] | None = None,
         model: str = UpliftModelSettings.model,
@@ -83,6 +85,7 @@ class UpliftModel(BaseEstimator):
         self.control = control
         self.categorical = categorical
         self.observational = observational
+        self.estimand = estimand
         self.crossover = crossover
         self.accept = accept
         self.model = model
@@ -119,9 +122,8 @@ class UpliftModel(BaseEstimator):
         Raises:
             UsageError: The arguments have a mistake, or a check failed. The model is then unfitted.
         """
-        for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
+        for name in [name for name in vars(self) if name == "_run" or (name[-1] == "_" and name[0] != "_")]:
             delattr(self, name)
-        vars(self).pop("_run", None)
         design = {"sample_weight": sample_weight, "cluster": cluster, "strata": strata, "propensity": propensity}
         with quietly():
             settings, declared = self._settings(), self._declared()
@@ -137,12 +139,15 @@ class UpliftModel(BaseEstimator):
             from liftline.uplift.estimator.runs import FittedRun
 
             fit = fit_trial(inputs.to_batches(table), trial, features, settings)
-            warned = [finding for finding in fit.checks.findings if finding.level == "warn"]
-            run = FittedRun(fit, vars(settings) | declared | {"accept": list(trial.accept)}, warned)
+            run = FittedRun(fit, settings)
         self._adopt(run, rows.is_named)
-        self.oof_uplift_ = self._like_input(fit.outcomes[:, 1:] - fit.outcomes[:, :1], rows.index)
-        for finding in warned:
-            warnings.warn(in_python_terms(finding.message), stacklevel=2)
+        if (outcomes := fit.cross_fitted.get("outcomes")) is not None:
+            self.oof_uplift_ = self._like_input(outcomes[:, 1:] - outcomes[:, :1], rows.index)
+        if (propensities := fit.cross_fitted.get("propensities")) is not None:
+            self.oof_propensity_ = self._like_input(propensities[:, 1:], rows.index, "propensity")
+        for finding in self.findings_:
+            if finding.level == "warn":
+                warnings.warn(in_python_terms(finding.message), stacklevel=2)
         return self
 
     def predict(self, X: Any) -> pd.Series | pd.DataFrame | np.ndarray:
@@ -197,30 +202,22 @@ class UpliftModel(BaseEstimator):
             columns = TrialColumns.from_arguments(
                 {"y": y, "treatment": treatment} | design, len(rows.table), rows.index
             )
-            has_design = bool(columns.columns.keys() & {"strata", "propensity"})
-            if self._has_design and not has_design:
+            if self._has_design and not columns.has_design:
                 raise UsageError(
                     "The model was fitted with `strata` or `propensity`, and a gain without them would be biased. "
                     "Pass them here too, by metadata routing or as a column of y."
                 )
-            is_observational = scorer.card.observational and not has_design
-            trial, table = columns.declare(self.control_, rows.table, observational=is_observational, cross_fitted=True)
+            study = {"observational": True, "estimand": self._run.record.settings.get("estimand", "all")}
+            is_study = scorer.card.observational and not columns.has_design
+            trial, table = columns.declare(self.control_, rows.table, **study if is_study else {})
             (batch,) = inputs.to_batches(table, whole=True)
-            trial = gain.settle(batch, trial)
-            if set(trial.arms) != set(self.arms_):
+            if set(arms := gain.settle(batch, trial).arms) != set(self.arms_):
                 raise UsageError(
-                    f"These rows have the treated arms {quote_names(trial.arms)}, but the model has "
+                    f"These rows have the treated arms {quote_names(arms)}, but the model has "
                     f"{quote_names(self.arms_)}. To score it, give rows of each of its arms and of no other."
                 )
-            trial = gain.settle(batch, dataclasses.replace(trial, arms=tuple(self.arms_), shares=None))
-            if is_observational:
-                scored = scorer.score(batch, np.full(len(batch), NO_FOLD, np.int32))
-                scored = dataclasses.replace(scored, units=TrialBatch.from_batch(batch, trial))
-                return gain.observational_gain(CrossFittedBatch.from_scored(scored, trial))
-            scores, names = scorer.score(batch).scores, {arm: f"liftline.uplift_{arm}" for arm in self.arms_}
-            for arm, column in scorer.card.uplift_columns.items():
-                batch = batch.append_column(names[arm], scores[column])
-            return gain.mean_gain(batch, trial, names)
+            trial = gain.settle(batch, dataclasses.replace(trial, arms=tuple(self.arms_)))
+            return gain.model_gain(scorer, batch, trial)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the model as a run that `load`, `uplift score`, `uplift target` and `nightly` take. Nothing is pickled.
@@ -284,9 +281,11 @@ class UpliftModel(BaseEstimator):
         for name, flag in flags.items():
             if not isinstance(flag, bool | np.bool_):
                 raise UsageError(f"`{name}` must be True or False, not {flag!r}.")
+        if self.estimand not in get_args(Estimand):
+            raise UsageError(f"`estimand` must be one of {quote_names(get_args(Estimand))}, not {self.estimand!r}.")
         accept = tuple(map(str, _as_tuple(self.accept)))
         validate_accepted(accept, CHECKS)
-        return {name: bool(flag) for name, flag in flags.items()} | {"accept": accept}
+        return {name: bool(flag) for name, flag in flags.items()} | {"accept": accept, "estimand": self.estimand}
 
     def _adopt(self, run: "FittedRun | StoredRun", is_named: bool) -> None:
         """Take a run as this estimator's fit, and set the attributes that follow from it."""
@@ -321,13 +320,14 @@ class UpliftModel(BaseEstimator):
                 warnings.warn(f"{message} Make sure that it is coded as it was then.", stacklevel=3)
         return pa.Table.from_batches(batch.scores for batch in scored), rows.index
 
-    def _like_input(self, uplifts: np.ndarray, index: pd.Index | None) -> pd.Series | pd.DataFrame | np.ndarray:
-        """Return uplifts by [row, treated arm] in the form that `predict` describes."""
-        uplifts = uplifts.astype(float)
+    def _like_input(
+        self, by_arm: np.ndarray, index: pd.Index | None, name: str = "uplift"
+    ) -> pd.Series | pd.DataFrame | np.ndarray:
+        """Return values by [row, treated arm] in the form that `predict` describes."""
+        by_arm = by_arm.astype(float)
         if len(self.arms_) == 1:
-            return uplifts[:, 0] if index is None else pd.Series(uplifts[:, 0], index, name="uplift")
-        columns = list(self._run.scorer.card.uplift_columns.values())
-        return uplifts if index is None else pd.DataFrame(uplifts, index, columns)
+            return by_arm[:, 0] if index is None else pd.Series(by_arm[:, 0], index, name=name)
+        return by_arm if index is None else pd.DataFrame(by_arm, index, [f"{name}_{arm}" for arm in self.arms_])
 
 
 def _as_tuple(entries: Any) -> tuple[Any, ...]:

@@ -4,10 +4,10 @@
     model/         the SavedModel, with its card and the profile for the drift gates
     held_out/      the out-of-fold scores, from which `uplift target` estimates a list's profit
     checks.json    the checks
-    metrics.csv    the average effects
+    report.html    the report, with metrics.csv and curve.csv
 
 These are a run's own files, so every command that takes a run takes the folder. A `FittedRun` makes them only when it
-is saved or pickled, since exporting takes as long as a small fit. A `StoredRun` holds them as bytes.
+is saved or pickled, since making them takes as long as a small fit. A `StoredRun` holds them as bytes.
 """
 
 import copy
@@ -22,13 +22,14 @@ import pyarrow as pa
 
 from liftline import storage
 from liftline.artifacts import csv_tables
-from liftline.artifacts.checks import Checks, Finding
+from liftline.artifacts.checks import Checks
 from liftline.artifacts.prepared import read_model_card
 from liftline.artifacts.publishing import RECORD
 from liftline.artifacts.record import (
     CHECKS_FILE,
     HELD_OUT,
     MODEL,
+    REPORT_FILES,
     RunRecord,
     model_folder,
     output_of,
@@ -36,6 +37,7 @@ from liftline.artifacts.record import (
     run_of,
 )
 from liftline.artifacts.serialization import from_json, to_json
+from liftline.config.settings import UpliftModelSettings
 from liftline.errors import UsageError
 from liftline.runtime.folder import OutputFolder
 from liftline.storage.beam_filesystems import require_known_scheme
@@ -47,7 +49,11 @@ from liftline.uplift.scorer import Scorer
 
 COMMAND = "uplift UpliftModel"
 METRICS_FILE = "metrics.csv"
-OUTPUTS = (MODEL, HELD_OUT, CHECKS_FILE, METRICS_FILE)
+OUTPUTS = (MODEL, HELD_OUT, CHECKS_FILE, *REPORT_FILES, "curve.csv")
+RECORDED_DESIGN = (
+    *("treatment", "control", "outcome", "cluster", "strata", "propensity", "weight"),
+    *("crossover", "observational", "estimand"),
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -129,11 +135,13 @@ class StoredRun:
 class FittedRun:
     """A model that was fitted in this process. It has the members of `StoredRun`, and is pickled as one."""
 
-    def __init__(self, fit: TrialFit, settings: dict[str, Any], verdict: Iterable[Finding] = ()) -> None:
-        self._fit = fit
-        self.scorer, self.checks, self.metrics = Scorer(fit.model), fit.checks, csv_tables.metrics_frame(fit.metrics)
-        lines = [f"Fitted to {fit.checks.rows['used']:,} rows.", *(finding.message for finding in verdict)]
-        self.record = RunRecord(command=COMMAND, verdict="\n".join(lines), settings=settings, rows=fit.checks.rows)
+    def __init__(self, fit: TrialFit, settings: UpliftModelSettings) -> None:
+        self._fit, self.scorer, self.checks = fit, Scorer(fit.model), fit.report.checks
+        self.metrics = csv_tables.metrics_frame(self.checks.metrics + fit.report.metrics)
+        # Retraining reads the design from here, under the names that `uplift run` gives its options.
+        trial = self.checks.trial
+        design = {name: getattr(trial, name) for name in RECORDED_DESIGN} | {"accept": list(trial.accept)}
+        self.record = RunRecord(command=COMMAND, settings=design | vars(settings), rows=dict(self.checks.rows))
 
     def save(self, folder: str, overwrite: bool) -> None:
         """Export the model, and publish it as `StoredRun.save` does."""
@@ -144,11 +152,14 @@ class FittedRun:
         fit = self._fit
         with quietly(), tempfile.TemporaryDirectory(prefix="liftline-") as folder:
             export_model(fit.model, storage.join(folder, MODEL))
-            write_training_profile(storage.join(folder, MODEL), fit.profile.profile(fit.checks.features))
-            storage.write_parquet(storage.join(folder, HELD_OUT, "part-00000-of-00001.parquet"), fit.held_out)
-            storage.write(storage.join(folder, CHECKS_FILE), to_json(fit.checks))
-            storage.write(storage.join(folder, METRICS_FILE), csv_tables.to_csv(csv_tables.metrics_frame(fit.metrics)))
-            return StoredRun(self.record, _read(folder, storage.sizes(folder)))
+            write_training_profile(storage.join(folder, MODEL), fit.profile.profile(self.checks.features))
+            if fit.held_out:
+                rows = pa.Table.from_batches(fit.held_out)
+                storage.write_parquet(storage.join(folder, HELD_OUT, "part-00000-of-00001.parquet"), rows)
+            report = fit.report.render(self.record)
+            texts = report.files() | {CHECKS_FILE: to_json(self.checks)}
+            files = _read(folder, storage.sizes(folder)) | {name: text.encode() for name, text in texts.items()}
+        return StoredRun(dataclasses.replace(self.record, verdict="\n".join(report.verdict)), files)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._stored.__reduce__()

@@ -101,6 +101,8 @@ def test_an_ambiguous_control_is_asked_for(treatment):
         ({}, {"sample_weight": -np.ones(ROWS)}, "'sample_weight' is not above 0"),
         ({}, {"propensity": np.full(ROWS, 0.9)}, "`propensity` is the probability of the arm"),
         ({"observational": True}, {"strata": X.store}, "Declare one design"),
+        ({"estimand": "treated"}, {"strata": X.store}, "`estimand` is for"),
+        ({"estimand": "att"}, {}, "`estimand` must be"),
         ({"observational": "no"}, {}, "True or False"),
         ({"control": 7}, {}, "`control` '7' is not a label"),
         ({"categorical": ["stores"]}, {}, "Did you mean 'store'"),

@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import pathlib
 import pickle
 import random
 import shutil
@@ -18,6 +19,7 @@ import tensorflow as tf
 from sklearn.model_selection import GridSearchCV, KFold, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from stored_runs import unpack
 
 import liftline
 from liftline import UpliftModel, UsageError, gain_score, gain_scorer
@@ -66,6 +68,8 @@ def test_it_finds_the_effects_from_all_rows_and_keeps_the_index(model):
     low, high = model.effect_interval_
     assert abs(model.effect_ - UPLIFT.mean()) < high - low < 0.3
     assert model.metrics_.query("metric == 'rows'").value.sum() == len(X)
+    gain = model.metrics_.query("metric == 'gain'").iloc[0]
+    assert gain.low > 0 and gain.value == pytest.approx(gain_score(Y, model.oof_uplift_, T), rel=0.01)
     assert (model.control_, model.arms_, list(model.feature_names_in_)) == ("0", ["1"], list(X))
 
 
@@ -100,13 +104,14 @@ def test_a_fit_is_repeatable_and_leaves_nothing_behind(model, tmp_path, monkeypa
     assert (first, draws()) == expected
     assert not os.listdir(tmp_path) and capfd.readouterr() == ("", "") and not recwarn
 
-    network = weakref.ref(again._run._fit.model.model)
+    network = weakref.ref(again._run._fit.model.model.network)
     del again
     gc.collect()
     assert network() is None
 
 
 @pytest.mark.xfail(reason="The optimizers register a custom gradient, which holds the training graph.")
+@pytest.mark.slow
 def test_fits_in_a_loop_leave_no_graphs():
     def count_graphs():
         gc.collect(), gc.collect()
@@ -142,6 +147,20 @@ def test_the_commands_take_what_it_saves(model, saved, tmp_path):
     campaign = liftline.uplift.target(saved, rows, id="customer", value=1, cost=1, out=tmp_path / "campaign")
     profit = campaign.metrics.query(f"metric == 'profit' and model == '{POLICY}'").iloc[0]
     assert abs(profit.value - (NEW_UPLIFT[campaign.targets.customer] - 1).sum()) < profit.high - profit.low < 1000
+
+
+def test_what_it_saves_has_a_report_and_the_design(saved):
+    result = liftline.Result(saved)
+    assert result.verdict and os.path.exists(result.report) and len(result.curve)
+    assert {"treatment": "treatment", "cluster": None, "seed": 0}.items() <= result.record.settings.items()
+
+
+@pytest.mark.slow
+def test_a_model_without_out_of_fold_scores_claims_none(tmp_path):
+    model = UpliftModel(model="plain", epochs=1).fit(X, Y, T)
+    model.save(tmp_path)
+    assert not hasattr(model, "oof_uplift_") and not (tmp_path / "held_out").exists()
+    assert "gain" not in set(model.metrics_.metric) and model.effect_ == pytest.approx(UPLIFT.mean(), abs=0.4)
 
 
 def test_saving_replaces_only_an_earlier_run_and_only_if_asked(model, tmp_path):
@@ -186,6 +205,7 @@ def test_a_pipeline_is_cross_validated_with_routing_and_without():
     assert plain["test_score"][0] == search.best_score_ > 0.1
 
 
+@pytest.mark.slow
 def test_several_arms_with_strata_get_a_column_each():
     rng = np.random.default_rng(2)
     late = rng.random(len(X)) < 0.5
@@ -199,6 +219,7 @@ def test_several_arms_with_strata_get_a_column_each():
         model.score(X, y, arm)
 
 
+@pytest.mark.slow
 def test_an_observational_study_is_adjusted_for_its_confounder():
     def confounded(features, uplift, seed):
         rng = np.random.default_rng(seed)
@@ -207,6 +228,16 @@ def test_an_observational_study_is_adjusted_for_its_confounder():
 
     model = UpliftModel(observational=True).fit(*confounded(X, UPLIFT, 3))
     assert model.effect_ == pytest.approx(UPLIFT.mean(), abs=0.3)  # the raw difference is over 3
+    assert rmse(model.oof_propensity_, 1 / (1 + np.exp(-X.age))) < 0.1
     ranked = NEW_UPLIFT.to_numpy()[np.argsort(-model.predict(NEW_X).to_numpy())]
     true_gain = np.mean(np.cumsum(ranked - ranked.mean())) / len(ranked)
     assert model.score(*confounded(NEW_X, NEW_UPLIFT, 4)) == pytest.approx(true_gain, abs=0.07)
+
+
+def test_it_loads_a_run_of_format_1_and_saves_it_again(tmp_path):
+    root = unpack(pathlib.Path(__file__).parents[2] / "formats/version-1.tar.xz", tmp_path)
+    UpliftModel.load(root / "uplift").save(root / "again")
+    rows = pd.read_parquet(root / "in/customers/2027-01-01").set_index("customer")
+    expected = pd.read_parquet(root / "expected/uplift score/scores.parquet").set_index("customer")
+    predicted = UpliftModel.load(root / "again").predict(rows)
+    np.testing.assert_allclose(predicted, expected.loc[rows.index, predicted.columns], atol=1e-4)
