@@ -10,7 +10,8 @@ from liftline.runtime.command import _RUNNING, _quiet_libraries, _reporting_full
 
 # The stages word their advice for the command line. Each pattern has what a caller of the estimator would do instead.
 ADVICE = {
-    r"--accept '?([^']+?)'?\.(?= |$)": r'accept=["\1"].',
+    r"--accept '?([^']+?)'?\.(?= |$)": r'`accept=["\1"]`.',
+    r"--estimand (all|treated|overlap)\b": r'`estimand="\1"`',
     r"`uplift run --observational`|--observational": "`observational=True`",
     r"Leave a stray arm out by naming the others with --arms": "Remove the rows of a stray arm",
     r"(leave an? \w+ arm out) with --arms": r"\1",
