@@ -50,8 +50,9 @@ bench: .venv/ready .venv-peers/ready
 bench-survey: .venv/ready
 	$(BIN)/python benchmarks/survey.py
 
-# DATA is a folder with the logs that benchmarks/real_logs.py names.
+# DATA is a folder with the files that benchmarks/trial_splits.py and click_splits.py name.
 bench-real: .venv/ready .venv-peers/ready
+	$(BIN)/python benchmarks/uplift_quality.py --data '$(DATA)'
 	$(BIN)/python benchmarks/real_logs.py --data '$(DATA)'
 
 # Pins the newest versions that pyproject.toml allows. No one version of the two excluded packages suits every Python.

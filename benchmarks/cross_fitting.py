@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import tf_keras as keras
 
 from liftline.artifacts import prepared
 from liftline.artifacts.serialization import FORMAT_VERSION
+from liftline.config.settings import UpliftModelSettings
 from liftline.trainer.uplift.data import to_tensors
 from liftline.trainer.uplift.export import OUTCOMES, PROPENSITIES
-from liftline.trainer.uplift.wide_deep import WideDeepEnsemble
+from liftline.trainer.uplift.task import fit_model
 
 SPLITS = {"train": (0.0, 0.6), "validation": (0.6, 0.75)}  # the rest are test rows
 
@@ -28,9 +28,7 @@ def cross_fitted(log: pa.RecordBatch, binary: bool, seed: int) -> np.ndarray:
             with pa.ipc.new_file(f"{folder}/{split}/part.arrow", rows.schema) as shard:
                 for bucket in np.array_split(at, prepared.SHUFFLE_BUCKETS):
                     shard.write_batch(rows.take(bucket))
-        keras.utils.set_random_seed(seed)
-        model = WideDeepEnsemble(folder, prepared.Manifest(card, 1, counts), np.random.default_rng(seed))
-        model.fit(100, lambda *_: None)
+        model, _ = fit_model(folder, prepared.Manifest(card, 1, counts), UpliftModelSettings(seed=seed))
     given = to_tensors(rows)
     predicted = model.predict(given, given[prepared.FOLD])
     return np.stack([predicted[OUTCOMES], predicted[PROPENSITIES]])

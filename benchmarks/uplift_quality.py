@@ -1,132 +1,163 @@
-"""The default uplift model's quality beside its peers': on simulations, on ACIC 2016 and on Hillstrom's trial."""
+"""Compare Liftline's default uplift model with its peers, and print the tables of docs/quality.md.
+
+`trial_splits` has the tests. The peers take most of the time, so their predictions are kept.
+"""
 
 import argparse
-import dataclasses
+import hashlib
 import subprocess
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
+import trial_splits
 from measure import DATA, PEERS
+from scipy.stats import rankdata
+from trial_splits import Case, RealTrial
 
 import liftline
 
-WORK = DATA / "quality"
-SIMULATIONS: list[dict[str, Any]] = [
-    {"rows": 5_000, "effect": "smooth", "outcome": "amount"},
-    {"rows": 8_000, "effect": "stepped", "outcome": "binary"},
-    {"rows": 20_000, "effect": "linear", "outcome": "binary"},
-    {"rows": 20_000, "effect": "none", "outcome": "count"},
-    {"rows": 30_000, "effect": "constant", "outcome": "binary"},
-    {"rows": 30_000, "effect": "grouped", "outcome": "count"},
-    {"rows": 30_000, "effect": "peaked", "outcome": "amount", "numbers": 50},
-    {"rows": 60_000, "effect": "smooth", "outcome": "revenue"},
-    {"rows": 100_000, "effect": "stepped", "outcome": "amount"},
-    {"rows": 200_000, "effect": "smooth", "outcome": "rare", "treated": 0.85},
-]
+OURS = "Liftline"
+TESTS = ("real", "planted", "simulated", "acic")
 
 
-@dataclasses.dataclass(frozen=True)
-class Case:
-    """One data set, split into training and test rows."""
-
-    name: str
-    rows: pd.DataFrame  # the features, then `treated`, `outcome` and `test`
-    truth: np.ndarray | None = None
-    observational: bool = False
-
-    def options(self) -> dict[str, Any]:
-        """Return the options of `uplift run`."""
-        test = self.rows.test
-        design = {"treatment": "treated", "control": "0", "outcome": "outcome", "observational": self.observational}
-        return design | {"data": self.rows[~test], "test": self.rows[test], "features": list(self.rows)[:-3]}
-
-    def ours(self) -> np.ndarray:
-        """Return the default model's scores for the test rows."""
-        run = liftline.uplift.run(**self.options(), out=WORK / "run", overwrite=True, quiet=True)
-        return run.scores.sort_values(["file", "row"]).uplift.to_numpy()[-self.rows.test.sum() :]
-
-    def peers(self, python: str) -> dict[str, np.ndarray]:
-        """Return each peer's scores. They are kept on disk, since they take far longer than the rest."""
-        source, saved = WORK / "rows.parquet", WORK / f"{self.name}.npz"
-        if not saved.exists():
-            self.rows.to_parquet(source)
-            subprocess.run([python, PEERS / "uplift_learners.py", source, saved], check=True)
-        return dict(np.load(saved))
-
-    def figure(self, predicted: np.ndarray) -> float:
-        """Return, on the test rows, the RMSE against the true effect if that is known, else 1000 x `gain`."""
-        if self.truth is not None:
-            return float(np.sqrt(np.mean((predicted - self.truth[self.rows.test]) ** 2)))
-        rows, design = self.rows[self.rows.test].assign(score=predicted), self.options()
-        given = {name: design[name] for name in ("treatment", "control", "outcome")}
-        result = liftline.uplift.evaluate(rows, score="score", **given, out=WORK / "gain", overwrite=True, quiet=True)
-        return 1000 * float(result.metrics.query("metric == 'gain' and slice == 'all'").value.iloc[0])
+def peer_predictions(case: Case, python: str) -> dict[str, np.ndarray]:
+    """Return each peer's effects for the test rows."""
+    script = PEERS / "uplift_learners.py"
+    rows = case.features.assign(treated=case.treated, outcome=case.outcome, test=case.test)
+    digest = hashlib.sha256(script.read_bytes() + pd.util.hash_pandas_object(rows).to_numpy().tobytes())
+    source = DATA / "peer-effects" / f"{digest.hexdigest()[:16]}.parquet"
+    if not source.with_suffix(".npz").exists():
+        source.parent.mkdir(parents=True, exist_ok=True)
+        rows.to_parquet(source)
+        subprocess.run([python, script, source], check=True)
+        source.unlink()
+    return dict(np.load(source.with_suffix(".npz")))
 
 
-def last_quarter(rows: int) -> np.ndarray:
-    """Return a mask of the last quarter of so many rows."""
-    return np.arange(rows) >= 0.75 * rows
+def predictions(case: Case, python: str) -> pd.DataFrame:
+    """Return Liftline's and the peers' effects, by test row."""
+    fitted = ~case.test
+    # The peers run no checks. NSW's arms differ in schooling, and ACIC has rows without overlap by design.
+    model = liftline.UpliftModel(observational=case.observational, accept=["randomisation", "overlap"])
+    with warnings.catch_warnings(action="ignore"):
+        model.fit(case.features[fitted], case.outcome[fitted], case.treated[fitted])
+    return pd.DataFrame({OURS: model.predict(case.features[case.test])} | peer_predictions(case, python))
 
 
-def simulations(seed: int) -> Iterator[Case]:
-    """Yield the simulated campaigns."""
-    for number, settings in enumerate(SIMULATIONS, 100 * seed):
-        trial = liftline.simulate.campaign(**settings, seed=number)
-        rows = trial.table.to_pandas().drop(columns="day").rename(columns={"mailed": "treated"})
-        name = "{effect}-{outcome}-{rows}".format(**settings)
-        yield Case(f"{name}-{number}", rows.assign(test=last_quarter(len(rows))), trial.uplift)
+class TrialResult:
+    """Each row's part in the figures of a real trial, as the mean over the repeats.
+
+    Every figure is a mean over rows, so the difference between two models has a paired standard error. That allows for
+    the noise of the test rows, and not for that of the training rows.
+
+    Attributes:
+        gain: By [row, model]. Its mean is the area between the uplift curve and random targeting.
+        profit: Likewise, of treating the rows whose score passes the cost. Where no cost was published it is the
+            average effect, so that treating everybody earns nothing.
+        slope_parts: Likewise, the numerator and the denominator of the slope of observed on predicted uplift.
+    """
+
+    def __init__(self, trial: RealTrial, tested: Sequence[pd.DataFrame]) -> None:
+        effects = pd.Series(trial.effect_scores)
+        cost = effects.mean() if trial.cost is None else trial.cost
+
+        def by_row(factors: Iterable[pd.DataFrame]) -> pd.DataFrame:
+            return pd.concat(factors).groupby(level=0).mean()
+
+        ranks = by_row((scores.apply(rankdata) - 0.5) / len(scores) - 0.5 for scores in tested)
+        self.gain = ranks.mul(effects - effects.mean(), axis=0)
+        self.profit = by_row(scores > cost for scores in tested).mul(effects - cost, axis=0)
+        centred = [(scores - scores.mean()) / effects.std() for scores in tested]
+        observed = (effects - effects.mean()) / effects.std()
+        self.slope_parts = by_row(centred).mul(observed, axis=0), by_row(scores**2 for scores in centred)
+        self.gain_error = effects.std() / np.sqrt(12 * len(effects))  # of a random ranking
 
 
-def acic(folder: Path) -> Iterator[Case]:
-    """Yield each of ACIC 2016's simulated outcomes in `folder`."""
-    features = pd.read_csv(folder / "x.csv")
-    test = np.random.default_rng(0).permutation(last_quarter(len(features)))
-    for path in sorted(folder.glob("zymu_*.csv")):
-        drawn = pd.read_csv(path)
-        rows = features.assign(treated=drawn.z, outcome=np.where(drawn.z, drawn.y1, drawn.y0), test=test)
-        yield Case(f"acic-{path.stem}", rows, (drawn.mu1 - drawn.mu0).to_numpy(), observational=True)
+def with_interval(by_row: pd.Series) -> str:
+    """Format a thousand times a mean, with its 95% interval."""
+    mean, margin = 1000 * by_row.mean(), 1960 * by_row.sem()
+    digits = max(0, 1 - int(np.floor(np.log10(margin or 1))))
+    return "{0:+,.{3}f} ({1:+,.{3}f} to {2:+,.{3}f})".format(mean, mean - margin, mean + margin, digits)
 
 
-def hillstrom(path: Path) -> Iterator[Case]:
-    """Yield five random splits of Hillstrom's trial."""
-    log = pd.read_csv(path).query("segment != 'Mens E-Mail'").reset_index(drop=True)
-    rows = log.iloc[:, :8].assign(treated=(log.segment == "Womens E-Mail").astype(int), outcome=log.visit)
-    for repeat in range(5):
-        yield Case(f"hillstrom-{repeat}", rows.assign(test=np.random.default_rng(repeat).random(len(rows)) < 0.3))
+def print_table(rows: Sequence[dict[str, str]]) -> None:
+    """Print rows as a Markdown table."""
+    lines = [rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    print(*(f"| {' | '.join(cells)} |" for cells in lines), "", sep="\n", flush=True)
 
 
-def compare(cases: Iterator[Case], python: str) -> None:
-    """Print a table of Liftline and the peers on the cases."""
-    figures = {}
+def compare_on_real_trials(folder: Path, seeds: Sequence[int], python: str) -> None:
+    """Print the gain and the profit on each trial, and the pooled figures."""
+    results = {}
+    for name, trial in trial_splits.real_trials(folder).items():
+        cases = (case for seed in seeds for case in trial.splits(name, seed))
+        results[name] = TrialResult(trial, [predictions(case, python) for case in cases])
+    for figure in ("gain", "profit"):
+        rows = []
+        for name, result in results.items():
+            by_row = getattr(result, figure)
+            best = by_row.mean().drop(OURS).idxmax()
+            ours, lead = with_interval(by_row[OURS]), with_interval(by_row[OURS] - by_row[best])
+            rows.append({"Trial": name, f"1000 x {figure}": ours, "Best peer": best, "Lead over it": lead})
+        print_table(rows)
+
+    # Each trial's gain is pooled in units of its own standard error.
+    gains = pd.concat(result.gain / (len(result.gain) * result.gain_error) for result in results.values())
+    products, squares = (pd.concat(parts) for parts in zip(*(r.slope_parts for r in results.values()), strict=True))
+    rows = []
+    for model in gains:
+        lead, slope = (gains[OURS] - gains[model]) / gains[model].sum(), products[model].sum() / squares[model].sum()
+        margin = 1.96 * np.linalg.norm(products[model] - slope * squares[model]) / squares[model].sum()
+        row = {"Model": model, "Pooled gain": f"{gains[model].sum():.1f}"}
+        row["Liftline's lead"] = "" if model == OURS else f"{lead.sum():+.1%} ± {1.96 * np.linalg.norm(lead):.1%}"
+        rows.append(row | {"Slope": f"{slope:.2f} ± {margin:.2f}"})
+    print_table(rows)
+
+
+def compare_with_truth(cases: Iterable[Case], python: str) -> None:
+    """Print the RMSE of every case, and its geometric means."""
+    errors = {}
     for case in cases:
-        predictions = {"liftline": case.ours()} | case.peers(python)
-        figures[case.name] = {name: case.figure(predicted) for name, predicted in predictions.items()}
-    table = pd.DataFrame(figures).T
-    if case.truth is None:
-        table.loc["mean"] = table.mean()
-    else:
-        table["to best peer"] = table.liftline / table.drop(columns="liftline").min(axis=1)
-        table.loc["geometric mean"] = np.exp(np.log(table[table.liftline > 0]).mean())  # one exact answer would zero it
-    print(table.to_string(float_format="{:.4g}".format), end="\n\n", flush=True)
+        assert case.truth is not None
+        errors[case.name] = np.sqrt((predictions(case, python).sub(case.truth[case.test], axis=0) ** 2).mean())
+    table = pd.DataFrame(errors).T
+    peers = table.drop(columns=OURS)
+    ratios = table[OURS] / peers.min(axis=1)
+    cells = {"RMSE": table[OURS].map("{:.3g}".format), "Best peer": peers.idxmin(axis=1)}
+    print_table(
+        pd.DataFrame(cells).assign(Ratio=ratios.map("{:.2f}".format)).reset_index(names="Case").to_dict("records")
+    )
+    is_constant = table.index.str.contains("^constant|^none")
+    for kind, chosen in (("all", slice(None)), ("varying", ~is_constant), ("constant", is_constant)):
+        if len(part := ratios[chosen]):
+            to_each = np.exp(np.log(peers[chosen].rdiv(table[OURS][chosen], axis=0)).mean())
+            print(
+                f"{kind}, {len(part)} cases: {np.exp(np.log(part).mean()):.2f} of each case's best peer, at most "
+                f"{part.max():.2f}, {(part > 1.05).sum()} above 1.05; {to_each.max():.2f} of the {to_each.idxmax()}"
+            )
+    print(flush=True)
 
 
 def main() -> None:
     """Run the comparisons that the arguments ask for."""
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the folder with the trials")
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="the peers' interpreter")
-    parser.add_argument("--seed", type=int, default=1, help="of the simulations; the model was developed on 0")
-    parser.add_argument("--acic", type=Path, help="a folder with x.csv and zymu_*.csv")
-    parser.add_argument("--hillstrom", type=Path, help="the trial's CSV file")
+    parser.add_argument("--tests", nargs="+", default=TESTS, choices=TESTS)
+    parser.add_argument("--seed", type=int, default=1, help="the model was developed on 100, and on simulations of 0")
+    parser.add_argument("--repeats", type=int, default=2, help="how often each row of a real trial is tested")
     options = parser.parse_args()
-    WORK.mkdir(parents=True, exist_ok=True)
-    compare(simulations(options.seed), options.peers)
-    if options.acic:
-        compare(acic(options.acic), options.peers)
-    if options.hillstrom:
-        compare(hillstrom(options.hillstrom), options.peers)
+    if "real" in options.tests:
+        compare_on_real_trials(options.data, range(options.seed, options.seed + options.repeats), options.peers)
+    if "planted" in options.tests:
+        compare_with_truth(trial_splits.planted(options.data, options.seed), options.peers)
+    if "simulated" in options.tests:
+        compare_with_truth(trial_splits.simulated(options.seed), options.peers)
+    if "acic" in options.tests:
+        compare_with_truth(trial_splits.acic(options.data, options.seed), options.peers)
 
 
 if __name__ == "__main__":

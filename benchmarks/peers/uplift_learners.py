@@ -1,28 +1,40 @@
-"""Fit the usual uplift learners, and save each one's predicted effects: `uplift_learners.py ROWS.parquet OUT.npz`.
+"""Fit the usual uplift learners, and save each one's predicted effects: `uplift_learners.py ROWS.parquet ...`.
 
-ROWS holds the features, then `treated`, `outcome` and `test`. Learners fit the rows that are not test rows, and
-predict those that are.
+Each file holds the features, then `treated`, `outcome` and `test`. Learners fit the rows that are not test rows. Their
+predictions for those that are go to ROWS.npz.
 """
 
 import sys
+import warnings
+from pathlib import Path
 
 import lightgbm
 import numpy as np
 import pandas as pd
+from causalml.inference.meta import BaseXRegressor
 from econml.dml import CausalForestDML
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from econml.dr import DRLearner
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.linear_model import LinearRegression, LogisticRegression, LogisticRegressionCV
 from sklearn.preprocessing import StandardScaler
 
 BOOSTING = {"learning_rate": 0.05, "num_leaves": 15, "min_data_in_leaf": 20, "feature_fraction": 0.8, "verbose": -1}
 
 
-def boosted(x: np.ndarray, y: np.ndarray) -> lightgbm.Booster:
-    """Choose the number of trees on a fifth of the rows, then fit all. LightGBM's defaults overfit effects badly."""
-    settings = BOOSTING | {"objective": "binary" if np.isin(y, (0, 1)).all() else "regression"}
-    held = np.arange(len(y)) % 5 == 0
-    fitted, checked = lightgbm.Dataset(x[~held], y[~held]), lightgbm.Dataset(x[held], y[held])
-    search = lightgbm.train(settings, fitted, 1500, [checked], callbacks=[lightgbm.early_stopping(30, verbose=False)])
-    return lightgbm.train(settings, lightgbm.Dataset(x, y), search.best_iteration)
+class StoppedBoosting(RegressorMixin, BaseEstimator):
+    """LightGBM with its number of trees chosen on a fifth of the rows. Its defaults overfit effects badly."""
+
+    def fit(self, x: np.ndarray, y: np.ndarray) -> "StoppedBoosting":
+        settings = BOOSTING | {"objective": "binary" if np.isin(y, (0, 1)).all() else "regression"}
+        held = np.arange(len(y)) % 5 == 0
+        fitted, checked = lightgbm.Dataset(x[~held], y[~held]), lightgbm.Dataset(x[held], y[held])
+        stopping = lightgbm.early_stopping(30, verbose=False)
+        search = lightgbm.train(settings, fitted, 1500, [checked], callbacks=[stopping])
+        self.booster_ = lightgbm.train(settings, lightgbm.Dataset(x, y), search.best_iteration)
+        return self
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        return self.booster_.predict(x)
 
 
 def linear(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -32,34 +44,57 @@ def linear(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
 
 
 def effects(x: np.ndarray, t: np.ndarray, y: np.ndarray, new: np.ndarray) -> dict[str, np.ndarray]:
-    single = boosted(np.column_stack([x, t]), y)
+    single = StoppedBoosting().fit(np.column_stack([x, t]), y)
     without, with_it = (single.predict(np.column_stack([new, np.full(len(new), arm)])) for arm in (0, 1))
-    control, treated = boosted(x[~t], y[~t]), boosted(x[t], y[t])
-    of_control, of_treated = boosted(x[~t], treated.predict(x[~t]) - y[~t]), boosted(x[t], y[t] - control.predict(x[t]))
-    chance = boosted(x, t.astype(float)).predict(new)
+    of_arm = StoppedBoosting().fit(x, t)
+    fitted_propensity, new_propensity = (of_arm.predict(rows).clip(0.01, 0.99) for rows in (x, new))
+
+    def x_learner(base: BaseEstimator) -> np.ndarray:
+        learner = BaseXRegressor(base)
+        learner.fit(x, t, y, fitted_propensity)
+        return learner.predict(new, p=new_propensity).ravel()
+
+    leaf_rows = int(np.clip(len(y) // 20, 10, 200))
+    fixed = lightgbm.LGBMRegressor(
+        n_estimators=150, num_leaves=8, learning_rate=0.03, min_child_samples=leaf_rows, verbose=-1
+    )
+    arm_model = LogisticRegressionCV(Cs=5, cv=3, scoring="neg_log_loss", max_iter=300)
+    shared = {"random_state": 0, "cv": 3}
     forest = CausalForestDML(
-        model_y=lightgbm.LGBMRegressor(**BOOSTING),
-        model_t=lightgbm.LGBMClassifier(**BOOSTING),
+        model_y=StoppedBoosting(),
+        model_t=arm_model,
         discrete_treatment=True,
         min_samples_leaf=max(5, len(y) // 500),
-        random_state=0,
+        **shared,
+    )
+    doubly_robust = DRLearner(
+        model_propensity=arm_model,
+        model_regression=StoppedBoosting(),
+        model_final=StoppedBoosting(),
+        min_propensity=0.02,
+        **shared,
     )
     return {
-        "S-learner": with_it - without,
-        "T-learner": treated.predict(new) - control.predict(new),
-        "X-learner": chance * of_control.predict(new) + (1 - chance) * of_treated.predict(new),
+        "X-learner": x_learner(fixed),
+        "X-learner, stopped": x_learner(StoppedBoosting()),
         "causal forest": forest.fit(y, t, X=x).effect(new),
-        "linear T-learner": linear(x[t], y[t], new) - linear(x[~t], y[~t], new),
+        "DR-learner": doubly_robust.fit(y, t, X=x).effect(new),
+        "linear T-learner": linear(x[t == 1], y[t == 1], new) - linear(x[t == 0], y[t == 0], new),
+        "S-learner": with_it - without,
     }
 
 
-def main(source: str, out: str) -> None:
-    rows = pd.read_parquet(source)
-    t, y, test = (
-        rows.pop(name).to_numpy(kind) for name, kind in (("treated", bool), ("outcome", float), ("test", bool))
-    )
-    x = StandardScaler().fit_transform(pd.get_dummies(rows).to_numpy(float))
-    np.savez(out, **effects(x[~test], t[~test], y[~test], x[test]))
+def main(*sources: str) -> None:
+    warnings.simplefilter("ignore")
+    for source in sources:
+        rows = pd.read_parquet(source)
+        t, y, test = (
+            rows.pop(name).to_numpy(kind) for name, kind in (("treated", int), ("outcome", float), ("test", bool))
+        )
+        numbers = pd.get_dummies(rows).astype(float)
+        blanks = numbers.isna().loc[:, lambda flags: flags.any()]
+        x = StandardScaler().fit_transform(np.hstack([numbers.fillna(numbers[~test].median()), blanks]))
+        np.savez(Path(source).with_suffix(".npz"), **effects(x[~test], t[~test], y[~test], x[test]))
 
 
 if __name__ == "__main__":
