@@ -12,7 +12,7 @@ def to_arrow(data: Any) -> pa.Table:
     """Return a pandas, Polars or Arrow table as an Arrow table that Parquet can hold."""
     try:
         if isinstance(data, pd.DataFrame):  # Arrow keeps no column for an index that counts up, even a named one
-            table = pa.Table.from_pandas(data.apply(_name_bins), preserve_index=any(data.index.names))
+            table = pa.Table.from_pandas(data.apply(name_bins), preserve_index=any(data.index.names))
         else:
             table = pa.table(data.collect() if type(data).__name__ == "LazyFrame" else data)
         return table.cast(pa.schema(map(_storable, table.schema)))
@@ -20,7 +20,7 @@ def to_arrow(data: Any) -> pa.Table:
         raise UsageError(f"DATA must be a path, or a table whose columns each have one type: {error}") from error
 
 
-def _name_bins(column: pd.Series) -> pd.Series:
+def name_bins(column: pd.Series) -> pd.Series:
     """Return the column with any bins of `pandas.cut` as text."""
     binned = isinstance(column.dtype, pd.CategoricalDtype) and isinstance(column.cat.categories, pd.IntervalIndex)
     return column.cat.rename_categories(str) if binned else column

@@ -36,7 +36,7 @@ TABLE_OPTIONS = options.option_names(ReadOptions) | options.option_names(ExportO
 SHARED_OPTIONS = TABLE_OPTIONS | options.option_names(TrainerSettings)
 
 # Commands in threads take turns: standard error, Beam's file systems and TensorFlow's seeds belong to the process.
-_RUNNING = threading.RLock()
+RUNNING = threading.RLock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +111,7 @@ def command(function: Callable[[Any], R]) -> Callable[..., R]:
         if len(arguments) > len(positional):
             raise TypeError(f"{spec.name}() takes only {positional} by position.")
         given = dict(zip(positional, arguments, strict=False)) | given
-        with _RUNNING, lazy.seldom_collected(), _reporting_full_disk():
+        with RUNNING, lazy.seldom_collected(), reporting_full_disk():
             return _run(function, options.build_settings(settings_type, given, config))
 
     signature = spec.signature(own.return_annotation)
@@ -135,7 +135,7 @@ def _run(function: Callable[[Any], Any], settings: Any) -> Any:
     if settings.beam_args:
         _validate_beam_args(settings)
     with (
-        contextlib.nullcontext(sys.stderr) if settings.verbose else _quiet_libraries() as screen,
+        contextlib.nullcontext(sys.stderr) if settings.verbose else quiet_libraries() as screen,
         progress.shown_on(None if settings.quiet else Console(file=screen)),
         storage.opened_with(settings.beam_args, offline=settings.dry_run),
     ):
@@ -167,7 +167,8 @@ def _validate_beam_args(settings: Any) -> None:
 
 
 @contextlib.contextmanager
-def _reporting_full_disk() -> Iterator[None]:
+def reporting_full_disk() -> Iterator[None]:
+    """Turn the error of a full disk into a message that names the cause."""
     try:
         yield
     except Exception as error:
@@ -180,7 +181,7 @@ def _reporting_full_disk() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _quiet_libraries() -> Iterator[TextIO]:
+def quiet_libraries() -> Iterator[TextIO]:
     """Keep TensorFlow's and Beam's logs off the screen unless something crashes, and yield a stream that reaches it.
 
     Native code writes straight to the descriptor, before any log level applies, so that is what gets redirected.

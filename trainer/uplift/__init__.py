@@ -1,12 +1,14 @@
 """Train a model of the conditional average treatment effect (CATE) from a trial's prepared shards.
 
-task.py          the entry point: fit, correct, export
+task.py          the entry point: fit, calibrate, export
 wide_deep.py     `WideDeepEnsemble`, the default model. Start here for the method
-  deep.py          its ensemble of neural networks
-  wide/            its sparse linear part, found by Bayesian model averaging
-  warm_start.py    distillation from an earlier model
+  design_matrix.py   the columns that its three models learn from
+  deep.py            its neural networks
+  wide/              its sparse regression and its ridge regression, and the average of all three
+  residual_ridge.py  a fit to its residuals, on observational data
+  warm_start.py      distillation from an earlier model
 two_tower.py     `TwoTowerModel`, the reference network behind `--model plain`
-corrections.py   fits to a model's residuals
+calibration.py   the shift that makes any model's scores average to the trial's effect
 family.py        the outcome's link function and loss
 data.py          shards to shuffled batches of tensors
 loop.py          gradient steps, replicas and early stopping

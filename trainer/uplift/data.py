@@ -150,6 +150,28 @@ def design_weights(rows: TensorBatch, arm_shares: np.ndarray) -> tf.Tensor:
     return rows[prepared.WEIGHT] * share / rows[prepared.PROPENSITY]
 
 
+def out_of_fold_weights(folds: Any, members: int) -> tf.Tensor:
+    """Return weights by [member, row, 1] that select the member of an ensemble that leaves each row out.
+
+    No member has trained on a row with `NO_FOLD`, so its weights take the mean of all members.
+    """
+    folds = tf.cast(folds, tf.int32)
+    leaves_out = tf.one_hot(folds % members, members, axis=0)
+    return tf.where(folds == prepared.NO_FOLD, 1 / members, leaves_out)[..., tf.newaxis]
+
+
+def mix_members(by_member: Any, member_weights: tf.Tensor | None) -> tf.Tensor:
+    """Return the mean of values by [member, row, ...], or their sum under `out_of_fold_weights`."""
+    return tf.reduce_mean(by_member, 0) if member_weights is None else tf.reduce_sum(by_member * member_weights, 0)
+
+
+def stratum_arms(rows: pa.RecordBatch, arms: int) -> np.ndarray:
+    """Return whether each row's stratum has each arm, by [row, arm]."""
+    if prepared.ARMS_OF_STRATUM not in rows.schema.names:
+        return np.ones((len(rows), arms), bool)
+    return np.asarray((rows[prepared.ARMS_OF_STRATUM].to_numpy()[:, np.newaxis] >> np.arange(arms)) & 1 > 0)
+
+
 def _to_tensor(column: pa.Array) -> Any:
     if pa.types.is_fixed_size_list(column.type):
         return tf.constant(column.flatten().to_numpy().reshape(-1, column.type.list_size))

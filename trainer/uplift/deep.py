@@ -17,7 +17,7 @@ All members' weights are stacked along a first axis, so a step costs few operati
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -30,10 +30,11 @@ from liftline.trainer.uplift.data import (
     TensorBatch,
     design_weights,
     embed_categories,
-    row_count,
+    out_of_fold_weights,
     slice_rows,
     token_bags,
 )
+from liftline.trainer.uplift.design_matrix import ONE_HOT_TOKENS, DesignMatrix
 from liftline.trainer.uplift.family import OutcomeFamily
 
 LEVEL_WIDTHS = (32, 16)
@@ -46,13 +47,6 @@ EFFECT_PENALTY = 0.2
 EMBEDDING_PENALTY = 5.0
 NOISE_UPDATE_RATE = 0.05  # of the moving mean of the squared gradients
 MAX_HALF_IMBALANCE = 0.01  # the share of rows that may land in the wrong half of a batch, and sit out an epoch
-
-ONE_HOT_TOKENS = 128  # the commonest tokens have the lowest ids
-MIN_TOKEN_SCALE = 0.35  # so that standardising does not blow up a rare token's column
-# A numeric input gets a logarithm beside it if it has more than this skewness, and at least so many distinct values.
-MIN_SKEWNESS = 1.5
-MIN_DISTINCT_VALUES = 12
-FEATURE_SAMPLE_ROWS = 20_000
 
 PROPENSITY_FAMILY = OutcomeFamily("logit", logit_limits=(-12.0, 12.0))
 
@@ -107,15 +101,6 @@ class DeepEnsemble(keras.layers.Layer):
         arms = len(self.arm_shares)
         return np.column_stack([np.ones(arms), (np.eye(arms) - self.arm_shares)[:, 1:]]).astype(np.float32)
 
-    def out_of_fold_weights(self, folds: Any) -> tf.Tensor:
-        """Return weights by [member, row, 1] that select the member that leaves each row out.
-
-        No member has trained on a row with `NO_FOLD`, so its weights take the mean of all members.
-        """
-        folds = tf.cast(folds, tf.int32)
-        leaves_out = tf.one_hot(folds % self.members, self.members, axis=0)
-        return tf.where(folds == prepared.NO_FOLD, 1 / self.members, leaves_out)[..., tf.newaxis]
-
     def order_rows(self, rows: pa.RecordBatch, batch_size: int) -> pa.RecordBatch:
         """Reorder the rows of a training call so that, where batches are split, each half has one member's rows."""
         if not self._splits_batches:
@@ -130,7 +115,7 @@ class DeepEnsemble(keras.layers.Layer):
 
         In training, a row counts for the members that may train on it. Otherwise it counts for the one that may not.
         """
-        leaves_out = self.out_of_fold_weights(rows[prepared.FOLD])[..., 0]
+        leaves_out = out_of_fold_weights(rows[prepared.FOLD], self.members)[..., 0]
         member_weight = (1 - leaves_out) / (self.members - 1) if training else leaves_out
         weight = design_weights(rows, self.arm_shares) * member_weight
         arm, outcome = tf.cast(rows[prepared.ARM], tf.int32), rows[prepared.OUTCOME]
@@ -194,9 +179,9 @@ def continuation_labels(arm: Any, arms: int) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.cast(arms_to_go >= 0, tf.float32), tf.cast(arms_to_go > 0, tf.float32)
 
 
-def continuation_propensities(logits: tf.Tensor) -> tf.Tensor:
-    """Turn the logits of passing each arm but the last into propensities by [row, arm]."""
-    passes = tf.pad(PROPENSITY_FAMILY.mean(logits), [[0, 0], [0, 1]])
+def continuation_propensities(passes: tf.Tensor) -> tf.Tensor:
+    """Turn the probabilities of passing each arm but the last into propensities by [row, arm]."""
+    passes = tf.pad(passes, [[0, 0], [0, 1]])
     return tf.math.cumprod(passes, axis=1, exclusive=True) * (1 - passes)
 
 
@@ -294,77 +279,3 @@ class Backbone(keras.layers.Layer):
 def _all_tokens(rows: TensorBatch) -> tf.Tensor:
     single = [tf.reshape(rows[prepared.CODES], [-1])] if prepared.CODES in rows else []
     return tf.concat([*single, *(tokens.flat_values for tokens, _ in token_bags(rows))], axis=0)
-
-
-class DesignMatrix:
-    """Turns prepared rows into one standardised matrix, for the towers and the wide part alike.
-
-    Its columns are the numeric inputs, a logarithm of each skewed one, and a count of each of the commonest tokens.
-    """
-
-    def __init__(self, sample: TensorBatch, tokens: int) -> None:
-        numeric = sample[prepared.DENSE][:FEATURE_SAMPLE_ROWS].numpy().T if prepared.DENSE in sample else []
-        logs = {column: _fit_log_transform(values) for column, values in enumerate(numeric) if _is_skewed(values)}
-        self._skewed_columns = list(logs)
-        self._log_transforms = np.array(list(logs.values()), np.float32).T
-        self._token_columns = min(tokens - 1, ONE_HOT_TOKENS)
-        if self._token_columns:
-            counts = self._count_tokens(slice_rows(sample, 0, min(FEATURE_SAMPLE_ROWS, row_count(sample)))).numpy()
-            self._token_mean = counts.mean(axis=0)
-            self._token_scale = np.maximum(counts.std(axis=0), MIN_TOKEN_SCALE)
-
-    def __call__(self, rows: TensorBatch) -> tf.Tensor:
-        """Return the matrix, by [row, column]."""
-        parts = [rows[prepared.DENSE]] if prepared.DENSE in rows else []
-        if self._skewed_columns:
-            origin, scale, mean, deviation = self._log_transforms
-            distance = tf.nn.relu((tf.gather(parts[0], self._skewed_columns, axis=1) - origin) * scale)
-            parts.append((tf.math.log(1 + distance) - mean) / deviation)
-        if self._token_columns:
-            parts.append((self._count_tokens(rows) - self._token_mean) / self._token_scale)
-        return tf.concat(parts, axis=1)
-
-    def _count_tokens(self, rows: TensorBatch) -> tf.Tensor:
-        """Return the weighted count of each common token, by [row, token - 1]."""
-        count, width = tf.cast(row_count(rows), tf.int64), self._token_columns
-        occurrences = [
-            (tokens.value_rowids(), tokens.flat_values, None if weights is None else weights.flat_values)
-            for tokens, weights in token_bags(rows)
-        ]
-        if prepared.CODES in rows:
-            occurrences.append((tf.range(count)[:, tf.newaxis], rows[prepared.CODES], None))
-        total = 0
-        for row, token, weight in occurrences:
-            cell = tf.where((token > 0) & (token <= width), row * width + token - 1, -1)  # the sum drops cell -1
-            weight = tf.ones_like(token, tf.float32) if weight is None else weight
-            total += tf.math.unsorted_segment_sum(weight, cell, count * width)
-        return tf.reshape(total, [-1, width])
-
-
-class _LogTransform(NamedTuple):
-    """`(log(1 + (x - origin) * scale) - mean) / deviation`. The scale is negative for a long left tail."""
-
-    origin: float
-    scale: float
-    mean: float
-    deviation: float
-
-
-def _fit_log_transform(values: np.ndarray) -> _LogTransform:
-    """Return the transform, among a few scales, that leaves the values least skewed."""
-    sign = np.sign(_skewness(values))
-    origin = (sign * values).min()
-    distance = sign * values - origin
-    scales = np.array([0.3, 1, 3, 10, 30]) / np.median(distance[distance > 0])
-    best_scale = min(scales, key=lambda scale: abs(_skewness(np.log1p(distance * scale))))
-    logs = np.log1p(distance * best_scale)
-    return _LogTransform(sign * origin, sign * best_scale, logs.mean(), logs.std())
-
-
-def _is_skewed(values: np.ndarray) -> bool:
-    return abs(_skewness(values)) > MIN_SKEWNESS and len(np.unique(values)) >= MIN_DISTINCT_VALUES
-
-
-def _skewness(values: np.ndarray) -> float:
-    centred = values - values.mean(dtype=float)
-    return float((centred * centred * centred).mean() / (centred.std() ** 3 + 1e-100))

@@ -22,6 +22,7 @@ from liftline.artifacts.serialization import to_json
 from liftline.ingest.features import ModelInput, model_inputs
 from liftline.stats.uplift.promotion import LevelShift
 from liftline.trainer.uplift.data import BLOCK_ROWS, TensorBatch, row_count, slice_rows, tensor_blocks
+from liftline.trainer.uplift.family import OutcomeFamily
 from liftline.trainer.uplift.loop import EpochCallback
 
 INFERENCE_BLOCK_ROWS = 2048  # few enough to stay in the processor's cache
@@ -53,13 +54,17 @@ class UpliftEstimator(UpliftPredictor, Protocol):
     It serves `--observational` only if it sets `estimates_propensities = True`, and then predicts `PROPENSITIES`.
     """
 
+    family: OutcomeFamily
+    members: int  # the fits that make the out-of-fold predictions. A row's member is its fold modulo this
+
     def fit(self, max_epochs: int, on_epoch: EpochCallback) -> list[prepared.EpochLosses]:
         """Fit the model, calling `on_epoch` after each epoch, and return the epochs' losses."""
 
 
-def predict_out_of_fold(model: UpliftPredictor, rows: pa.RecordBatch) -> np.ndarray:
-    """Return the out-of-fold outcomes of prepared rows, by [row, arm]."""
-    return np.vstack([model.predict(block, block[prepared.FOLD])[OUTCOMES] for block in tensor_blocks(rows)])
+def predict_cross_fitted(model: UpliftPredictor, rows: pa.RecordBatch) -> dict[str, np.ndarray]:
+    """Return all that a model predicts for prepared rows, given their folds."""
+    blocks = [model.predict(block, block[prepared.FOLD]) for block in tensor_blocks(rows)]
+    return {name: np.vstack([block[name] for block in blocks]) for name in blocks[0]}
 
 
 class RawInputModel:

@@ -71,7 +71,26 @@ class OutcomeFamily:
 
     def mean(self, logits: tf.Tensor) -> tf.Tensor:
         """Return the expected outcomes that `logits` stand for, on the outcome's own scale."""
-        return self.shift + self.scale * inverse_link(self.link, tf.clip_by_value(logits, *self.logit_limits))
+        return self.shift + self.scale * self.mean_target(logits)
+
+    def mean_target(self, logits: tf.Tensor) -> tf.Tensor:
+        """Return the expected targets that `logits` stand for."""
+        return inverse_link(self.link, tf.clip_by_value(logits, *self.logit_limits))
+
+    def clip_outcomes(self, outcomes: tf.Tensor) -> tf.Tensor:
+        """Bring expected outcomes by [row, arm] into their range. A row's arms move together, so its effects stay."""
+        if self.link == "identity":
+            return outcomes
+        outcomes -= tf.minimum(tf.reduce_min(outcomes, axis=1, keepdims=True), 0)
+        if self.link == "log":
+            return outcomes
+        return tf.maximum(outcomes - tf.maximum(tf.reduce_max(outcomes, axis=1, keepdims=True) - 1, 0), 0)
+
+    def variance(self, mean_target: np.ndarray) -> np.ndarray:
+        """Return the variance of targets with these means, up to a factor."""
+        if self.link == "identity":
+            return np.ones_like(mean_target)
+        return mean_target * (1 - mean_target) if self.link == "logit" else mean_target
 
     def loss(self, target: tf.Tensor, logit: tf.Tensor) -> tf.Tensor:
         """Return each row's loss."""

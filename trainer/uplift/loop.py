@@ -17,7 +17,7 @@ import copy
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -274,7 +274,7 @@ class DeviceTrainer:
         self._adagrad = keras.optimizers.legacy.Adagrad(EMBEDDING_LEARNING_RATE, initial_accumulator_value=1e-3)
         for optimizer, weights in ((self._adam, self._dense), (self._adagrad, self._embeddings)):
             if weights:  # a step of zero makes the optimiser's variables, which saves tracing the loop twice
-                optimizer.apply_gradients((tf.zeros_like(weight), weight) for weight in weights)
+                _apply_gradients(optimizer, map(tf.zeros_like, weights), weights)
         self._averages = [tf.Variable(weight) for weight in self._dense]
         self.variables = [*network.weights, *self._adam.weights, *self._adagrad.weights, *self._averages]
 
@@ -321,16 +321,21 @@ class DeviceTrainer:
             loss, penalty = self.network.loss(rows, training=True)
             objective = loss + penalty
         dense_gradients, embedding_gradients = tape.gradient(objective, (self._dense, self._embeddings))
-        self._adam.apply_gradients(zip(dense_gradients, self._dense, strict=True))
+        _apply_gradients(self._adam, dense_gradients, self._dense)
         if embedding_gradients:
             # XLA has no sparse Adagrad. The dense one takes the same step, since a gradient of zero moves nothing.
             if self._uses_xla:
                 embedding_gradients = map(tf.convert_to_tensor, embedding_gradients)
-            self._adagrad.apply_gradients(zip(embedding_gradients, self._embeddings, strict=True))
+            _apply_gradients(self._adagrad, embedding_gradients, self._embeddings)
         rate = tf.maximum(1 / self._averaged_steps, 2 / (1 + tf.cast(self._adam.iterations, tf.float32)))
         for weight, average in zip(self._dense, self._averages, strict=True):
             average.assign_add(rate * (weight - average))
         return loss
+
+
+def _apply_gradients(optimizer: Any, gradients: Iterable[Any], weights: Sequence[tf.Variable]) -> None:
+    # Aggregating registers a custom gradient, which keeps the whole graph alive. Replicas are averaged elsewhere.
+    optimizer.apply_gradients(zip(gradients, weights, strict=True), experimental_aggregate_gradients=False)
 
 
 def _spec_of_any_length(tensor: Any) -> tf.TypeSpec:

@@ -18,7 +18,7 @@ from liftline.artifacts.serialization import from_json
 from liftline.config.settings import UPLIFT_MODELS, UpliftModelSettings
 from liftline.errors import UsageError
 from liftline.trainer.distribution import current_group
-from liftline.trainer.uplift.corrections import RecentredModel
+from liftline.trainer.uplift.calibration import CalibratedModel
 from liftline.trainer.uplift.data import ShardReader
 from liftline.trainer.uplift.export import RawInputModel, UpliftPredictor, export_model
 from liftline.trainer.uplift.loop import EpochCallback
@@ -52,7 +52,7 @@ def assist(source: str, settings: UpliftModelSettings) -> None:
 def fit_model(
     source: str, manifest: prepared.Manifest, settings: UpliftModelSettings, on_epoch: EpochCallback = lambda *_: None
 ) -> tuple[UpliftPredictor, list[EpochLosses]]:
-    """Fit the model that `settings` name, and fit it again if a warm start is worth it.
+    """Fit the model that `settings` name, fit it again if a warm start is worth it, and calibrate it.
 
     Returns:
         The model, and the losses of the cold fit. Those of a warm fit are against other targets.
@@ -62,6 +62,7 @@ def fit_model(
         raise UsageError(
             f"--model {settings.model} cannot estimate the propensities that --observational needs. Use --model auto."
         )
+    distillation = None
     with _seeded_initializers(settings.seed):
         model = model_class(source, manifest, np.random.default_rng(settings.seed))
         history = model.fit(settings.epochs, on_epoch)
@@ -71,10 +72,11 @@ def fit_model(
                 # A new generator: every worker must draw the same sample, and the chief has drawn more from the first.
                 model = WideDeepEnsemble(source, manifest, np.random.default_rng(settings.seed), targets)
                 model.fit(settings.epochs, lambda *_: None)
-    if manifest.uneven_arms and current_group().is_chief:
-        shards = ShardReader(*(storage.join(source, split) for split in FITTED_SPLITS))
-        model = RecentredModel(model, shards.sample(np.random.default_rng(settings.seed)))
-    return model, history
+                distillation = targets
+    if not current_group().is_chief:
+        return model, history
+    shards = ShardReader(*(storage.join(source, split) for split in FITTED_SPLITS), transform=distillation)
+    return CalibratedModel(model, shards, np.random.default_rng(settings.seed)), history
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ treatment effect: generalization bounds and algorithms"). Nothing shrinks the di
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
 import tf_keras as keras
 
@@ -16,7 +17,14 @@ from liftline.artifacts import prepared
 from liftline.artifacts.prepared import EpochLosses
 from liftline.trainer.keras.layers import EmbedTokens, LogitHeads, TableDropout, Towers
 from liftline.trainer.keras.losses import TrueLogitLoss, uplift_labels
-from liftline.trainer.uplift.data import ShardReader, TensorBatch, design_weights, embed_categories
+from liftline.trainer.uplift.data import (
+    ShardReader,
+    TensorBatch,
+    design_weights,
+    embed_categories,
+    mix_members,
+    out_of_fold_weights,
+)
 from liftline.trainer.uplift.export import OUTCOMES, PREDICTED
 from liftline.trainer.uplift.family import OutcomeFamily
 from liftline.trainer.uplift.loop import EpochCallback, TrainingPlan, choose_batch_size, fit_network
@@ -30,33 +38,55 @@ PATIENCE_STEPS = 500
 
 
 class TwoTowerModel:
-    """An `UpliftEstimator` of one network, trained on the training split and stopped on the validation split."""
+    """An `UpliftEstimator` of one network, trained on the training split and stopped on the validation split.
+
+    A cross-fitted trial needs out-of-fold scores, so it gets a network for each member, and their mean is published.
+    """
 
     def __init__(self, source: str, manifest: prepared.Manifest, rng: np.random.Generator) -> None:
-        self._train = ShardReader(storage.join(source, "train"))
-        self._validation = ShardReader(storage.join(source, "validation"))
+        self._source = source
         self._rows = sum(manifest.rows["train"])
         self._rng = rng
-        outcomes = self._train.sample(rng)[prepared.OUTCOME].to_numpy()
-        self._family = OutcomeFamily.standard(outcomes, manifest.card.binary)
-        self.network = TwoTowerNetwork(manifest, self._family)
+        outcomes = self._shards("train").sample(rng)[prepared.OUTCOME].to_numpy()
+        self.family = OutcomeFamily.standard(outcomes, manifest.card.binary)
+        self.members = prepared.CROSS_FITTED_MEMBERS if manifest.card.cross_fitted else 1
+        self.network = keras.layers.Layer(name="members")
+        self.network.by_member = [TwoTowerNetwork(manifest, self.family) for _ in range(self.members)]
 
     def fit(self, max_epochs: int, on_epoch: EpochCallback) -> list[EpochLosses]:
-        """Train the network, and return each epoch's losses."""
+        """Train the networks, and return the losses of the first one's epochs."""
         batch_size = choose_batch_size(self._rows, STEPS_PER_EPOCH)
         plan = TrainingPlan(self._rows, batch_size, LEARNING_RATE, max_epochs, PATIENCE_STEPS)
-        return fit_network(self.network, self._train, self._validation.sample(self._rng), plan, self._rng, on_epoch)
+        histories = []
+        for member, network in enumerate(self.network.by_member):
+            without = member if self.members > 1 else None
+            validation = self._shards("validation", without).sample(self._rng)
+            if not len(validation):  # all its few units are the member's own
+                validation = self._shards("train", without).sample(self._rng)
+            report = (lambda *_: None) if member else on_epoch
+            histories.append(fit_network(network, self._shards("train", without), validation, plan, self._rng, report))
+        return histories[0]
 
     def predict(self, rows: TensorBatch, folds: tf.Tensor | None) -> dict[str, tf.Tensor]:
         """Return the outputs that `UpliftEstimator.predict` describes.
 
-        The network has seen every fold, so the out-of-fold prediction for a row with a fold is only the mean outcome.
+        A single network has seen every fold, so its out-of-fold prediction for a row with a fold is the mean outcome.
         """
-        predicted = self._family.mean(self.network(rows, training=False))
+        by_member = self.family.mean(tf.stack([network(rows, training=False) for network in self.network.by_member]))
+        predicted = tf.reduce_mean(by_member, axis=0)
         if folds is None:
             return {PREDICTED: predicted}
-        mean = self._family.mean(tf.constant(self._family.mean_logit))
-        return {PREDICTED: predicted, OUTCOMES: tf.where(folds[:, tf.newaxis] == prepared.NO_FOLD, predicted, mean)}
+        out_of_fold = self.family.mean(tf.constant(self.family.mean_logit))
+        if self.members > 1:
+            out_of_fold = mix_members(by_member, out_of_fold_weights(folds, self.members))
+        is_new = folds[:, tf.newaxis] == prepared.NO_FOLD
+        return {PREDICTED: predicted, OUTCOMES: tf.where(is_new, predicted, out_of_fold)}
+
+    def _shards(self, split: str, without_member: int | None = None) -> ShardReader:
+        def drop_folds(rows: pa.RecordBatch) -> pa.RecordBatch:
+            return rows.filter(rows[prepared.FOLD].to_numpy() % self.members != without_member)
+
+        return ShardReader(storage.join(self._source, split), transform=None if without_member is None else drop_folds)
 
 
 class TwoTowerNetwork(keras.layers.Layer):

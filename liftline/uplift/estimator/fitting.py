@@ -33,8 +33,6 @@ from liftline.uplift.estimator.gain import evaluate_held_out
 from liftline.uplift.report import UpliftReport
 from liftline.uplift.scorer import Scorer
 
-WITHOUT_OUT_OF_FOLD_SCORES = ("plain",)  # a single network has seen every fold
-
 
 @dataclasses.dataclass(frozen=True)
 class TrialFit:
@@ -43,7 +41,7 @@ class TrialFit:
     Attributes:
         model: The model, with its preprocessing.
         report: The checks, the average effects, and the curves of the out-of-fold scores.
-        held_out: The rows of held_out/, or none if the model gives no out-of-fold scores.
+        held_out: The rows of held_out/.
         profile: The sample from which the drift gates' profile is made.
         cross_fitted: Every row's out-of-fold `outcomes` and any `propensities`, by [row, arm].
     """
@@ -99,9 +97,6 @@ def _cross_fit(
     effects, checks = _total(AipwSums.from_batch(batch, checks) for batch in fitted).estimate_effects(checks)
     checks.raise_if_stopped()
     profile = _total(ProfileSample.from_batch(batch, features, None) for batch in scored)
-    if name in WITHOUT_OUT_OF_FOLD_SCORES:
-        return TrialFit(model, UpliftReport(checks, effects, losses=losses), [], profile, {})
-
     rows = _present(held_out.held_out_rows(batch, features, {}) for batch in fitted)
     evaluation = evaluate_held_out(rows, trial, {name: model.card.uplift_columns}, out_of_fold=True)
     report = UpliftReport(checks, effects + evaluation.metrics, evaluation.curves, losses)

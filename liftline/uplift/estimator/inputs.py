@@ -312,7 +312,7 @@ def _to_column(argument: Any, name: str) -> pa.Array:
     if isinstance(argument, pd.DataFrame) and argument.shape[1] == 1:
         argument = argument.iloc[:, 0]
     if isinstance(argument, pd.Series):
-        argument = frames._name_bins(argument)
+        argument = frames.name_bins(argument)
         argument = argument.sparse.to_dense() if isinstance(argument.dtype, pd.SparseDtype) else argument
     elif hasattr(argument, "to_frame") and hasattr(argument, "to_arrow"):
         argument = _to_arrow(argument.to_frame(), name).column(0)

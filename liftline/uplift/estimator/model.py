@@ -141,8 +141,8 @@ class UpliftModel(BaseEstimator):
             fit = fit_trial(inputs.to_batches(table), trial, features, settings)
             run = FittedRun(fit, settings)
         self._adopt(run, rows.is_named)
-        if (outcomes := fit.cross_fitted.get("outcomes")) is not None:
-            self.oof_uplift_ = self._like_input(outcomes[:, 1:] - outcomes[:, :1], rows.index)
+        outcomes = fit.cross_fitted["outcomes"]
+        self.oof_uplift_ = self._like_input(outcomes[:, 1:] - outcomes[:, :1], rows.index)
         if (propensities := fit.cross_fitted.get("propensities")) is not None:
             self.oof_propensity_ = self._like_input(propensities[:, 1:], rows.index, "propensity")
         for finding in self.findings_:

@@ -153,9 +153,8 @@ class FittedRun:
         with quietly(), tempfile.TemporaryDirectory(prefix="liftline-") as folder:
             export_model(fit.model, storage.join(folder, MODEL))
             write_training_profile(storage.join(folder, MODEL), fit.profile.profile(self.checks.features))
-            if fit.held_out:
-                rows = pa.Table.from_batches(fit.held_out)
-                storage.write_parquet(storage.join(folder, HELD_OUT, "part-00000-of-00001.parquet"), rows)
+            rows = pa.Table.from_batches(fit.held_out)
+            storage.write_parquet(storage.join(folder, HELD_OUT, "part-00000-of-00001.parquet"), rows)
             report = fit.report.render(self.record)
             texts = report.files() | {CHECKS_FILE: to_json(self.checks)}
             files = _read(folder, storage.sizes(folder)) | {name: text.encode() for name, text in texts.items()}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from liftline import lazy
 from liftline.errors import UsageError
-from liftline.runtime.command import _RUNNING, _quiet_libraries, _reporting_full_disk
+from liftline.runtime.command import RUNNING, quiet_libraries, reporting_full_disk
 
 # The stages word their advice for the command line. Each pattern has what a caller of the estimator would do instead.
 ADVICE = {
@@ -50,5 +50,5 @@ def reworded() -> Iterator[None]:
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Run the block as a command runs: in turn with those of other threads, and without the libraries' logs."""
-    with reworded(), _RUNNING, lazy.seldom_collected(), _reporting_full_disk(), _quiet_libraries():
+    with reworded(), RUNNING, lazy.seldom_collected(), reporting_full_disk(), quiet_libraries():
         yield

@@ -1,12 +1,15 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+import tensorflow as tf
 import tf_keras as keras
 
+import liftline
 from liftline.artifacts import prepared
 from liftline.trainer.uplift import wide_deep
 from liftline.trainer.uplift.data import to_tensors
 from liftline.trainer.uplift.deep import DeepEnsemble
+from liftline.trainer.uplift.design_matrix import DesignMatrix
 from liftline.trainer.uplift.export import OUTCOMES, PREDICTED
 from liftline.trainer.uplift.family import OutcomeFamily
 
@@ -29,9 +32,9 @@ def predictions(folder, features, arm, outcome, fold, tokens=1):
     return {name: tensor.numpy() for name, tensor in model.predict(to_tensors(rows), to_tensors(rows)["fold"]).items()}
 
 
-@pytest.mark.parametrize("members", [wide_deep.MEMBERS, wide_deep.LARGE_DATA_MEMBERS])
-def test_rare_tokens_are_learned_but_a_unit_is_never_predicted_from_its_own_rows(tmp_path, monkeypatch, members):
-    monkeypatch.setattr(wide_deep, "MEMBERS", members)
+@pytest.mark.parametrize("large", [wide_deep.LARGE_DATA_ROWS, 0])
+def test_rare_tokens_are_learned_but_a_unit_is_never_predicted_from_its_own_rows(tmp_path, monkeypatch, large):
+    monkeypatch.setattr(wide_deep, "LARGE_DATA_ROWS", large)
     random, rows = np.random.default_rng(0), 12_000
     arm, shop, unit = random.integers(2, size=rows), random.integers(1, 300, rows), random.integers(300, 900, rows)
     of_token = random.normal(size=900)
@@ -43,6 +46,30 @@ def test_rare_tokens_are_learned_but_a_unit_is_never_predicted_from_its_own_rows
     predicted = predictions(tmp_path, features, arm, outcome, unit % prepared.FOLDS, tokens=900)
     assert np.corrcoef(np.diff(predicted[PREDICTED])[:, 0], of_token[shop])[0, 1] > 0.85
     assert abs(np.corrcoef(predicted[OUTCOMES][:, 0], of_token[unit])[0, 1]) < 0.15
+
+
+def test_numbers_that_are_codes_get_indicators_and_amounts_do_not():
+    random, rows = np.random.default_rng(0), 8000
+    plan, store, age = random.integers(4, size=rows), random.integers(40, size=rows), random.integers(60, size=rows)
+    outcome = random.normal(size=40)[store] + np.sin(age / 10) + 2 * (age == 0) + random.normal(size=rows)
+    sample = {prepared.DENSE: tf.constant(np.column_stack([plan, store, age]), tf.float32), prepared.OUTCOME: outcome}
+    matrix = DesignMatrix(sample, tokens=1)
+    assert matrix.block_widths == (3, 0, 44, 0)
+    indicators = {tuple(column > 0) for column in matrix(sample).numpy().T[3:]}
+    assert indicators == {tuple(codes == code) for codes in (plan, store) for code in np.unique(codes)}
+
+
+@pytest.mark.slow
+def test_out_of_fold_scores_find_no_gain_where_the_effect_is_constant():
+    z_scores = []
+    for seed in range(30):
+        random = np.random.default_rng(seed)
+        x, treated = random.normal(size=(1500, 15)), random.integers(2, size=1500)
+        model = liftline.UpliftModel(accept=["randomisation"])
+        model.fit(x, x[:, 0] + 0.3 * treated + random.normal(size=1500), treated)
+        gain = model.metrics_.query("metric == 'gain'").iloc[0]
+        z_scores.append(1.96 * gain.value / (gain.high - gain.value))
+    assert np.mean(z_scores) < 0.45 and np.sum(np.array(z_scores) > 1.96) <= 3
 
 
 def test_a_constant_outcome_has_no_uplift(tmp_path):

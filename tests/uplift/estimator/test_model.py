@@ -110,7 +110,6 @@ def test_a_fit_is_repeatable_and_leaves_nothing_behind(model, tmp_path, monkeypa
     assert network() is None
 
 
-@pytest.mark.xfail(reason="The optimizers register a custom gradient, which holds the training graph.")
 @pytest.mark.slow
 def test_fits_in_a_loop_leave_no_graphs():
     def count_graphs():
@@ -156,11 +155,10 @@ def test_what_it_saves_has_a_report_and_the_design(saved):
 
 
 @pytest.mark.slow
-def test_a_model_without_out_of_fold_scores_claims_none(tmp_path):
-    model = UpliftModel(model="plain", epochs=1).fit(X, Y, T)
-    model.save(tmp_path)
-    assert not hasattr(model, "oof_uplift_") and not (tmp_path / "held_out").exists()
-    assert "gain" not in set(model.metrics_.metric) and model.effect_ == pytest.approx(UPLIFT.mean(), abs=0.4)
+def test_the_plain_model_is_cross_fitted_and_calibrated_too():
+    model = UpliftModel(model="plain").fit(X, Y, T)
+    assert np.corrcoef(model.oof_uplift_, UPLIFT)[0, 1] > 0.5
+    assert model.predict(X).mean() == pytest.approx(model.effect_, abs=0.01)
 
 
 def test_saving_replaces_only_an_earlier_run_and_only_if_asked(model, tmp_path):

@@ -1,6 +1,10 @@
-"""The wide part of the default model: a sparse linear model, found by Bayesian model averaging.
+"""The wide part of the default model: two linear regressions, and their average with the networks.
 
-terms.py       the basis functions, the fitted `WideModel`, and which terms to try next
-averaging.py   the posterior over models, given the normal equations of some terms
-search.py      the rounds that alternate between those two. Start here
+model.py       the average. Start here
+stacking.py    its weights
+ridge.py       the ridge regression
+search.py      the sparse regression: rounds that alternate between the next two
+terms.py       the basis functions, a fitted `WideModel`, and which terms to try next
+averaging.py   the posterior over sparse models, given the normal equations of some terms
+data.py        the rows, and the quadratic approximation of their likelihood
 """

@@ -126,18 +126,17 @@ def prune_terms(gram: np.ndarray, coefficients: np.ndarray, max_terms: int) -> t
 
     Args:
         gram: The terms' Gram matrix.
-        coefficients: By [fit, term]. The last fit decides which terms are kept.
+        coefficients: The average's coefficients.
         max_terms: The most terms to keep.
 
     Returns:
-        The indices of the kept terms, and every fit's least-squares projection on them, by [fit, kept term].
+        The indices of the kept terms, and the coefficients of the least-squares projection on them.
     """
-    target = coefficients[-1]
-    candidates = np.union1d(0, np.flatnonzero(target))  # never empty
-    # The candidates' Gram matrix, and their products with the target, after projecting out the terms kept so far.
-    residual_gram, residual_moment = gram[np.ix_(candidates, candidates)], gram[candidates] @ target
+    candidates = np.union1d(0, np.flatnonzero(coefficients))  # never empty
+    # The candidates' Gram matrix, and their products with the average, after projecting out the terms kept so far.
+    residual_gram, residual_moment = gram[np.ix_(candidates, candidates)], gram[candidates] @ coefficients
     floor = 1e-6 * np.diag(residual_gram) + 1e-12
-    error = target[candidates] @ residual_moment
+    error = coefficients[candidates] @ residual_moment
     kept: list[int] = []
     while not kept or (error > PRUNING_TOLERANCE and len(kept) < max_terms):
         norms = np.diag(residual_gram)
@@ -150,4 +149,4 @@ def prune_terms(gram: np.ndarray, coefficients: np.ndarray, max_terms: int) -> t
         error -= gains[best]
         residual_moment = residual_moment - direction * residual_moment[best]
         residual_gram = residual_gram - np.outer(direction, residual_gram[best])
-    return np.array(kept), np.linalg.solve(gram[np.ix_(kept, kept)], gram[kept] @ coefficients.T).T
+    return np.array(kept), np.linalg.solve(gram[np.ix_(kept, kept)], gram[kept] @ coefficients)

@@ -13,14 +13,14 @@ against the current residuals. Mutation makes small random changes to likely ter
 """
 
 import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from liftline import threads
+from liftline.trainer.uplift.data import mix_members
 
 MAX_RAMPS = 3  # in a term
 BLOCK_ROWS = 2048  # few enough for their terms to stay in the processor's cache
@@ -41,12 +41,12 @@ class Term(NamedTuple):
 
     scope: int  # a row of `arm_scopes`
     ramps: tuple[Ramp, ...] = ()
-    additive: bool = False  # whether it is scaled to add to the outcome, rather than to its logit
+    scaled: bool = False  # whether it is multiplied by the last column
 
     @property
     def factors(self) -> tuple[Ramp, ...]:
-        """The ramps, and for an additive term also the last column, which is `OutcomeFamily.additive_scale`."""
-        return (*self.ramps, Ramp(-1, 0.0, np.inf, 0.0)) if self.additive else self.ramps
+        """The ramps, and for a scaled term also the last column."""
+        return (*self.ramps, Ramp(-1, 0.0, np.inf, 0.0)) if self.scaled else self.ramps
 
     def times(self, ramp: Ramp) -> "Term":
         """Return this term multiplied by `ramp`."""
@@ -79,44 +79,42 @@ class TermEvaluator:
         self._columns = np.array([ramp.column for ramp in ramps])
         self._low, self._high, self._zero = np.array(ramps, np.float32).T[1:, :, np.newaxis]
 
-    def __call__(self, columns: tf.Tensor) -> tf.Tensor:
-        """Turn inputs by [column, row] into values by [term, row]."""
-        inputs = tf.gather(columns, self._columns % columns.shape[0])
-        ramps = tf.minimum(tf.maximum(inputs, self._low), self._high) - self._zero
-        values = tf.gather(ramps, self._factors[0])
+    def __call__(self, columns: Any) -> Any:
+        """Turn inputs by [column, row] into values by [term, row], as an array or a tensor like the inputs."""
+        library, gather = (np, operator.getitem) if isinstance(columns, np.ndarray) else (tf, tf.gather)
+        inputs = gather(columns, self._columns % columns.shape[0])
+        ramps = library.minimum(library.maximum(inputs, self._low), self._high) - self._zero
+        values = gather(ramps, self._factors[0])
         for factor in self._factors[1:]:
-            values *= tf.gather(ramps, factor)
+            values *= gather(ramps, factor)
         return values
 
 
 class WideModel:
-    """Fitted terms, with several sets of coefficients for cross-fitting.
+    """Terms with their coefficients, from one fit for each member of the ensemble and one to publish.
 
-    Attributes:
-        terms: The terms.
-        coefficients: By [fit, term]. Fit k left out the folds of the ensemble's member k, and the last used all rows.
+    Args:
+        terms: The terms. Their scopes play no part, since the `kernels` say which outputs a term adds to.
+        kernels: By [fit, term, output]. Fit k left out the folds of member k, and the last is the published one.
     """
 
-    def __init__(self, terms: Sequence[Term], coefficients: np.ndarray, arms: int, intercept: float) -> None:
-        self.terms = terms
-        self.coefficients = coefficients
+    def __init__(self, terms: Sequence[Term], kernels: np.ndarray) -> None:
+        published = np.union1d(0, np.flatnonzero(kernels[-1].any(axis=1)))
+        self._evaluate_published = TermEvaluator([terms[index] for index in published])
+        self._published_kernel = kernels[-1, published].astype(np.float32)
         self._evaluate = TermEvaluator(terms)
-        self._intercept = intercept
-        applies = arm_scopes(arms)[[term.scope for term in terms]]
-        self._kernels = (coefficients[..., np.newaxis] * applies).astype(np.float32)  # [fit, term, arm]
+        self._member_kernels = kernels[:-1].astype(np.float32)
 
     def __call__(self, columns: tf.Tensor, member_weights: tf.Tensor | None = None) -> tf.Tensor:
-        """Turn inputs by [row, column] into logits by [row, arm].
+        """Turn inputs by [column, row] into outputs by [row, output].
 
-        They come from the fit to all rows or, given `DeepEnsemble.out_of_fold_weights`, from the members' fits.
+        They come from the published fit or, given `out_of_fold_weights`, from the members' fits.
         """
-        values = self._evaluate(tf.transpose(columns))
         if member_weights is None:
-            return self._intercept + tf.matmul(values, self._kernels[-1], transpose_a=True)
-        members, _, arms = self._kernels[:-1].shape
-        logits = tf.matmul(values, np.hstack(list(self._kernels[:-1])), transpose_a=True)
-        by_member = tf.transpose(tf.reshape(logits, [-1, members, arms]), [1, 0, 2])
-        return self._intercept + tf.reduce_sum(by_member * member_weights, 0)
+            return tf.matmul(self._evaluate_published(columns), self._published_kernel, transpose_a=True)
+        members, _, outputs = self._member_kernels.shape
+        joined = tf.matmul(self._evaluate(columns), np.hstack(list(self._member_kernels)), transpose_a=True)
+        return mix_members(tf.transpose(tf.reshape(joined, [-1, members, outputs]), [1, 0, 2]), member_weights)
 
 
 FINE_QUANTILES = 512
@@ -134,7 +132,9 @@ RAMP_PENALTY = 6  # in squared standard errors, for each ramp of a parent in scr
 EXPECTED_TERMS = (1.0, 0.4, 0.1)  # of one, two and three ramps, before any are found
 LINE_ODDS = 30  # a line is this many times as likely as any one other ramp of its column
 NO_EFFECT_ODDS = 0.1  # the factor on the odds of a varying effect, while no other term shows an effect
-ADDITIVE_ODDS = 0.15  # the factor on those of an additive term: effects more often grow with the baseline
+ADDITIVE_ODDS = (
+    0.15  # the factor on those of a term that adds to the outcome: effects more often grow with the baseline
+)
 
 Inclusion = Mapping[Term, float]  # each term's posterior probability of being in the model
 
@@ -200,16 +200,22 @@ class TermProposer:
     Args:
         columns: The inputs, by [column, row].
         arm: Each row's arm.
-        constants: The constant term of each scope, additive or not. Every other term is one of these times ramps.
-        searchable: How many of the first columns may have ramps.
+        constants: The constant term of each scope, scaled or not. Every other term is one of these times ramps.
+        column_weights: For each of the first columns, which may have ramps, how likely it is to matter.
         rng: The source of the random choices.
     """
 
     def __init__(
-        self, columns: np.ndarray, arm: np.ndarray, constants: Sequence[Term], searchable: int, rng: np.random.Generator
+        self,
+        columns: np.ndarray,
+        arm: np.ndarray,
+        constants: Sequence[Term],
+        column_weights: np.ndarray,
+        rng: np.random.Generator,
     ) -> None:
-        all_knots = (Knots(column, values) for column, values in enumerate(columns[:searchable]))
+        all_knots = (Knots(column, values) for column, values in enumerate(columns[: len(column_weights)]))
         self.knots = {column: knots for column, knots in enumerate(all_knots) if knots.bin_count > 1}
+        self._column_shares = column_weights / (column_weights[list(self.knots)].sum() or 1)
         self._columns = columns
         self._arm = arm
         self._constants = constants
@@ -273,9 +279,9 @@ class TermProposer:
                 for number, ramp in enumerate(term.ramps, 1):
                     # Half of the prior is spread over all columns, and half over those in use.
                     use = min(max(terms_by_column[ramp.column] - own, 0), 1)
-                    column_share = (1 / len(self.knots) + use / columns_in_use) / 2
+                    column_share = (self._column_shares[ramp.column] + use / columns_in_use) / 2
                     odds[index] *= number * column_share / (1 if self.knots[ramp.column].is_line(ramp) else LINE_ODDS)
-            if term.additive:
+            if term.scaled:
                 odds[index] *= ADDITIVE_ODDS
             if term.scope != BASELINE:  # an effect that varies is unlikely until there is a sign of any effect at all
                 factor = min(1, NO_EFFECT_ODDS + effect_terms - own) if term.ramps else 1
@@ -293,12 +299,11 @@ class TermProposer:
 
         def sum_block(start: int) -> np.ndarray:
             block = slice(start, min(start + BLOCK_ROWS, rows))
-            values = np.asarray(evaluate(self._columns[:, block])) * applies[scopes, block]
+            values = evaluate(self._columns[:, block]) * applies[scopes, block]
             in_bin = np.repeat([knots.bins[block] for knots in all_knots], bin_counts, axis=0) == bin_numbers
             return in_bin.astype(np.float32) @ np.vstack([values * score[block], values**2 * information[block]]).T
 
-        with ThreadPoolExecutor(threads.count()) as pool:
-            sums = sum(pool.map(sum_block, range(0, rows, BLOCK_ROWS)), np.zeros((len(bin_numbers), 2 * len(parents))))
+        sums = sum(map(sum_block, range(0, rows, BLOCK_ROWS)), np.zeros((len(bin_numbers), 2 * len(parents))))
         return np.split(sums, np.cumsum(bin_counts[:-1], dtype=int))
 
     def _with_random_scope(self, term: Term) -> Term:
@@ -307,7 +312,7 @@ class TermProposer:
     def _kind(self, term: Term) -> tuple[int, ...]:
         """Return what terms must have in common to raise each other's prior odds."""
         has_only_lines = all(self.knots[ramp.column].is_line(ramp) for ramp in term.ramps)
-        return term.scope != BASELINE, term.additive, len(term.ramps), has_only_lines
+        return term.scope != BASELINE, term.scaled, len(term.ramps), has_only_lines
 
     def _is_mutable(self, term: Term) -> bool:
         """Return whether the term has ramps, and all of them on searchable columns."""

@@ -1,18 +1,15 @@
-"""Corrections that are fitted to a model's out-of-fold residuals, where shrinkage would otherwise bias an effect."""
+"""A regression of a model's residuals, where its shrinkage would otherwise leave confounding in an effect."""
 
 import numpy as np
-import pyarrow as pa
 import tensorflow as tf
 from scipy.sparse.linalg import LinearOperator, cg
 
 from liftline.artifacts import prepared
 from liftline.trainer.uplift.data import TensorBatch, row_count
-from liftline.trainer.uplift.export import PREDICTED, UpliftPredictor, predict_out_of_fold
 
 RIDGE_PENALTY = 0.05  # in rows
 MAX_SOLVER_STEPS = 40
 SOLVER_TOLERANCE = 1e-4
-MIN_OFFSET_Z_SCORE = 3.0
 
 
 class ResidualRidge:
@@ -30,10 +27,6 @@ class ResidualRidge:
         residuals: By [member, row]: each row's outcome, less each member's prediction for the row's arm.
         arms: The number of arms.
         tokens: The size of the vocabulary.
-
-    Attributes:
-        effect_offsets: What to add to each arm's predictions: the members' mean of `c[arm] - c[0]` where that is more
-            than `MIN_OFFSET_Z_SCORE` standard errors from zero, and else 0.
     """
 
     def __init__(self, rows: TensorBatch, residuals: np.ndarray, arms: int, tokens: int) -> None:
@@ -46,15 +39,10 @@ class ResidualRidge:
             for member, target in enumerate(residuals)
         ]
         coefficients = np.array(fits, np.float32).T  # [coefficient, member]
-        self._by_number, by_arm, self._by_token = np.split(coefficients, [numbers.shape[1], dense.shape[1]])
-
-        offsets, arm_rows = (by_arm - by_arm[0]).mean(axis=1), in_arm.sum(axis=0)
-        standard_errors = residuals.std() * np.sqrt(1 / arm_rows + 1 / arm_rows[0])
-        is_significant = np.abs(offsets) > MIN_OFFSET_Z_SCORE * standard_errors
-        self.effect_offsets = np.where(is_significant, offsets, 0).astype(np.float32)
+        self._by_number, _, self._by_token = np.split(coefficients, [numbers.shape[1], dense.shape[1]])
 
     def __call__(self, rows: TensorBatch, member_weights: tf.Tensor) -> tf.Tensor:
-        """Return the correction of all arms' predictions by [row, 1], given `DeepEnsemble.out_of_fold_weights`."""
+        """Return the correction of all arms' predictions by [row, 1], given `out_of_fold_weights`."""
         numbers, codes = _numbers_and_codes(rows)
         by_member = numbers @ self._by_number + tf.reduce_sum(tf.gather(self._by_token, codes), axis=1)
         return tf.reduce_sum(by_member * tf.transpose(member_weights[..., 0]), axis=1, keepdims=True)
@@ -90,36 +78,3 @@ def solve_ridge(
     gram = LinearOperator((len(scale), len(scale)), scaled_gram_product, dtype=np.float64)
     solution, _ = cg(gram, scale * transposed_product(target), rtol=SOLVER_TOLERANCE, maxiter=MAX_SOLVER_STEPS)
     return np.asarray(scale * solution)
-
-
-class RecentredModel:
-    """A fitted model whose scores are shifted for each arm that some strata lack, such as one that ended early.
-
-    A model sees the control in all strata and such an arm in some, so it would take the strata's differences for an
-    effect. Within the strata that have the arm, the shift is the arm's mean out-of-fold residual less the control's,
-    under inverse propensity weights. The arm's mean score is then its effect in those strata.
-
-    Args:
-        model: The fitted model.
-        sample: Prepared rows with the column `ARMS_OF_STRATUM`.
-    """
-
-    def __init__(self, model: UpliftPredictor, sample: pa.RecordBatch) -> None:
-        self._model = model
-        self.network = model.network
-        predicted = predict_out_of_fold(model, sample)
-        arm, arm_bits = sample[prepared.ARM].to_numpy(), sample[prepared.ARMS_OF_STRATUM].to_numpy()
-        residuals = sample[prepared.OUTCOME].to_numpy() - predicted[np.arange(len(arm)), arm]
-        weight = sample[prepared.WEIGHT].to_numpy() / sample[prepared.PROPENSITY].to_numpy()
-        self._offsets = np.zeros(predicted.shape[1], np.float32)
-        for treated_arm in range(1, predicted.shape[1]):
-            stratum_has_arm = (arm_bits >> treated_arm) & 1 > 0
-            treated, control = arm == treated_arm, stratum_has_arm & (arm == 0)
-            if not stratum_has_arm.all() and treated.any() and control.any():
-                means = [np.average(residuals[rows], weights=weight[rows]) for rows in (treated, control)]
-                self._offsets[treated_arm] = means[0] - means[1]
-
-    def predict(self, rows: TensorBatch, folds: tf.Tensor | None) -> dict[str, tf.Tensor]:
-        """Return the model's predictions, with the offsets added to `PREDICTED`."""
-        predictions = self._model.predict(rows, folds)
-        return predictions | {PREDICTED: predictions[PREDICTED] + self._offsets}

@@ -1,0 +1,70 @@
+import types
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import tensorflow as tf
+
+from liftline.artifacts import prepared
+from liftline.trainer.uplift.calibration import CalibratedModel
+from liftline.trainer.uplift.data import to_tensors
+from liftline.trainer.uplift.export import OUTCOMES, PREDICTED, PROPENSITIES
+from liftline.trainer.uplift.family import OutcomeFamily
+
+
+class LinearModel:
+    """A model whose predictions are `constants + slopes * x`. Member 1 adds 1 to the last arm's."""
+
+    network, members = None, 2
+
+    def __init__(self, constants, slopes=0.0, link="identity"):
+        self.constants, self.slopes, self.family = np.float32(constants), np.float32(slopes), OutcomeFamily(link)
+
+    def predict(self, rows, folds):
+        predicted = self.constants + self.slopes * rows[prepared.DENSE]
+        if folds is None:
+            return {PREDICTED: predicted}
+        extra = tf.cast(folds % 2, tf.float32)[:, None] * np.eye(len(self.constants), dtype=np.float32)[-1]
+        estimated = {PROPENSITIES: tf.stack([1 - rows["e"], rows["e"]], 1)} if "e" in rows else {}
+        return {PREDICTED: predicted, OUTCOMES: predicted + extra} | estimated
+
+
+def calibrated(model, x, **columns):
+    dense = pa.FixedSizeListArray.from_arrays(np.float32(x), 1)
+    rows = pa.record_batch({"dense": dense, "weight": np.ones(len(x)), "fold": np.arange(len(x)) // 6 % 2} | columns)
+    shards = types.SimpleNamespace(sample=lambda *_: rows, batches=lambda *_: [rows[:100], rows[100:]])
+    tensors = to_tensors(rows)
+    outputs = CalibratedModel(model, shards, None).predict(tensors, tensors["fold"])
+    return {name: tensor.numpy() for name, tensor in outputs.items()}
+
+
+def test_an_arm_that_ran_only_in_a_good_season_is_not_credited_with_the_season():
+    in_season = np.arange(600) < 300
+    arm = np.where(in_season, np.arange(600) % 3, np.arange(600) % 2)
+    design = {"arm": arm, "outcome": 10.0 * in_season + arm, "propensity": np.where(in_season, 1 / 3, 1 / 2)}
+    design[prepared.ARMS_OF_STRATUM] = np.where(in_season, 0b111, 0b011)
+    for outcomes in calibrated(LinearModel([5, 6, 12]), np.zeros(600), **design).values():
+        np.testing.assert_allclose(outcomes, [[5, 6, 7]] * 600, atol=1e-4)
+
+
+def test_scores_average_to_aipw_and_keep_their_differences():
+    random = np.random.default_rng(0)
+    x, arm = random.normal(size=500), random.integers(2, size=500)
+    y, propensity = x + 3 * arm + random.normal(size=500), (np.bincount(arm) / 500)[arm]
+    outputs = calibrated(LinearModel([0, 0], [1, 1.5]), x, arm=arm, outcome=y, propensity=propensity)
+    aipw = 0.5 * x.mean() + (y - 1.5 * x)[arm == 1].mean() - (y - x)[arm == 0].mean()
+    np.testing.assert_allclose(np.diff(outputs[PREDICTED])[:, 0], aipw + 0.5 * (x - x.mean()), atol=1e-4)
+
+
+def test_confounding_is_not_taken_for_an_effect_even_with_extreme_propensities():
+    random = np.random.default_rng(0)
+    x = random.normal(size=20_000)
+    e = np.float32(1 / (1 + np.exp(-4 * x)))
+    arm = (random.random(len(x)) < e).astype(int)
+    outputs = calibrated(LinearModel([0, 0]), x, arm=arm, outcome=x + 2 * arm, propensity=np.full(len(x), 0.5), e=e)
+    assert np.diff(outputs[PREDICTED]).mean() == pytest.approx(2, abs=0.08)
+
+
+def test_probabilities_stay_in_range_without_changing_the_effect():
+    outcomes = OutcomeFamily("logit").clip_outcomes(tf.constant([[-0.1, 0.1], [0.9, 1.2], [0.3, 0.2], [-0.2, 1.1]]))
+    np.testing.assert_allclose(outcomes, [[0, 0.2], [0.7, 1], [0.3, 0.2], [0, 1]], atol=1e-6)

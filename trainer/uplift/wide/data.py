@@ -1,0 +1,104 @@
+"""The rows that the wide models are fitted to, and the quadratic approximation of their likelihood."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from liftline.trainer.uplift.family import OutcomeFamily
+
+# Of the mean curvature. Where an outcome is next to certain, a Newton step could otherwise move the logit anywhere.
+MIN_CURVATURE_SHARE = 0.03
+VARIANCE_SHRINKAGE = 0.25
+MAX_HALVINGS = 8
+STEP_TOLERANCE = 2.0  # of the log-likelihood
+
+
+@dataclasses.dataclass(frozen=True)
+class Linearisation:
+    """The quadratic approximation of the log-likelihood in each row's logit."""
+
+    logit: np.ndarray
+    score: np.ndarray
+    information: np.ndarray
+    dispersion: float  # by which those two are divided
+
+    @property
+    def working_response(self) -> np.ndarray:
+        """The target of the weighted least squares that is one Newton step."""
+        return np.asarray(self.logit + self.score / np.maximum(self.information, 1e-30))
+
+
+@dataclasses.dataclass(frozen=True)
+class WideTrainingData:
+    """A sample of rows, in random order."""
+
+    family: OutcomeFamily
+    columns: np.ndarray  # [column, row]: the design matrix, the networks' level, any covariates, `additive_scale`
+    block_widths: Sequence[int]  # see `DesignMatrix`
+    arms: int
+    arm: np.ndarray
+    target: np.ndarray  # see `OutcomeFamily.to_target`
+    weight: np.ndarray
+    members: int
+    member: np.ndarray  # the member of the ensemble that leaves the row out
+    design_effect: float  # how many rows are worth one independent row
+
+    @property
+    def level_column(self) -> int:
+        """The index of the first column after the design matrix."""
+        return sum(self.block_widths)
+
+    def without(self, member: int) -> "WideTrainingData":
+        """Return the rows that a member may be fitted to."""
+        rows = np.flatnonzero((self.member != member) & (self.weight > 0))
+        by_row = {name: getattr(self, name).take(rows, axis=-1) for name in ("columns", "arm", "target", "weight")}
+        return dataclasses.replace(self, member=self.member[rows], **by_row)
+
+    def precision(self, mean: np.ndarray, predicted: np.ndarray | None = None) -> np.ndarray:
+        """Return each target's weight over its variance.
+
+        The variance follows the expected target `mean`, and its scale is that of the errors of `predicted`, which is
+        `mean` by default. It is shrunk to a constant, so that no few rows with a wrongly small one can dominate.
+        """
+        variance = self.family.variance(mean.astype(float))
+        precision = self.weight / (variance + VARIANCE_SHRINKAGE * variance.mean() + 1e-12)
+        errors = self.target - (mean if predicted is None else predicted)
+        dispersion = (precision * self.weight) @ errors**2 / self.weight.sum()
+        return np.asarray(precision / (max(dispersion, 1e-8) * self.design_effect))
+
+    def linearise(self, logit: np.ndarray, terms: int = 0) -> Linearisation:
+        """Linearise at the logits of the first rows, which a model of so many `terms` gave.
+
+        The dispersion is estimated from the residuals and multiplied by the design effect, so that the evidence is
+        right for any noise and for clusters.
+        """
+        rows, family = len(logit), self.family
+        logit = np.clip(logit, *family.logit_limits).astype(np.float32)
+        score = -self.weight[:rows] * np.asarray(family.gradient(self.target[:rows], logit))
+        curvature = np.asarray(family.curvature(logit))
+        information = self.weight[:rows] * np.maximum(curvature, MIN_CURVATURE_SHARE * curvature.mean())
+        residual_share = max(1 - terms / rows, 0.5)  # of the degrees of freedom
+        dispersion = max(float(score @ score / information.sum()) / residual_share, 1e-4) * self.design_effect
+        return Linearisation(logit, score / dispersion, information / dispersion, dispersion)
+
+    def step_length(self, current: Linearisation, goal: np.ndarray) -> float:
+        """Return the share of the way to the logits `goal` over which the linearisation holds, by step halving.
+
+        A Newton step overshoots where an event happened that the model thought next to impossible.
+        """
+        if self.family.link == "identity":
+            return 1.0
+        rows = len(goal)
+
+        def loss(logit: np.ndarray) -> np.ndarray:
+            return self.weight[:rows] * np.asarray(self.family.loss(self.target[:rows], logit), float)
+
+        at_start = loss(current.logit)
+        for step in 0.5 ** np.arange(MAX_HALVINGS):
+            logit = (current.logit + step * (goal - current.logit)).clip(*self.family.logit_limits).astype(np.float32)
+            change = logit - current.logit
+            expected = current.information @ change**2 / 2 - current.score @ change
+            if (loss(logit) - at_start).sum() / current.dispersion - expected < STEP_TOLERANCE + abs(expected) / 2:
+                return float(step)
+        return 0.0

@@ -1,0 +1,131 @@
+"""The stacked average of the networks, a sparse regression and a ridge regression."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from liftline.trainer.uplift.wide import stacking
+from liftline.trainer.uplift.wide.data import WideTrainingData
+from liftline.trainer.uplift.wide.ridge import RidgeBasis, fit_ridge_effects, fit_ridge_glm
+from liftline.trainer.uplift.wide.search import fit_sparse_model
+from liftline.trainer.uplift.wide.terms import BLOCK_ROWS
+
+
+class StackedRegression:
+    """The expected target in each arm, by three models, and the weights that average them.
+
+    Args:
+        data: The rows to fit to.
+        basis: The ridge regression's terms.
+        network_logits: The networks' out-of-fold logits, by [row, arm].
+        rng: The source of the sparse regression's random choices.
+
+    Attributes:
+        weights: Those of the networks, the sparse regression and the ridge regression.
+        out_of_fold: The models' predictions for the rows of `data`, by [model, row, arm].
+    """
+
+    def __init__(
+        self, data: WideTrainingData, basis: RidgeBasis, network_logits: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        self._family = data.family
+        self._sparse = fit_sparse_model(data, rng)
+        self._ridge = fit_ridge_glm(data, basis)
+        self.out_of_fold = np.hstack(
+            [self(data.columns[:, rows], network_logits[rows], weights) for rows, weights in _blocks(data)]
+        )
+        factual = self.out_of_fold[:, np.arange(len(data.arm)), data.arm]
+        self.weights = stacking.outcome_weights(factual, data.target, data.precision(factual.mean(axis=0)))
+
+    def __call__(self, columns: tf.Tensor, network_logits: tf.Tensor, member_weights: tf.Tensor | None) -> tf.Tensor:
+        """Return expected targets by [model, row, arm]. See `WideModel` for the columns and the weights."""
+        sparse = self._family.mean_logit + self._sparse(columns, member_weights)
+        return self._family.mean_target(tf.stack([network_logits, sparse, self._ridge(columns, member_weights)]))
+
+    def average(self, by_model: tf.Tensor) -> tf.Tensor:
+        """Return the weighted average of the models' predictions."""
+        return _weighted_sum(by_model, self.weights)
+
+
+class StackedEffects:
+    """The outcome's level and the effects' heterogeneity, each averaged over three models with weights of its own.
+
+    The weights of the effects minimise the R-loss (Nie and Wager 2021), in which the level only takes out noise.
+
+    Args:
+        data: The rows to fit to.
+        basis: The ridge regression's terms.
+        network_logits: The networks' out-of-fold logits, by [row, arm].
+        propensities: By [row, arm], under the rows' weights.
+        rng: The source of the sparse regression's random choices.
+
+    Attributes:
+        weights: Those of the three models' heterogeneity. Their sum is the factor by which it is shrunk.
+    """
+
+    def __init__(
+        self,
+        data: WideTrainingData,
+        basis: RidgeBasis,
+        network_logits: np.ndarray,
+        propensities: np.ndarray,
+        rng: np.random.Generator,
+    ) -> None:
+        self._level_column, self._is_binary = data.level_column, data.family.link == "logit"
+        self._arm_shares = propensities.mean(axis=0)[:, np.newaxis]
+        self._outcomes = StackedRegression(data, basis, network_logits, rng)
+        by_model = self._outcomes.out_of_fold
+        outcomes = np.asarray(self._outcomes.average(by_model))
+        expected = (outcomes * propensities).sum(axis=1)
+        precision = data.precision(expected, outcomes[np.arange(len(data.arm)), data.arm])
+        data = dataclasses.replace(data, columns=self._ridge_columns(data.columns, outcomes @ self._arm_shares).numpy())
+        self._ridge = fit_ridge_effects(data, basis, data.target - expected, precision, propensities)
+
+        effects = np.hstack(
+            [self._effects(data.columns[:, rows], by_model[:, rows], weights) for rows, weights in _blocks(data)]
+        )
+        mean_effects = effects.mean(axis=1)
+        # A member's mean effect is lower the higher that of its own folds is, which would count against the model.
+        for member in np.unique(data.member):
+            effects[:, data.member == member] -= effects[:, data.member == member].mean(axis=1, keepdims=True)
+
+        # A constant effect is fitted freely, by taking it out of the residuals and of each model's predictions.
+        contrasts = (np.eye(data.arms)[data.arm] - propensities)[:, 1:]
+        variables = np.column_stack([data.target - expected, *(effects * contrasts).sum(axis=2)])
+        root_precision = np.sqrt(precision)[:, np.newaxis]
+        constants = np.linalg.lstsq(contrasts * root_precision, variables * root_precision)[0].T
+        residuals, *predictions = (variables - contrasts @ constants.T).T
+        self.weights = stacking.effect_weights(np.array(predictions), residuals, precision)
+        self._constant = (constants[0] - self.weights @ (constants[1:] + mean_effects)).astype(np.float32)
+
+    def __call__(
+        self, columns: tf.Tensor, network_logits: tf.Tensor, member_weights: tf.Tensor | None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return the level by [row, 1], and the effects by [row, treated arm]."""
+        by_model = self._outcomes(columns, network_logits, member_weights)
+        level = tf.matmul(self._outcomes.average(by_model), self._arm_shares)
+        effects = self._effects(self._ridge_columns(columns, level), by_model, member_weights)
+        return level, self._constant + _weighted_sum(effects, self.weights)
+
+    def _ridge_columns(self, columns: tf.Tensor, level: tf.Tensor) -> tf.Tensor:
+        """Return the columns that `fit_ridge_effects` describes, given the stacked level by [row, 1]."""
+        level = tf.transpose(level)
+        scale = level * (1 - level) if self._is_binary else tf.ones_like(level)
+        return tf.concat([columns[: self._level_column], level, scale], axis=0)
+
+    def _effects(self, columns: tf.Tensor, by_model: tf.Tensor, member_weights: tf.Tensor | None) -> tf.Tensor:
+        """Return the effects by [model, row, treated arm]. The ridge regression's come from its R-learner."""
+        ridge = self._ridge(columns, member_weights)[tf.newaxis]
+        return tf.concat([by_model[:2, :, 1:] - by_model[:2, :, :1], ridge], axis=0)
+
+
+def _weighted_sum(by_model: tf.Tensor, weights: np.ndarray) -> tf.Tensor:
+    return tf.reduce_sum(by_model * weights[:, np.newaxis, np.newaxis], axis=0)
+
+
+def _blocks(data: WideTrainingData) -> Sequence[tuple[slice, np.ndarray]]:
+    """Return slices of the rows, each with the weights that select every row's own member."""
+    member_weights, step = np.eye(data.members, dtype=np.float32)[:, data.member, np.newaxis], 4 * BLOCK_ROWS
+    return [(slice(at, at + step), member_weights[:, at : at + step]) for at in range(0, len(data.arm), step)]
