@@ -6,6 +6,7 @@
 import argparse
 import hashlib
 import subprocess
+import tempfile
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -26,15 +27,16 @@ TESTS = ("real", "planted", "simulated", "acic")
 def peer_predictions(case: Case, python: str) -> dict[str, np.ndarray]:
     """Return each peer's effects for the test rows."""
     script = PEERS / "uplift_learners.py"
-    rows = case.features.assign(treated=case.treated, outcome=case.outcome, test=case.test)
-    digest = hashlib.sha256(script.read_bytes() + pd.util.hash_pandas_object(rows).to_numpy().tobytes())
-    source = DATA / "peer-effects" / f"{digest.hexdigest()[:16]}.parquet"
-    if not source.with_suffix(".npz").exists():
-        source.parent.mkdir(parents=True, exist_ok=True)
-        rows.to_parquet(source)
-        subprocess.run([python, script, source], check=True)
-        source.unlink()
-    return dict(np.load(source.with_suffix(".npz")))
+    design = {"treated": case.treated, "outcome": case.outcome, "test": case.test, "randomised": not case.observational}
+    rows, code = case.features.assign(**design), script.read_bytes() + (PEERS / "requirements.txt").read_bytes()
+    digest = hashlib.sha256(code + pd.util.hash_pandas_object(rows).to_numpy().tobytes())
+    kept = DATA / "peer-effects" / f"{digest.hexdigest()[:16]}.npz"
+    if not kept.exists():
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as work:
+            rows.to_parquet(source := Path(work, "rows.parquet"))
+            subprocess.run([python, script, source, kept], check=True)
+    return dict(np.load(kept))
 
 
 def predictions(case: Case, python: str) -> pd.DataFrame:
@@ -56,20 +58,23 @@ class TrialResult:
     Attributes:
         gain: By [row, model]. Its mean is the area between the uplift curve and random targeting.
         profit: Likewise, of treating the rows whose score passes the cost. Where no cost was published it is the
-            average effect, so that treating everybody earns nothing.
+            average effect in the training rows, so that only the choice of rows can earn.
         slope_parts: Likewise, the numerator and the denominator of the slope of observed on predicted uplift.
     """
 
     def __init__(self, trial: RealTrial, tested: Sequence[pd.DataFrame]) -> None:
         effects = pd.Series(trial.effect_scores)
-        cost = effects.mean() if trial.cost is None else trial.cost
+        costs = [trial.cost or effects.drop(scores.index).mean() for scores in tested]
 
         def by_row(factors: Iterable[pd.DataFrame]) -> pd.DataFrame:
             return pd.concat(factors).groupby(level=0).mean()
 
         ranks = by_row((scores.apply(rankdata) - 0.5) / len(scores) - 0.5 for scores in tested)
         self.gain = ranks.mul(effects - effects.mean(), axis=0)
-        self.profit = by_row(scores > cost for scores in tested).mul(effects - cost, axis=0)
+        self.profit = by_row(
+            (scores > cost).mul(effects[scores.index] - cost, axis=0)
+            for scores, cost in zip(tested, costs, strict=True)
+        )
         centred = [(scores - scores.mean()) / effects.std() for scores in tested]
         observed = (effects - effects.mean()) / effects.std()
         self.slope_parts = by_row(centred).mul(observed, axis=0), by_row(scores**2 for scores in centred)
@@ -80,7 +85,7 @@ def with_interval(by_row: pd.Series) -> str:
     """Format a thousand times a mean, with its 95% interval."""
     mean, margin = 1000 * by_row.mean(), 1960 * by_row.sem()
     digits = max(0, 1 - int(np.floor(np.log10(margin or 1))))
-    return "{0:+,.{3}f} ({1:+,.{3}f} to {2:+,.{3}f})".format(mean, mean - margin, mean + margin, digits)
+    return f"{mean:+,.{digits}f} ± {margin:,.{digits}f}"
 
 
 def print_table(rows: Sequence[dict[str, str]]) -> None:

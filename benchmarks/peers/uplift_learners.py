@@ -1,12 +1,11 @@
-"""Fit the usual uplift learners, and save each one's predicted effects: `uplift_learners.py ROWS.parquet ...`.
+"""Fit the usual uplift learners, and save each one's predicted effects: `uplift_learners.py ROWS.parquet OUT.npz`.
 
-Each file holds the features, then `treated`, `outcome` and `test`. Learners fit the rows that are not test rows. Their
-predictions for those that are go to ROWS.npz.
+ROWS holds the features, then `treated`, `outcome`, `test` and `randomised`. Learners fit the rows that are not test
+rows, and predict those that are. Where the rows were randomised, the propensity is the treated share.
 """
 
 import sys
 import warnings
-from pathlib import Path
 
 import lightgbm
 import numpy as np
@@ -15,7 +14,8 @@ from causalml.inference.meta import BaseXRegressor
 from econml.dml import CausalForestDML
 from econml.dr import DRLearner
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.linear_model import LinearRegression, LogisticRegression, LogisticRegressionCV
+from sklearn.dummy import DummyClassifier
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, RidgeCV
 from sklearn.preprocessing import StandardScaler
 
 BOOSTING = {"learning_rate": 0.05, "num_leaves": 15, "min_data_in_leaf": 20, "feature_fraction": 0.8, "verbose": -1}
@@ -40,14 +40,19 @@ class StoppedBoosting(RegressorMixin, BaseEstimator):
 def linear(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
     if np.isin(y, (0, 1)).all():
         return LogisticRegression(max_iter=1000).fit(x, y).predict_proba(new)[:, 1]
-    return LinearRegression().fit(x, y).predict(new)
+    return RidgeCV(np.geomspace(0.1, 1e5, 13)).fit(x, y).predict(new)
 
 
-def effects(x: np.ndarray, t: np.ndarray, y: np.ndarray, new: np.ndarray) -> dict[str, np.ndarray]:
+def effects(x: np.ndarray, t: np.ndarray, y: np.ndarray, new: np.ndarray, randomised: bool) -> dict[str, np.ndarray]:
     single = StoppedBoosting().fit(np.column_stack([x, t]), y)
     without, with_it = (single.predict(np.column_stack([new, np.full(len(new), arm)])) for arm in (0, 1))
-    of_arm = StoppedBoosting().fit(x, t)
-    fitted_propensity, new_propensity = (of_arm.predict(rows).clip(0.01, 0.99) for rows in (x, new))
+    if randomised:
+        arm_model = DummyClassifier()
+        fitted_propensity, new_propensity = np.full(len(x), t.mean()), np.full(len(new), t.mean())
+    else:
+        arm_model = LogisticRegressionCV(Cs=5, cv=3, scoring="neg_log_loss", max_iter=300)
+        of_arm = StoppedBoosting().fit(x, t)
+        fitted_propensity, new_propensity = (of_arm.predict(rows).clip(0.01, 0.99) for rows in (x, new))
 
     def x_learner(base: BaseEstimator) -> np.ndarray:
         learner = BaseXRegressor(base)
@@ -58,15 +63,13 @@ def effects(x: np.ndarray, t: np.ndarray, y: np.ndarray, new: np.ndarray) -> dic
     fixed = lightgbm.LGBMRegressor(
         n_estimators=150, num_leaves=8, learning_rate=0.03, min_child_samples=leaf_rows, verbose=-1
     )
-    arm_model = LogisticRegressionCV(Cs=5, cv=3, scoring="neg_log_loss", max_iter=300)
     shared = {"random_state": 0, "cv": 3}
-    forest = CausalForestDML(
-        model_y=StoppedBoosting(),
-        model_t=arm_model,
-        discrete_treatment=True,
-        min_samples_leaf=max(5, len(y) // 500),
-        **shared,
-    )
+
+    def forest(leaves: int) -> np.ndarray:
+        nuisances = {"model_y": StoppedBoosting(), "model_t": arm_model, "discrete_treatment": True}
+        learner = CausalForestDML(min_samples_leaf=max(5, len(y) // leaves), **nuisances, **shared)
+        return learner.fit(y, t, X=x).effect(new)
+
     doubly_robust = DRLearner(
         model_propensity=arm_model,
         model_regression=StoppedBoosting(),
@@ -77,24 +80,23 @@ def effects(x: np.ndarray, t: np.ndarray, y: np.ndarray, new: np.ndarray) -> dic
     return {
         "X-learner": x_learner(fixed),
         "X-learner, stopped": x_learner(StoppedBoosting()),
-        "causal forest": forest.fit(y, t, X=x).effect(new),
+        "causal forest": forest(500),
+        "causal forest, large leaves": forest(80),
         "DR-learner": doubly_robust.fit(y, t, X=x).effect(new),
         "linear T-learner": linear(x[t == 1], y[t == 1], new) - linear(x[t == 0], y[t == 0], new),
         "S-learner": with_it - without,
     }
 
 
-def main(*sources: str) -> None:
+def main(source: str, out: str) -> None:
     warnings.simplefilter("ignore")
-    for source in sources:
-        rows = pd.read_parquet(source)
-        t, y, test = (
-            rows.pop(name).to_numpy(kind) for name, kind in (("treated", int), ("outcome", float), ("test", bool))
-        )
-        numbers = pd.get_dummies(rows).astype(float)
-        blanks = numbers.isna().loc[:, lambda flags: flags.any()]
-        x = StandardScaler().fit_transform(np.hstack([numbers.fillna(numbers[~test].median()), blanks]))
-        np.savez(Path(source).with_suffix(".npz"), **effects(x[~test], t[~test], y[~test], x[test]))
+    rows = pd.read_parquet(source)
+    kinds = {"treated": int, "outcome": float, "test": bool, "randomised": bool}
+    t, y, test, randomised = (rows.pop(name).to_numpy(kind) for name, kind in kinds.items())
+    numbers = pd.get_dummies(rows).astype(float)
+    blanks = numbers.isna().loc[:, lambda flags: flags.any()]
+    x = StandardScaler().fit_transform(np.hstack([numbers.fillna(numbers[~test].median()), blanks]))
+    np.savez(out, **effects(x[~test], t[~test], y[~test], x[test], randomised.all()))
 
 
 if __name__ == "__main__":
