@@ -81,6 +81,7 @@ class Manifest:
     rows_a_unit: float = 1.0  # how many rows the typical row's unit has
     warm: bool = False  # whether the shards have `TEACHER_PREDICTION` columns
     uneven_arms: bool = False  # whether they have `ARMS_OF_STRATUM`
+    estimand: str = "all"  # of an observational study, to which the scores are calibrated
 
 
 def read_model_card(model: str) -> ModelCard:

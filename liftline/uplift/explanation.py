@@ -25,6 +25,7 @@ from liftline.aggregates import HashSample, Mergeable
 from liftline.artifacts.checks import Checks
 from liftline.ingest import values
 from liftline.ingest.features import Feature, Kind, model_inputs
+from liftline.report.formatting import format_number
 from liftline.stats.common import disclosure
 from liftline.stats.common.hashing import Salt, hash_uniform, pair_keys
 from liftline.stats.common.intervals import JACKKNIFE_BUCKETS, Estimate, Metric, jackknife_buckets
@@ -212,4 +213,4 @@ def _number_trait(name: str, column: pa.Array, units: np.ndarray, members: np.nd
         return
     gap = abs(group.mean() - everybody.mean()) / everybody.std()
     if gap >= MIN_TRAIT_GAP and (np.isin(group, (0, 1)).all() or disclosure.may_show_moments(group, holders)):
-        yield gap, f"{name} averages {group.mean():.3g} (all: {everybody.mean():.3g})"
+        yield gap, f"{name} averages {format_number(group.mean())} (all: {format_number(everybody.mean())})"

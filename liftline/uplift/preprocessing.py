@@ -132,7 +132,7 @@ def build_manifest(counts: np.ndarray, checks: Checks, vocabulary_size: int, war
     design = trial.id, trial.observational, trial.cross_fitted
     card = prepared.ModelCard(FORMAT_VERSION, checks.features, trial.labels, trial.outcome, checks.binary, *design)
     rows = {split.name.lower(): counts[split].tolist() for split in Split}
-    return prepared.Manifest(card, tokens, rows, checks.rows_a_unit, warm, checks.uneven_arms)
+    return prepared.Manifest(card, tokens, rows, checks.rows_a_unit, warm, checks.uneven_arms, trial.estimand)
 
 
 def _graph_inputs(rows: RowsToPrepare, chosen: np.ndarray, checks: Checks) -> pa.RecordBatch | None:

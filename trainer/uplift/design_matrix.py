@@ -1,6 +1,5 @@
 """The design matrix: the columns that the networks and the linear models of the default all learn from."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +19,9 @@ FEATURE_SAMPLE_ROWS = 20_000
 # A numeric input with so few values may be a code. One with more must show it in the outcome.
 FEW_VALUES = 12
 MIN_ROUGHNESS_Z_SCORE = 4.0
+MAX_CODE_VALUES = 256
 MIN_CODE_ROWS = 10  # for a value to get an indicator
-MAX_CODE_COLUMNS = 128
+MAX_CODE_COLUMNS = 160  # over all inputs
 
 
 class DesignMatrix:
@@ -41,7 +41,8 @@ class DesignMatrix:
         logs = {column: _fit_log_transform(values) for column, values in enumerate(numeric) if _is_skewed(values)}
         self._skewed_columns = list(logs)
         self._log_transforms = np.array(list(logs.values()), np.float32).T
-        self._code_columns, self._code_values = _find_codes(numeric, sample[prepared.OUTCOME][:FEATURE_SAMPLE_ROWS])
+        outcome, arm = (np.asarray(sample[name][:FEATURE_SAMPLE_ROWS]) for name in (prepared.OUTCOME, prepared.ARM))
+        self._code_columns, self._code_values = _find_codes(numeric, outcome, arm)
         self._token_columns = min(tokens - 1, ONE_HOT_TOKENS)
         self.block_widths = len(numeric), len(logs), len(self._code_columns), self._token_columns
         if self._code_columns:
@@ -66,7 +67,7 @@ class DesignMatrix:
     def _match_codes(self, numeric: tf.Tensor) -> tf.Tensor:
         """Return whether each row has each code, by [row, code]. Devices may round the scaled numbers differently."""
         distance = tf.abs(tf.gather(numeric, self._code_columns, axis=1) - self._code_values)
-        return tf.cast(distance < 1e-5, tf.float32)
+        return tf.cast(distance <= 1e-6 * np.abs(self._code_values) + 1e-9, tf.float32)
 
     def _count_tokens(self, rows: TensorBatch) -> tf.Tensor:
         """Return the weighted count of each common token, by [row, token - 1]."""
@@ -89,20 +90,23 @@ def _indicator_moments(indicators: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return indicators.mean(axis=0), np.maximum(indicators.std(axis=0), MIN_INDICATOR_SCALE)
 
 
-def _find_codes(numeric: Iterable[np.ndarray], outcome: tf.Tensor) -> tuple[list[int], np.ndarray]:
-    """Return the column and the value of each indicator. The columns whose order says least come first.
+def _find_codes(numeric: np.ndarray, outcome: np.ndarray, arm: np.ndarray) -> tuple[list[int], np.ndarray]:
+    """Return the column and the value of each indicator. If there are too many, short and rough columns come first.
 
-    The arm plays no part in this, so it does not compromise the cross-fitting of effects.
+    A column with many values shows that it is a code in the outcome, or in the difference between the arms. Noise
+    passes that test too seldom to bias the cross-fitting.
     """
-    ranks, candidates = rankdata(outcome), []
+    ranks = rankdata(outcome) - (len(outcome) + 1) / 2
+    signals, candidates = (ranks, ranks * ((arm > 0) - np.mean(arm > 0))), []
     for column, numbers in enumerate(numeric):
         values, level, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-        if 2 < len(values) <= MAX_CODE_COLUMNS:
-            roughness = _roughness(np.bincount(level, ranks) / counts, (ranks.var() or 1) / counts)
+        if 2 < len(values) <= MAX_CODE_VALUES:
+            roughness = max(_roughness(np.bincount(level, y) / counts, (y.var() or 1) / counts) for y in signals)
             if len(values) <= FEW_VALUES or roughness > MIN_ROUGHNESS_Z_SCORE:
-                candidates += [(-roughness, column, value) for value in values[counts >= MIN_CODE_ROWS]]
+                common = np.flatnonzero(counts >= MIN_CODE_ROWS)
+                candidates += [(len(values) > FEW_VALUES, -roughness, -counts[at], column, values[at]) for at in common]
     kept = sorted(candidates)[:MAX_CODE_COLUMNS]
-    return [column for _, column, _ in kept], np.array([value for *_, value in kept], np.float32)
+    return [column for *_, column, _ in kept], np.array([value for *_, value in kept], np.float32)
 
 
 def _roughness(means: np.ndarray, variances: np.ndarray) -> float:

@@ -18,7 +18,7 @@ from liftline.artifacts.serialization import from_json
 from liftline.config.settings import UPLIFT_MODELS, UpliftModelSettings
 from liftline.errors import UsageError
 from liftline.trainer.distribution import current_group
-from liftline.trainer.uplift.calibration import CalibratedModel
+from liftline.trainer.uplift.calibration import calibrate
 from liftline.trainer.uplift.data import ShardReader
 from liftline.trainer.uplift.export import RawInputModel, UpliftPredictor, export_model
 from liftline.trainer.uplift.loop import EpochCallback
@@ -76,7 +76,7 @@ def fit_model(
     if not current_group().is_chief:
         return model, history
     shards = ShardReader(*(storage.join(source, split) for split in FITTED_SPLITS), transform=distillation)
-    return CalibratedModel(model, shards, np.random.default_rng(settings.seed)), history
+    return calibrate(model, shards, manifest, np.random.default_rng(settings.seed)), history
 
 
 @contextlib.contextmanager

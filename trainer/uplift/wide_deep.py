@@ -206,38 +206,39 @@ class WideDeepEnsemble:
         arm, fold, arms = design[prepared.ARM].numpy(), design[prepared.FOLD].numpy(), len(network.arm_shares)
         weight = design_weights(design, network.arm_shares).numpy()
 
-        def data(
-            family: OutcomeFamily, inputs: list[np.ndarray], arm: np.ndarray, target: np.ndarray, weight: np.ndarray
+        def training_data(
+            family: OutcomeFamily, inputs: list[np.ndarray], target: np.ndarray, included: np.ndarray, group: np.ndarray
         ) -> WideTrainingData:
-            residuals = weight * np.asarray(family.gradient(target, inputs[0][:, 0]))
+            """Return the `included` rows, with `group` as the arm, given the inputs of `_wide_columns`."""
+            residuals = included * weight * np.asarray(family.gradient(target, inputs[0][:, 0]))
             return WideTrainingData(
                 family,
                 _wide_columns(family, features, *inputs).numpy(),
-                block_widths=design_matrix.block_widths,
-                arms=arms if family is self.family else 1,
-                arm=arm,
+                design_matrix.block_widths,
+                arms=arms if group.any() else 1,
+                arm=group,
                 target=target,
-                weight=weight,
+                weight=included * weight,
                 members=self.members,
                 member=fold % self.members,
-                design_effect=estimate_design_effect(residuals, arm, fold, self._manifest.rows_a_unit),
+                design_effect=estimate_design_effect(residuals, group, fold, self._manifest.rows_a_unit),
             )
 
         # Under the design weights, a row's propensities are the shares of the arms that its stratum has.
-        propensities, estimated = network.arm_shares * stratum_arms(sample, arms), []
-        for logits in propensity_logits:
+        propensities, inputs = network.arm_shares * stratum_arms(sample, arms), [network_outputs[:, :1]]
+        if propensity_logits:
             reached, passed = (labels.numpy().T for labels in continuation_labels(arm, arms))
-            for step, logit in enumerate(np.hsplit(logits, arms - 1)):
-                rows = data(PROPENSITY_FAMILY, [logit], np.zeros_like(arm), passed[step], weight * reached[step])
-                self._propensity_models.append(StackedRegression(rows, basis, logit, self._rng))
+            for step, logit in enumerate(np.hsplit(propensity_logits[0], arms - 1)):
+                data = training_data(PROPENSITY_FAMILY, [logit], passed[step], reached[step], np.zeros_like(arm))
+                self._propensity_models.append(StackedRegression(data, basis, logit, self._rng))
             passes = [model.average(model.out_of_fold) for model in self._propensity_models]
             propensities = continuation_propensities(tf.concat(passes, axis=1)).numpy()
-            estimated = [propensities]
+            inputs.append(propensities)
         target = self.family.to_target(sample[prepared.OUTCOME].to_numpy())
-        rows = data(self.family, [network_outputs[:, :1], *estimated], arm, target, weight)
+        data = training_data(self.family, inputs, target, np.ones_like(weight), arm).reweighted_by_variance()
         propensities = (propensities / propensities.sum(axis=1, keepdims=True)).astype(np.float32)
         logits = network.arm_logits(network_outputs).numpy()
-        self._effect_model = StackedEffects(rows, basis, logits, propensities, self._rng)
+        self._effect_model = StackedEffects(data, basis, logits, propensities, self._rng)
 
     def _wide_inputs(self, rows: TensorBatch) -> list[tf.Tensor]:
         """Return the rows' design matrix, and the outputs of the networks that did not train on them."""

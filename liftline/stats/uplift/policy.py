@@ -201,8 +201,8 @@ def compare_policies(
     two spend what the policy does.
 
     Returns:
-        The metrics `profit`, `profit_difference` and `expected_profit`; and curves of profit against budget. The
-        baselines' curves are for the arm that the model expects to pay best.
+        The metrics `profit`, `profit_difference`, `expected_profit` and any `overlap_share`; and curves of profit
+        against budget. The baselines' curves are for the arm that the model expects to pay best.
     """
     offers = held_out.offers
     upgrades, cost_of_everybody = offers.upgrades(), held_out.population_total(offers.size)
@@ -235,6 +235,8 @@ def compare_policies(
 
     out_of_fold = held_out.out_of_fold
     metrics = [Metric("profit", value.estimate(out_of_fold), arm, name) for (name, arm), value in values.items()]
+    if held_out.overlaps is not None and len(listed := np.unique(upgrades.unit[taken])):
+        metrics.append(Metric("overlap_share", Estimate(float(held_out.overlaps[listed].mean())), model=POLICY))
     metrics += [
         Metric("profit_difference", policy_value.lead_over(value).estimate(out_of_fold), arm, f"{POLICY} - {name}")
         for (name, arm), value in values.items()

@@ -294,7 +294,9 @@ def _check_duplicates(
             by_features = pair_keys(by_features, codes)
     outcome_codes = np.unique(pair.outcome, return_inverse=True)[1]
 
-    fingerprints = {"feature": by_features}
+    # Where the features decide the arm, rows that share them share an arm too. Only the outcome can then show copies.
+    by_outcome_alone = pair.trial.observational and _is_varied(outcome_codes, pair.treated)
+    fingerprints = {} if by_outcome_alone else {"feature": by_features}
     for name, levels in (
         {column.name: column.levels for column in others} | {pair.trial.outcome: outcome_codes}
     ).items():
@@ -324,6 +326,10 @@ def _repeats_within_arms(pair: ArmComparison, keys: np.ndarray, alpha: float) ->
     # A join to the orders copies only the buyers, who are few but make most of the variance.
     inflation = np.fmax(by_count, design_effect(levels, pair.outcome, rate).value)
     is_material = len(table.units) >= MIN_REPEATED_ROWS and inflation > HARMLESS_DESIGN_EFFECT
+    if pair.trial.observational:  # one arm may be a population of its own, with capped or rounded values
+        is_repeated = np.bincount(levels)[levels] > 1
+        shares = [is_repeated[arm].mean() for arm in (pair.treated, ~pair.treated)]
+        is_material = is_material and min(shares) > max(shares) / 2
     return bool(is_material and _is_assigned_by_level(table, alpha))
 
 

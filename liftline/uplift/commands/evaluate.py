@@ -4,6 +4,7 @@ An observational study has no arms that can be compared as they are. So the stag
 outcomes and propensities, and the curves are of the AIPW scores that those give. The model is not kept.
 """
 
+from liftline import progress
 from liftline.artifacts.prepared import EpochLosses
 from liftline.artifacts.record import HELD_OUT, MODEL, PREPARED, REPORT_FILES
 from liftline.config.options import build_settings, option_names
@@ -31,6 +32,8 @@ def evaluate(options: UpliftEvaluateSettings) -> Result:
 
 def _evaluate_trial(job: Job, options: UpliftEvaluateSettings) -> UpliftReport:
     """Check a trial with the scores as its features, and evaluate them."""
+    if options.features:  # no error, since a --config file that `run` shares has them
+        progress.say("--features is not used, since this is evaluated as a trial. Add --observational if it is none.")
     table, trial = job.tables.open(options.data), declare_trial(options)
     scores = table.expand(options.score, trial.columns)
     table, columns = declare_trial_types(table, trial, scores=scores), [*trial.columns, *scores]

@@ -18,7 +18,7 @@ from liftline.errors import quote_names
 from liftline.report import page, plots
 from liftline.report.formatting import MetricLookup, describe_counts, format_interval, format_number, significant_sign
 from liftline.stats.common.intervals import Metric
-from liftline.stats.uplift.policy import EVERYBODY, LIKELIEST, NOBODY, POLICY, RANDOM
+from liftline.stats.uplift.policy import EVERYBODY, LIKELIEST, MIN_OVERLAP, NOBODY, POLICY, RANDOM
 from liftline.uplift.targeting.evaluation import PolicyEvaluation
 from liftline.uplift.targeting.offers import Campaign
 
@@ -144,8 +144,8 @@ def _describe_evaluation(summary: CampaignSummary) -> str:
     profit = summary.lookup.get("profit", model=POLICY)
     if math.isnan(profit.low):
         text = "That is untested: the list stands for too few of the trial's held-out rows, outcomes or units."
-        if summary.observational:
-            text += " Or most of its units lack overlap: they had next to no chance of one of the arms."
+        if any(overlap.estimate.value < MIN_OVERLAP for overlap in summary.lookup.all("overlap_share")):
+            text = "That is untested: most of the list lacks overlap, so it had next to no chance of one of the arms."
         return " ".join([text, *_baselines_earning_over(summary, summary.expected_profit)])
 
     of_list, of_held_out = summary.expected_profit, summary.lookup.get("expected_profit", model=POLICY).value

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from liftline.artifacts import prepared
-from liftline.trainer.uplift.calibration import CalibratedModel
+from liftline.trainer.uplift.calibration import calibrate
 from liftline.trainer.uplift.data import to_tensors
 from liftline.trainer.uplift.export import OUTCOMES, PREDICTED, PROPENSITIES
 from liftline.trainer.uplift.family import OutcomeFamily
@@ -29,12 +29,13 @@ class LinearModel:
         return {PREDICTED: predicted, OUTCOMES: predicted + extra} | estimated
 
 
-def calibrated(model, x, **columns):
+def calibrated(model, x, estimand="all", **columns):
     dense = pa.FixedSizeListArray.from_arrays(np.float32(x), 1)
     rows = pa.record_batch({"dense": dense, "weight": np.ones(len(x)), "fold": np.arange(len(x)) // 6 % 2} | columns)
     shards = types.SimpleNamespace(sample=lambda *_: rows, batches=lambda *_: [rows[:100], rows[100:]])
     tensors = to_tensors(rows)
-    outputs = CalibratedModel(model, shards, None).predict(tensors, tensors["fold"])
+    manifest = prepared.Manifest(None, 1, {"train": np.bincount(columns["arm"])}, estimand=estimand)
+    outputs = calibrate(model, shards, manifest, None).predict(tensors, tensors["fold"])
     return {name: tensor.numpy() for name, tensor in outputs.items()}
 
 
@@ -56,13 +57,16 @@ def test_scores_average_to_aipw_and_keep_their_differences():
     np.testing.assert_allclose(np.diff(outputs[PREDICTED])[:, 0], aipw + 0.5 * (x - x.mean()), atol=1e-4)
 
 
-def test_confounding_is_not_taken_for_an_effect_even_with_extreme_propensities():
+@pytest.mark.parametrize("estimand", ["all", "treated", "overlap"])
+def test_observational_scores_average_to_the_estimand(estimand):
     random = np.random.default_rng(0)
-    x = random.normal(size=20_000)
-    e = np.float32(1 / (1 + np.exp(-4 * x)))
+    x = random.uniform(-2, 2, size=60_000)
+    e = np.float32(1 / (1 + np.exp(1.5 - x)))
     arm = (random.random(len(x)) < e).astype(int)
-    outputs = calibrated(LinearModel([0, 0]), x, arm=arm, outcome=x + 2 * arm, propensity=np.full(len(x), 0.5), e=e)
-    assert np.diff(outputs[PREDICTED]).mean() == pytest.approx(2, abs=0.08)
+    design = {"arm": arm, "outcome": x + (2 + x) * arm, "propensity": np.full(len(x), 0.5), "e": e}
+    expected = np.average(2 + x, weights={"all": None, "treated": e, "overlap": e * (1 - e)}[estimand])
+    scores = np.diff(calibrated(LinearModel([0, 0]), x, estimand, **design)[PREDICTED])
+    assert scores.mean() == pytest.approx(expected, abs=0.12)
 
 
 def test_probabilities_stay_in_range_without_changing_the_effect():

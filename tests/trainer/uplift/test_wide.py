@@ -18,7 +18,7 @@ from liftline.trainer.uplift.wide.averaging import (
 from liftline.trainer.uplift.wide.data import WideTrainingData
 from liftline.trainer.uplift.wide.ridge import RidgeBasis, fit_ridge_effects, fit_ridge_glm, posterior_mean
 from liftline.trainer.uplift.wide.search import fit_sparse_model
-from liftline.trainer.uplift.wide.stacking import effect_weights, outcome_weights
+from liftline.trainer.uplift.wide.stacking import effect_weights, outcome_weights, upper_tail
 
 
 def test_the_sampler_agrees_with_enumerating_every_model():
@@ -81,6 +81,15 @@ def test_a_handful_of_rows_gives_its_group_no_large_effect(thin_arm):
     assert abs(sparse_effects(data, random)[in_group].mean()) < 0.3
 
 
+def test_rows_are_weighted_down_where_an_amount_scatters_more():
+    random = np.random.default_rng(0)
+    level, arm = random.normal(size=20_000), random.integers(2, size=20_000)
+    for slope in (0, 0.7):
+        data = training_data(level[None], arm, level + np.exp(slope * level) * random.normal(size=len(arm)), level)
+        weight, compared = data.reweighted_by_variance().weight, (level > -0.5) & (level < 2)
+        np.testing.assert_allclose(np.log(weight[compared]), -2 * slope * level[compared], atol=0.25)
+
+
 def test_a_step_that_would_overshoot_is_shortened():
     y = np.arange(1000) % 50 == 0
     data = training_data(np.zeros((1, 1000)), np.zeros(1000, int), y, link="logit")
@@ -136,6 +145,16 @@ def test_arms_share_the_effect_that_they_have_in_common_and_keep_their_own():
     data, propensities = training_data(x, arm, residuals), np.full((rows, 4), 0.25)
     model = fit_ridge_effects(data, RidgeBasis(data.columns, data.block_widths), residuals, np.ones(rows), propensities)
     assert np.sqrt(np.mean((model(data.columns) - effects[:, 1:]) ** 2, axis=0)).max() < 0.16
+
+
+@pytest.mark.parametrize(("rows", "is_trusted"), [(6, False), (300, True)])
+def test_extreme_effects_stand_only_if_many_rows_bear_them_out(rows, is_trusted):
+    random = np.random.default_rng(0)
+    effects = np.append(random.uniform(0, 0.1, 3000), np.geomspace(1, 50, rows))
+    contrast = np.arange(len(effects)) % 2 - 0.5
+    start, factor = upper_tail(effects, contrast, effects * contrast + random.normal(size=len(effects)), contrast**0)
+    highest = start + factor * (50 - start)
+    assert highest > 45 if is_trusted else highest < 8
 
 
 def test_stacking_follows_the_model_that_predicts_and_shrinks_noise():

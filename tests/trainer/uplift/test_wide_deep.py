@@ -48,11 +48,14 @@ def test_rare_tokens_are_learned_but_a_unit_is_never_predicted_from_its_own_rows
     assert abs(np.corrcoef(predicted[OUTCOMES][:, 0], of_token[unit])[0, 1]) < 0.15
 
 
-def test_numbers_that_are_codes_get_indicators_and_amounts_do_not():
+@pytest.mark.parametrize("only_in_effect", [False, True])
+def test_numbers_that_are_codes_get_indicators_and_amounts_do_not(only_in_effect):
     random, rows = np.random.default_rng(0), 8000
-    plan, store, age = random.integers(4, size=rows), random.integers(40, size=rows), random.integers(60, size=rows)
-    outcome = random.normal(size=40)[store] + np.sin(age / 10) + 2 * (age == 0) + random.normal(size=rows)
-    sample = {prepared.DENSE: tf.constant(np.column_stack([plan, store, age]), tf.float32), prepared.OUTCOME: outcome}
+    plan, store, age, arm = (random.integers(values, size=rows) for values in (4, 40, 60, 2))
+    of_store = random.normal(size=40)[store] * (arm - 0.5 if only_in_effect else 1)
+    outcome = of_store + np.sin(age / 10) + 2 * (age == 0) + random.normal(size=rows)
+    dense = tf.constant(np.column_stack([plan, store, age]), tf.float32)
+    sample = {prepared.DENSE: dense, prepared.OUTCOME: outcome, prepared.ARM: arm}
     matrix = DesignMatrix(sample, tokens=1)
     assert matrix.block_widths == (3, 0, 44, 0)
     indicators = {tuple(column > 0) for column in matrix(sample).numpy().T[3:]}

@@ -198,6 +198,16 @@ def test_rows_that_vary_little_stop_only_if_most_are_doubled(sound, random):
         assert "2 times" in checks_of(pd.concat([log, copies])).stops[0]
 
 
+def test_an_observational_arm_of_capped_values_is_no_copy(random):
+    treated = np.arange(ROWS) < 600
+    income = np.where(treated, random.normal(size=ROWS), np.minimum(random.normal(1, 1, ROWS), 1.5))
+    log = log_of(treated, np.where(income == 1.5, 9, income + random.normal(size=ROWS)), x=income)
+    study = {"observational": True, "estimand": "treated"}
+    assert "duplicate-rows" not in levels_of(checks_of(log, **study))
+    plain = log.assign(x=random.normal(size=ROWS))
+    assert levels_of(checks_of(pd.concat([plain, plain[::2]]), **study))["duplicate-rows"] == "stop"
+
+
 def test_copies_of_the_buyers_alone_stop(sound, random):
     log = sound.assign(y=random.random(ROWS) < 0.03)
     assert levels_of(checks_of(pd.concat([log, log[log.y]])))["duplicate-rows"] == "stop"

@@ -96,7 +96,7 @@ def test_a_run_on_the_treated_claims_no_profit_from_units_unlike_them(random, tm
         assert abs(row.value - 2) < 4 * standard_error(row) < 0.4
     for name, units in (("unlike", log[x < 0]), ("like", log[x > 1])):
         listed = uplift.target(result.folder, units, value=1, cost=0.1, out=tmp_path / name)
-        assert ("lack overlap" in listed.verdict) == (name == "unlike")
+        assert ("lacks overlap" in listed.verdict) == (name == "unlike")
 
 
 @pytest.mark.parametrize("outcome", ["revenue", "count"])

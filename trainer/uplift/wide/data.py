@@ -4,12 +4,16 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import ndtri
+from scipy.stats import rankdata
 
 from liftline.trainer.uplift.family import OutcomeFamily
 
 # Of the mean curvature. Where an outcome is next to certain, a Newton step could otherwise move the logit anywhere.
 MIN_CURVATURE_SHARE = 0.03
 VARIANCE_SHRINKAGE = 0.25
+ROWS_PER_VARIANCE_BIN, MAX_VARIANCE_BINS = 200, 12
+LOG_WEIGHT_LIMITS = (-6.0, 1.0)  # a weight that is too high costs far more than one that is too low
 MAX_HALVINGS = 8
 STEP_TOLERANCE = 2.0  # of the log-likelihood
 
@@ -54,6 +58,26 @@ class WideTrainingData:
         rows = np.flatnonzero((self.member != member) & (self.weight > 0))
         by_row = {name: getattr(self, name).take(rows, axis=-1) for name in ("columns", "arm", "target", "weight")}
         return dataclasses.replace(self, member=self.member[rows], **by_row)
+
+    def reweighted_by_variance(self) -> "WideTrainingData":
+        """Return the rows weighted by how little the targets scatter at their level, beyond what the family expects.
+
+        Amounts such as wealth scatter far more at a high level. Unweighted, those rows' noise would drown all others.
+        The weights depend on the features alone, so they leave the expected target as it is.
+        """
+        bins = min(len(self.arm) // ROWS_PER_VARIANCE_BIN, MAX_VARIANCE_BINS)
+        if self.family.link == "logit" or bins < 3:
+            return self
+        current = self.linearise(self.columns[self.level_column])
+        index = (rankdata(current.logit, "ordinal").astype(int) - 1) * bins // len(self.arm)
+        normal_scores = ndtri(rankdata(current.logit) / (len(self.arm) + 1))
+        centres = np.bincount(index, normal_scores) / np.bincount(index)
+        ratios = np.bincount(index, current.score**2) / np.bincount(index, current.information)
+        powers = np.arange(3)  # a parabola in the normal scores goes on rising among the few highest rows
+        curve = np.linalg.lstsq(centres[:, np.newaxis] ** powers, np.log(ratios + 1e-6))[0]
+        log_weight = -(normal_scores[:, np.newaxis] ** powers) @ curve
+        factor = np.exp((log_weight - np.median(log_weight)).clip(*LOG_WEIGHT_LIMITS))
+        return dataclasses.replace(self, weight=(self.weight * factor).astype(np.float32))
 
     def precision(self, mean: np.ndarray, predicted: np.ndarray | None = None) -> np.ndarray:
         """Return each target's weight over its variance.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from liftline.stats.uplift.observational import pair_propensities
 from liftline.trainer.uplift.wide import stacking
 from liftline.trainer.uplift.wide.data import WideTrainingData
 from liftline.trainer.uplift.wide.ridge import RidgeBasis, fit_ridge_effects, fit_ridge_glm
@@ -53,6 +54,7 @@ class StackedEffects:
     """The outcome's level and the effects' heterogeneity, each averaged over three models with weights of its own.
 
     The weights of the effects minimise the R-loss (Nie and Wager 2021), in which the level only takes out noise.
+    The most extreme effects are then drawn in, unless enough rows bear them out.
 
     Args:
         data: The rows to fit to.
@@ -98,7 +100,18 @@ class StackedEffects:
         constants = np.linalg.lstsq(contrasts * root_precision, variables * root_precision)[0].T
         residuals, *predictions = (variables - contrasts @ constants.T).T
         self.weights = stacking.effect_weights(np.array(predictions), residuals, precision)
-        self._constant = (constants[0] - self.weights @ (constants[1:] + mean_effects)).astype(np.float32)
+        self._centre = self.weights @ mean_effects
+        self._constant = (constants[0] - self.weights @ constants[1:]).astype(np.float32)
+
+        tails = []
+        for arm, stacked in enumerate(np.tensordot(self.weights, effects, 1).T, 1):
+            rows = np.flatnonzero((data.arm == arm) | (data.arm == 0))
+            contrast = (data.arm == arm)[rows] - pair_propensities(propensities[rows], (0, arm))[:, 1]
+            for sign in (1, -1):
+                tails.append(
+                    stacking.upper_tail(sign * stacked[rows], contrast, sign * residuals[rows], precision[rows])
+                )
+        self._tails = np.array(tails, np.float32).reshape(-1, 2, 2).transpose(1, 2, 0)  # [side, start or factor, arm]
 
     def __call__(
         self, columns: tf.Tensor, network_logits: tf.Tensor, member_weights: tf.Tensor | None
@@ -107,7 +120,10 @@ class StackedEffects:
         by_model = self._outcomes(columns, network_logits, member_weights)
         level = tf.matmul(self._outcomes.average(by_model), self._arm_shares)
         effects = self._effects(self._ridge_columns(columns, level), by_model, member_weights)
-        return level, self._constant + _weighted_sum(effects, self.weights)
+        centred = _weighted_sum(effects, self.weights) - self._centre
+        (high, high_factor), (low, low_factor) = self._tails
+        excess = (1 - high_factor) * tf.nn.relu(centred - high) - (1 - low_factor) * tf.nn.relu(-centred - low)
+        return level, self._constant + centred - excess
 
     def _ridge_columns(self, columns: tf.Tensor, level: tf.Tensor) -> tf.Tensor:
         """Return the columns that `fit_ridge_effects` describes, given the stacked level by [row, 1]."""
@@ -116,9 +132,10 @@ class StackedEffects:
         return tf.concat([columns[: self._level_column], level, scale], axis=0)
 
     def _effects(self, columns: tf.Tensor, by_model: tf.Tensor, member_weights: tf.Tensor | None) -> tf.Tensor:
-        """Return the effects by [model, row, treated arm]. The ridge regression's come from its R-learner."""
+        """Return the effects by [model, row, treated arm]. The last, the ridge's, come from its R-learner."""
         ridge = self._ridge(columns, member_weights)[tf.newaxis]
-        return tf.concat([by_model[:2, :, 1:] - by_model[:2, :, :1], ridge], axis=0)
+        others = by_model[:-1]
+        return tf.concat([others[..., 1:] - others[..., :1], ridge], axis=0)
 
 
 def _weighted_sum(by_model: tf.Tensor, weights: np.ndarray) -> tf.Tensor:
