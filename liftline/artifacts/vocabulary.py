@@ -50,7 +50,13 @@ class Vocabulary:
 
     def indices(self, keys: pa.Array | np.ndarray) -> np.ndarray:
         """Return the index of each key, or -1 for one that is not in the vocabulary."""
-        return pc.index_in(keys, self.keys).fill_null(-1).to_numpy()
+        if len(self) <= len(keys):  # this hashes the whole vocabulary, which is too slow for a large one in each batch
+            return pc.index_in(keys, self.keys).fill_null(-1).to_numpy()
+        keys = pa.array(keys, pa.uint64())
+        wanted, known = keys.fill_null(0).to_numpy(), self.keys.to_numpy()
+        order, indices = argsort_keys(wanted), np.empty(len(keys), np.int32)  # sorted, they are found in the cache
+        indices[order] = np.searchsorted(known, wanted[order]).clip(max=len(known) - 1)
+        return np.where((known[indices] == wanted) & keys.is_valid().to_numpy(zero_copy_only=False), indices, -1)
 
 
 @dataclasses.dataclass(frozen=True)
