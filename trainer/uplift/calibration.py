@@ -24,13 +24,11 @@ from liftline.trainer.uplift.data import (
     BLOCK_ROWS,
     ShardReader,
     TensorBatch,
-    mix_members,
-    out_of_fold_weights,
     row_count,
     stratum_arms,
     to_tensors,
 )
-from liftline.trainer.uplift.export import OUTCOMES, PREDICTED, PROPENSITIES, UpliftEstimator, predict_cross_fitted
+from liftline.trainer.uplift.export import OUTCOMES, PREDICTED, PROPENSITIES, UpliftEstimator, cross_fitting_function
 
 BATCH_ROWS = 8 * BLOCK_ROWS
 
@@ -48,15 +46,16 @@ class CalibratedModel:
         self.network = model.network
         self._model = model
         self._offsets = offsets.astype(np.float32)
-        self._member_offsets = member_offsets.astype(np.float32)[:, np.newaxis]
+        self._by_member = np.vstack([member_offsets, member_offsets.mean(axis=0)]).astype(np.float32)
 
     def predict(self, rows: TensorBatch, folds: tf.Tensor | None) -> dict[str, tf.Tensor]:
         """Return the model's predictions with the constants added, and within the outcome's range."""
         predictions, clip = self._model.predict(rows, folds), self._model.family.clip_outcomes
-        predictions[PREDICTED] = clip(predictions[PREDICTED] + self._offsets)
+        predictions[PREDICTED] = clip(tf.nn.bias_add(predictions[PREDICTED], self._offsets))
         if folds is not None:
-            offsets = mix_members(self._member_offsets, out_of_fold_weights(folds, self._model.members))
-            predictions[OUTCOMES] = clip(predictions[OUTCOMES] + offsets)
+            folds, members = tf.cast(folds, tf.int32), self._model.members
+            member = tf.where(folds == prepared.NO_FOLD, members, folds % members)
+            predictions[OUTCOMES] = clip(predictions[OUTCOMES] + tf.gather(self._by_member, member))
         return predictions
 
 
@@ -72,8 +71,10 @@ def calibrate(
     centring = np.array([tf.reduce_mean(outputs[PREDICTED] - outputs[OUTCOMES], axis=0) for outputs in by_member])
     centred = CalibratedModel(model, np.zeros(centring.shape[1]), centring)
 
+    predict = cross_fitting_function(centred, manifest, rows)
+
     def sum_batch(batch: pa.RecordBatch) -> np.ndarray:
-        return _sum_residuals(batch, predict_cross_fitted(centred, batch), model.family.outcome_limits, manifest)
+        return _sum_residuals(batch, predict(batch), model.family.outcome_limits, manifest)
 
     sums = np.sum(list(threads.map_ahead(sum_batch, shards.batches(rng, BATCH_ROWS), threads.count())), axis=0)
     totals, weights = sums.T

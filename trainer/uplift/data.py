@@ -111,6 +111,13 @@ def tensor_blocks(batch: pa.RecordBatch) -> Iterator[TensorBatch]:
     return (to_tensors(batch[start : start + BLOCK_ROWS]) for start in range(0, len(batch), BLOCK_ROWS))
 
 
+def spec_of_any_length(tensor: Any) -> tf.TypeSpec:
+    """Return the type of a column's tensor, for any number of rows."""
+    if isinstance(tensor, tf.RaggedTensor):
+        return tf.RaggedTensorSpec([None, None], tensor.dtype)
+    return tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype)
+
+
 def row_count(rows: TensorBatch) -> tf.Tensor:
     """Return the number of rows, as a scalar tensor."""
     return tf.shape(rows.get(prepared.DENSE, rows.get(prepared.CODES)))[0]

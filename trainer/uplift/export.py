@@ -21,7 +21,7 @@ from liftline.artifacts import prepared
 from liftline.artifacts.serialization import to_json
 from liftline.ingest.features import ModelInput, model_inputs
 from liftline.stats.uplift.promotion import LevelShift
-from liftline.trainer.uplift.data import BLOCK_ROWS, TensorBatch, row_count, slice_rows, tensor_blocks
+from liftline.trainer.uplift.data import BLOCK_ROWS, TensorBatch, row_count, slice_rows, spec_of_any_length, to_tensors
 from liftline.trainer.uplift.family import OutcomeFamily
 from liftline.trainer.uplift.loop import EpochCallback
 
@@ -61,10 +61,22 @@ class UpliftEstimator(UpliftPredictor, Protocol):
         """Fit the model, calling `on_epoch` after each epoch, and return the epochs' losses."""
 
 
-def predict_cross_fitted(model: UpliftPredictor, rows: pa.RecordBatch) -> dict[str, np.ndarray]:
-    """Return all that a model predicts for prepared rows, given their folds."""
-    blocks = [model.predict(block, block[prepared.FOLD]) for block in tensor_blocks(rows)]
-    return {name: np.vstack([block[name] for block in blocks]) for name in blocks[0]}
+def cross_fitting_function(
+    model: UpliftPredictor, manifest: prepared.Manifest, example: TensorBatch
+) -> Callable[[pa.RecordBatch], dict[str, np.ndarray]]:
+    """Return a function that gives all of a model's predictions for prepared rows like the `example`.
+
+    It runs as a graph if the manifest counts enough rows to pay for tracing one.
+    """
+
+    def predict(rows: TensorBatch) -> dict[str, tf.Tensor]:
+        return _predict_in_blocks(model, rows, manifest.card)
+
+    call = predict
+    if np.sum(list(manifest.rows.values())) > MAX_EAGER_ROWS:
+        specs = {name: spec_of_any_length(tensor) for name, tensor in example.items()}
+        call = tf.function(predict, autograph=False).get_concrete_function(specs)
+    return lambda batch: {name: tensor.numpy() for name, tensor in call(to_tensors(batch)).items()}
 
 
 class RawInputModel:

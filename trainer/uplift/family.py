@@ -11,6 +11,7 @@ Monfort and Trognon 1984, "Pseudo maximum likelihood methods"). "Logit" means th
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -81,10 +82,11 @@ class OutcomeFamily:
         """Bring expected outcomes by [row, arm] into their range. A row's arms move together, so its effects stay."""
         if self.link == "identity":
             return outcomes
-        outcomes -= tf.minimum(tf.reduce_min(outcomes, axis=1, keepdims=True), 0)
-        if self.link == "log":
-            return outcomes
-        return tf.maximum(outcomes - tf.maximum(tf.reduce_max(outcomes, axis=1, keepdims=True) - 1, 0), 0)
+        arms = tf.unstack(outcomes, axis=1)  # reducing or broadcasting along so short an axis is several times slower
+        rise = -functools.reduce(tf.minimum, arms, 0.0)
+        if self.link == "logit":
+            rise = tf.minimum(rise, 1 - functools.reduce(tf.maximum, arms))
+        return tf.stack([tf.nn.relu(arm + rise) for arm in arms], axis=1)
 
     def variance(self, mean_target: np.ndarray) -> np.ndarray:
         """Return the variance of targets with these means, up to a factor."""

@@ -37,6 +37,7 @@ from liftline.trainer.uplift.data import (
     TensorBatch,
     row_count,
     slice_rows,
+    spec_of_any_length,
     to_tensors,
     token_bags,
 )
@@ -281,7 +282,7 @@ class DeviceTrainer:
         # XLA needs shapes that do not depend on the data, as those of bags do.
         xla_pays = on_gpu or (plan.rows >= MIN_ROWS_FOR_XLA and not self._embeddings)
         self._uses_xla = xla_pays and not token_bags(example)
-        rows_spec = {name: _spec_of_any_length(tensor) for name, tensor in example.items()}
+        rows_spec = {name: spec_of_any_length(tensor) for name, tensor in example.items()}
         self.train_steps = tf.function(
             self._train_steps,
             input_signature=[rows_spec, tf.TensorSpec([], tf.int32)],
@@ -336,9 +337,3 @@ class DeviceTrainer:
 def _apply_gradients(optimizer: Any, gradients: Iterable[Any], weights: Sequence[tf.Variable]) -> None:
     # Aggregating registers a custom gradient, which keeps the whole graph alive. Replicas are averaged elsewhere.
     optimizer.apply_gradients(zip(gradients, weights, strict=True), experimental_aggregate_gradients=False)
-
-
-def _spec_of_any_length(tensor: Any) -> tf.TypeSpec:
-    if isinstance(tensor, tf.RaggedTensor):
-        return tf.RaggedTensorSpec([None, None], tensor.dtype)
-    return tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype)

@@ -54,7 +54,7 @@ from liftline.trainer.uplift.data import (
     to_tensors,
 )
 from liftline.trainer.uplift.deep import PROPENSITY_FAMILY, DeepEnsemble, continuation_labels, continuation_propensities
-from liftline.trainer.uplift.export import OUTCOMES, PREDICTED, PROPENSITIES, predict_cross_fitted
+from liftline.trainer.uplift.export import OUTCOMES, PREDICTED, PROPENSITIES, cross_fitting_function
 from liftline.trainer.uplift.family import OutcomeFamily
 from liftline.trainer.uplift.loop import EpochCallback, TrainingPlan, choose_batch_size, fit_network
 from liftline.trainer.uplift.residual_ridge import ResidualRidge
@@ -146,7 +146,7 @@ class WideDeepEnsemble:
         """
         group, estimates = current_group(), np.zeros(3)
         if group.is_chief:
-            cold = predict_cross_fitted(self, self._sample)[OUTCOMES]
+            cold = cross_fitting_function(self, self._manifest, to_tensors(self._sample[:1]))(self._sample)[OUTCOMES]
             targets = DistillationTargets.estimate(self._sample, cold, self.network.arm_shares, self.family)
             estimates = np.array([targets.teacher_weight, targets.scale, targets.shift])
         return DistillationTargets(self.family, *group.all_reduce(estimates).tolist())

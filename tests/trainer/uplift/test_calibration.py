@@ -34,7 +34,8 @@ def calibrated(model, x, estimand="all", **columns):
     rows = pa.record_batch({"dense": dense, "weight": np.ones(len(x)), "fold": np.arange(len(x)) // 6 % 2} | columns)
     shards = types.SimpleNamespace(sample=lambda *_: rows, batches=lambda *_: [rows[:100], rows[100:]])
     tensors = to_tensors(rows)
-    manifest = prepared.Manifest(None, 1, {"train": np.bincount(columns["arm"])}, estimand=estimand)
+    card = prepared.ModelCard(2, (), tuple(map(str, model.constants)), "y", False, None, "e" in columns)
+    manifest = prepared.Manifest(card, 1, {"train": np.bincount(columns["arm"])}, estimand=estimand)
     outputs = calibrate(model, shards, manifest, None).predict(tensors, tensors["fold"])
     return {name: tensor.numpy() for name, tensor in outputs.items()}
 
