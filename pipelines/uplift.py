@@ -29,7 +29,7 @@ from liftline.transforms.uplift.trial import CheckTrial, EvaluateUplift
 from liftline.uplift import held_out
 from liftline.uplift.aipw import AipwSums, CrossFittedBatch
 from liftline.uplift.score_evaluation import ScoreColumns, UpliftEvaluation, column_names
-from liftline.uplift.scores import RowIdentity, ScoringSummary
+from liftline.uplift.scores import RowIdentity, ScoringSummary, any_out_of_fold
 
 if TYPE_CHECKING:
     from liftline.uplift.explanation import UpliftGroupSums
@@ -141,7 +141,7 @@ def evaluate_scores(
         def build(pipeline: beam.Pipeline) -> beam.PCollection:
             first = pipeline | "Read 1" >> ReadTable(table, columns, optional=other_columns)
             second = pipeline | "Read 2" >> ReadTable(table, columns)
-            return (first, second) | EvaluateUplift(trial, scores)
+            return (first, second) | EvaluateUplift(trial, scores, any_out_of_fold(scores))
 
         return engine.run(build)
 
@@ -160,7 +160,7 @@ def evaluate_study(
         def build(pipeline: beam.Pipeline) -> beam.PCollection:
             _, fitted = _cross_fit(pipeline | ReadTable(table, columns), model, trial)
             written = fitted | MapBatches(held_out.held_out_rows, (), {}, scores) | WriteParquet(folder)
-            evaluated = beam.pvalue.AsSingleton(_evaluate_held_out(written, trial, models, out_of_fold=False))
+            evaluated = beam.pvalue.AsSingleton(_evaluate_held_out(written, trial, models, any_out_of_fold(scores)))
             return fitted | Summarise(AipwSums.from_batch, checks) | "Collect" >> beam.Map(_to_tuple, evaluated)
 
         return engine.run(build)

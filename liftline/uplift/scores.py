@@ -26,6 +26,11 @@ OUT_OF_FOLD = "out_of_fold_{}"  # in a cross-fitted run's scores/, by the name o
 PROPENSITY = "propensity_{}"  # in an observational run's scores/, by the label of an arm or the control
 
 
+def any_out_of_fold(columns: Sequence[str]) -> bool:
+    """Return whether some of these columns are named as scores from cross-validation on their own rows."""
+    return any(column.casefold().startswith(OUT_OF_FOLD.removesuffix("_{}")) for column in columns)
+
+
 def score_columns(labels: Sequence[str]) -> list[str]:
     """Return the names of the columns that scoring writes, given the arms' labels with the control first."""
     return [*(f"uplift_{arm}" for arm in labels[1:]), "uplift", "best_arm", "baseline"]

@@ -35,6 +35,15 @@ def test_scores_are_evaluated_and_compared(scored, tmp_path):
     assert (estimate.value, estimate.low) == pytest.approx((gain.value, gain.low))
 
 
+def test_out_of_fold_scores_get_wider_intervals(scored, tmp_path):
+    widths = []
+    for name in ("fresh", "out_of_fold_uplift"):
+        rows = scored[:4000].rename_columns({"truth": name})
+        gain = figure(uplift.evaluate(rows, score=name, id="customer", out=tmp_path / name, **COLUMNS), "gain")
+        widths.append(gain.high - gain.low)
+    assert widths[1] / widths[0] == pytest.approx(np.sqrt(2), abs=0.05)
+
+
 def test_tied_scores_give_no_increment_in_any_number_of_files(tmp_path):
     for number, row in enumerate(["T,1", "C,0", "T,0", "C,1"]):
         (tmp_path / f"{number}.csv").write_text(f"arm,y,s\n{row},0.3\n")
