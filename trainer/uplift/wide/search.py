@@ -211,7 +211,7 @@ def _sum_equations(
     squared_residuals = current.score**2 / np.maximum(current.information, 1e-30)
     gram, moment, score_variance = np.zeros((count, count)), np.zeros(count), np.zeros(count)
     for arm in range(data.arms):
-        active = np.flatnonzero(applies[:, arm])
+        active = np.flatnonzero(applies[:, arm]).tolist()
         evaluate, active_gram = TermEvaluator([terms[index] for index in active]), np.zeros((len(active), len(active)))
         for block in _arm_blocks(data, arm, len(current.logit)):
             values = np.asarray(evaluate(data.columns.take(block, axis=1)) * root_weight[block], np.float64)
