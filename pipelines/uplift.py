@@ -188,7 +188,7 @@ def _evaluate_held_out(
                 for turn, rows in enumerate(stored)
             )
         evaluate = EvaluateUplift(held_out.as_trial(comparison), models, out_of_fold)
-        evaluations.append(passes | f"Evaluate {number}" >> evaluate)
+        evaluations.append(passes | f"EvaluateUplift {number}" >> evaluate)
     first, *others = evaluations
     return first | "Join curves" >> beam.Map(_join_curves, *map(beam.pvalue.AsSingleton, others))
 

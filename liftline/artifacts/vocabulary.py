@@ -9,6 +9,7 @@ An id has three forms:
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -53,10 +54,18 @@ class Vocabulary:
         if len(self) <= len(keys):  # this hashes the whole vocabulary, which is too slow for a large one in each batch
             return pc.index_in(keys, self.keys).fill_null(-1).to_numpy()
         keys = pa.array(keys, pa.uint64())
-        wanted, known = keys.fill_null(0).to_numpy(), self.keys.to_numpy()
-        order, indices = argsort_keys(wanted), np.empty(len(keys), np.int32)  # sorted, they are found in the cache
-        indices[order] = np.searchsorted(known, wanted[order]).clip(max=len(known) - 1)
-        return np.where((known[indices] == wanted) & keys.is_valid().to_numpy(zero_copy_only=False), indices, -1)
+        wanted, (known, known_indices) = keys.fill_null(0).to_numpy(), self._sorted_keys
+        order, places = argsort_keys(wanted), np.empty(len(keys), np.intp)  # sorted, they are found in the cache
+        places[order] = np.searchsorted(known, wanted[order]).clip(max=len(known) - 1)
+        is_known = (known[places] == wanted) & keys.is_valid().to_numpy(zero_copy_only=False)
+        return np.where(is_known, known_indices[places], -1)
+
+    @functools.cached_property
+    def _sorted_keys(self) -> tuple[np.ndarray, np.ndarray]:
+        """The keys in rising order, and their indices. Lookups thus never rely on the order of a stored file."""
+        keys = self.keys.fill_null(0).to_numpy()
+        order = argsort_keys(keys)
+        return keys[order], order.astype(np.int32)
 
 
 @dataclasses.dataclass(frozen=True)
