@@ -145,7 +145,7 @@ def test_a_killed_worker_stops_the_others_and_all_then_resume(finished, tmp_path
     work = f"task.main([{finished.folder + '/prepared'!r}, '--model=plain', '--epochs=8'])"
     with workers(tmp_path, work, 1, 1) as (chief, other):
         saves = set()
-        while len(saves) < 30 and chief.poll() is None:
+        while len(saves) < 150 and chief.poll() is None:  # well into the five networks
             saves |= {path.stat().st_mtime_ns for path in tmp_path.glob("0/kept/*/*.npz")}
             time.sleep(0.01)
         other.kill()
