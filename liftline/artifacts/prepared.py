@@ -56,11 +56,23 @@ class ModelCard:
     id: str | None
     observational: bool
     cross_fitted: bool = False  # whether it trained on all rows, those of the test quarter included
+    minimize: bool = False  # whether uplift is the reduction of the outcome
+    guardrails: tuple[str, ...] = ()  # the other outcomes whose effects it predicts
+    dose: bool = False  # whether the arms share one response curve
+
+    @property
+    def direction(self) -> int:
+        """The sign that turns an effect, which is treated minus control, into an uplift."""
+        return -1 if self.minimize else 1
 
     @property
     def uplift_columns(self) -> dict[str, str]:
         """The name of each treated arm's score, by the arm's label."""
         return {arm: f"uplift_{arm}" for arm in self.labels[1:]}
+
+    def guardrail_columns(self, guardrail: str) -> dict[str, str]:
+        """Return the name of each treated arm's predicted effect on a guardrail, by the arm's label."""
+        return {arm: f"effect_{guardrail}_{arm}" for arm in self.labels[1:]}
 
 
 @dataclasses.dataclass(frozen=True)

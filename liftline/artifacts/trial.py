@@ -79,7 +79,7 @@ class Trial:
     """The columns and the design of a trial, as `CheckTrial` and `EvaluateUplift` take them.
 
     The first three fields are enough for a trial in which every row was randomised with the same probabilities.
-    The last five are filled in by the checks, and are not for users to set.
+    The five from `shares` to `cross_fitted` are filled in by the checks, and are not for users to set.
 
     Args:
         treatment: The column that holds each row's arm.
@@ -106,6 +106,10 @@ class Trial:
             hash to divide evenly.
         cross_fitted: Whether there are no test rows, as in a small trial. The model then trains on all rows, and is
             evaluated by their out-of-fold scores.
+        minimize: Whether a lower outcome is better.
+        segments: The columns in whose levels, or quantiles, the effects are estimated too.
+        guardrails: The columns of other outcomes.
+        dose: Whether the arms' labels are amounts, which share one response curve.
     """
 
     treatment: str
@@ -130,6 +134,16 @@ class Trial:
     nested: bool = True
     fixed_splits: KeyedRows = KeyedRows((-1.0, -1.0, -1.0))
     cross_fitted: bool = False
+
+    minimize: bool = False
+    segments: tuple[str, ...] = ()
+    guardrails: tuple[str, ...] = ()
+    dose: bool = False
+
+    @property
+    def direction(self) -> int:
+        """The sign that turns an effect, which is treated minus control, into an improvement."""
+        return -1 if self.minimize else 1
 
     @property
     def unit(self) -> str | None:

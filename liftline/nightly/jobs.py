@@ -33,8 +33,9 @@ from liftline.stats.common.drift import ColumnSketch, DataProfile
 from liftline.uplift.commands import score, target
 from liftline.uplift.drift_gates import MIN_GATED_ROWS
 from liftline.uplift.drift_profile import PROFILE_ROWS, build_profile, read_training_profile
-from liftline.uplift.settings import ScoreSettings, TargetSettings
+from liftline.uplift.settings import ApplyModelSettings, ScoreSettings
 from liftline.uplift.targeting.offers import parse_campaign
+from liftline.uplift.targeting.settings import TargetSettings
 
 WEIGHTS = "variables/variables.index"  # in an uplift model's folder
 
@@ -116,13 +117,13 @@ class NightlyJob(abc.ABC):
 class _UpliftJob(NightlyJob):
     """What the jobs with an uplift model share."""
 
-    def validate(self, options: ScoreSettings, name: str) -> None:
+    def validate(self, options: ApplyModelSettings, name: str) -> None:
         _refuse_other_product(options.run, name, read_model_card, read_recs_card)
 
-    def training_profile(self, options: ScoreSettings) -> DataProfile:
+    def training_profile(self, options: ApplyModelSettings) -> DataProfile:
         return read_training_profile(options.run)
 
-    def features(self, options: ScoreSettings) -> list[str]:
+    def features(self, options: ApplyModelSettings) -> list[str]:
         return [feature.name for feature in read_model_card(options.run).features]
 
 

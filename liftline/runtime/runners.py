@@ -1,7 +1,7 @@
 """The runners, the Beam options that Liftline adds for each, and the wheel that brings it to their workers.
 
-`direct` is Beam's `FnApiRunner`, in this process: Beam's default runner tries a download, and its threaded modes open
-ports. Any other runner gets this Liftline staged for its workers, and its working files in the command's draft.
+`direct` is the `LocalRunner`. Any other runner gets this Liftline staged for its workers, and its working files in the
+command's draft.
 """
 
 import base64
@@ -27,15 +27,13 @@ from apache_beam.options.pipeline_options import (
     WorkerOptions,
 )
 from apache_beam.options.pipeline_options_validator import PipelineOptionsValidator
-from apache_beam.portability.api import beam_provision_api_pb2
-from apache_beam.runners.portability.fn_api_runner.fn_runner import ExtendedProvisionInfo, FnApiRunner
-from apache_beam.runners.portability.portable_runner import JobServiceHandle
 from apache_beam.runners.runner import PipelineRunner, create_runner
 from apache_beam.utils.interactive_utils import is_in_ipython
 from packaging.requirements import Requirement
 
 from liftline import storage
 from liftline.errors import UsageError
+from liftline.runtime.local import LocalRunner
 from liftline.storage.beam_filesystems import beam_options
 from liftline.transforms.combiners import SumOptions
 from liftline.transforms.io import WriteOptions
@@ -193,9 +191,7 @@ class Runner:
 
     def _beam_runner(self, options: PipelineOptions) -> PipelineRunner:
         if self.kind == DIRECT:
-            encoded = JobServiceHandle.encode_pipeline_options(options.get_all_options())
-            provision = beam_provision_api_pb2.ProvisionInfo(pipeline_options=encoded)
-            return FnApiRunner(provision_info=ExtendedProvisionInfo(provision))
+            return LocalRunner(options)
         try:
             return create_runner(self.name)
         except (ValueError, ImportError, AttributeError) as error:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from liftline.runtime.command import command
 from liftline.uplift import settings
+from liftline.uplift.targeting import settings as targeting_settings
 
 if TYPE_CHECKING:
     from liftline.runtime.result import Result
@@ -99,7 +100,7 @@ def score(options: settings.ScoreSettings) -> "Result":
 
 
 @command
-def target(options: settings.TargetSettings) -> "Result":
+def target(options: targeting_settings.TargetSettings) -> "Result":
     r"""Give each unit an arm, or none, for the greatest profit within a budget.
 
     The profit of the same policy is also measured on the run's held-out rows.

@@ -30,6 +30,10 @@ def check(
     propensity: str | None = None,
     allocation: str | Iterable[str] = (),
     accept: str | Iterable[str] = (),
+    minimize: bool = False,
+    segments: str | Iterable[str] = (),
+    guardrails: str | Iterable[str] = (),
+    dose: bool = False,
     categorical: str | Iterable[str] = (),
     test: str | PathLike[str] | Any | None = None,
     observational: bool = False,
@@ -76,6 +80,10 @@ def check(
         accept: Checks to overrule, as their messages name them. The verdict says so. They are randomisation,
             recorded-after-treatment, unequal-shares, clusters, duplicate-rows, allocation, ids-in-two-arms,
             propensities, overlap, confounding.
+        minimize: A lower outcome is better, as with churn or cost. Uplift then means its reduction.
+        segments: Columns known before treatment. The effect is estimated in each level, or each quantile of a number.
+        guardrails: Other outcomes, which the treatment should not harm.
+        dose: The arms are amounts, such as discounts, and share one response curve.
         categorical: Features whose numbers are labels, such as store numbers.
         test: Test rows of your own, instead of cross-fitting or a quarter of `data`. In Python it may be a pandas,
             Polars or Arrow table.
@@ -132,6 +140,10 @@ def evaluate(
     propensity: str | None = None,
     allocation: str | Iterable[str] = (),
     accept: str | Iterable[str] = (),
+    minimize: bool = False,
+    segments: str | Iterable[str] = (),
+    guardrails: str | Iterable[str] = (),
+    dose: bool = False,
     observational: bool = False,
     features: str | Iterable[str] = (),
     categorical: str | Iterable[str] = (),
@@ -176,6 +188,10 @@ def evaluate(
         accept: Checks to overrule, as their messages name them. The verdict says so. They are randomisation,
             recorded-after-treatment, unequal-shares, clusters, duplicate-rows, allocation, ids-in-two-arms,
             propensities, overlap, confounding.
+        minimize: A lower outcome is better, as with churn or cost. Uplift then means its reduction.
+        segments: Columns known before treatment. The effect is estimated in each level, or each quantile of a number.
+        guardrails: Other outcomes, which the treatment should not harm.
+        dose: The arms are amounts, such as discounts, and share one response curve.
         observational: Nothing was randomised, so estimate the propensities from the features.
         features: With `observational`, the columns that were known before treatment.
         categorical: Features whose numbers are labels, such as store numbers.
@@ -231,6 +247,10 @@ def prepare(
     propensity: str | None = None,
     allocation: str | Iterable[str] = (),
     accept: str | Iterable[str] = (),
+    minimize: bool = False,
+    segments: str | Iterable[str] = (),
+    guardrails: str | Iterable[str] = (),
+    dose: bool = False,
     categorical: str | Iterable[str] = (),
     test: str | PathLike[str] | Any | None = None,
     observational: bool = False,
@@ -276,6 +296,10 @@ def prepare(
         accept: Checks to overrule, as their messages name them. The verdict says so. They are randomisation,
             recorded-after-treatment, unequal-shares, clusters, duplicate-rows, allocation, ids-in-two-arms,
             propensities, overlap, confounding.
+        minimize: A lower outcome is better, as with churn or cost. Uplift then means its reduction.
+        segments: Columns known before treatment. The effect is estimated in each level, or each quantile of a number.
+        guardrails: Other outcomes, which the treatment should not harm.
+        dose: The arms are amounts, such as discounts, and share one response curve.
         categorical: Features whose numbers are labels, such as store numbers.
         test: Test rows of your own, instead of cross-fitting or a quarter of `data`. In Python it may be a pandas,
             Polars or Arrow table.
@@ -337,6 +361,10 @@ def run(
     propensity: str | None = None,
     allocation: str | Iterable[str] = (),
     accept: str | Iterable[str] = (),
+    minimize: bool = False,
+    segments: str | Iterable[str] = (),
+    guardrails: str | Iterable[str] = (),
+    dose: bool = False,
     categorical: str | Iterable[str] = (),
     test: str | PathLike[str] | Any | None = None,
     observational: bool = False,
@@ -401,6 +429,10 @@ def run(
         accept: Checks to overrule, as their messages name them. The verdict says so. They are randomisation,
             recorded-after-treatment, unequal-shares, clusters, duplicate-rows, allocation, ids-in-two-arms,
             propensities, overlap, confounding.
+        minimize: A lower outcome is better, as with churn or cost. Uplift then means its reduction.
+        segments: Columns known before treatment. The effect is estimated in each level, or each quantile of a number.
+        guardrails: Other outcomes, which the treatment should not harm.
+        dose: The arms are amounts, such as discounts, and share one response curve.
         categorical: Features whose numbers are labels, such as store numbers.
         test: Test rows of your own, instead of cross-fitting or a quarter of `data`. In Python it may be a pandas,
             Polars or Arrow table.
@@ -461,6 +493,7 @@ def score(
     keep: str | Iterable[str] = (),
     id: str | None = None,
     accept: str | Iterable[str] = (),
+    explain: int = 0,
     to_bigquery: str | None = None,
     format: str | None = None,
     columns: str | Iterable[str] = (),
@@ -491,6 +524,7 @@ def score(
         keep: Other columns of the input to copy into the results.
         id: The id column, if not the run's. '' identifies rows by file and number.
         accept: Gates to overrule, as their messages name them, once you know that what they found is real.
+        explain: For each row, name the N features that moved its uplift most, and by how much.
         to_bigquery: Also write each table of results, such as scores, to this BigQuery dataset. PREFIX starts their
             names.
         format: csv, parquet, jsonl, xlsx, orc, avro, feather or tfrecord, where a file does not show it.

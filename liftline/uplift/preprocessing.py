@@ -129,7 +129,7 @@ def build_manifest(counts: np.ndarray, checks: Checks, vocabulary_size: int, war
     if not counts[Split.TRAIN].any():
         raise UsageError(f"None of the {counts.sum():,} rows fell to training. A trial needs far more rows.")
     trial, tokens = checks.trial, 1 + vocabulary_size
-    design = trial.id, trial.observational, trial.cross_fitted
+    design = trial.id, trial.observational, trial.cross_fitted, trial.minimize, trial.guardrails, trial.dose
     card = prepared.ModelCard(FORMAT_VERSION, checks.features, trial.labels, trial.outcome, checks.binary, *design)
     rows = {split.name.lower(): counts[split].tolist() for split in Split}
     return prepared.Manifest(card, tokens, rows, checks.rows_a_unit, warm, checks.uneven_arms, trial.estimand)

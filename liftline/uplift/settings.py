@@ -6,7 +6,6 @@ from liftline.config.options import Data, Names, option, settings_class
 from liftline.config.settings import (
     CHECKS,
     DATA_HELP,
-    MAX_INT32,
     ExportOptions,
     OutputSettings,
     TrainerSettings,
@@ -62,6 +61,16 @@ class TrialSettings(OutputSettings):
         "CHECK,...",
         (),
     )
+    minimize: bool = option(
+        "A lower outcome is better, as with churn or cost. Uplift then means its reduction.", default=False
+    )
+    segments: Names = option(
+        "Columns known before treatment. The effect is estimated in each level, or each quantile of a number.",
+        "COL,...",
+        (),
+    )
+    guardrails: Names = option("Other outcomes, which the treatment should not harm.", "COL,...", ())
+    dose: bool = option("The arms are amounts, such as discounts, and share one response curve.", default=False)
 
 
 @settings_class
@@ -102,8 +111,8 @@ class UpliftTrainSettings(TrainerSettings, ExportOptions, UpliftModelSettings, K
 
 
 @settings_class
-class ScoreSettings(OutputSettings, ExportOptions, KeepSettings):
-    """The options of `uplift score`."""
+class ApplyModelSettings(OutputSettings, ExportOptions, KeepSettings):
+    """The options of a command that applies a run's model to new rows."""
 
     run: str = option("The folder of a run, or its model/ folder.", "RUN", positional=True)
     data: Data = option(f"The rows to score, with the model's features. {DATA_HELP}", "DATA", positional=True)
@@ -114,34 +123,12 @@ class ScoreSettings(OutputSettings, ExportOptions, KeepSettings):
 
 
 @settings_class
-class TargetSettings(ScoreSettings):
-    """The options of `uplift target`."""
+class ScoreSettings(ApplyModelSettings):
+    """The options of `uplift score`."""
 
-    value: str = option("What one unit of the outcome is worth: a number, or a column.", "X|COL")
-    cost: Names = option(
-        "What it costs to give a unit each arm: a number, or a column. Without ARM=, all arms cost that.",
-        "ARM=X|COL",
-        (),
+    explain: int = option(
+        "For each row, name the N features that moved its uplift most, and by how much.", "N", 0, minimum=0, maximum=100
     )
-    budget: float | None = option(
-        "The most to spend. Without a limit, every unit whose gain exceeds its cost is treated.",
-        "X",
-        None,
-        minimum=0,
-        maximum=1e18,
-    )
-    count: int | None = option("The most units to treat, instead of a budget.", "N", None, minimum=0, maximum=10**12)
-    leave_out: Names = option("Arms not to offer.", "A,B", ())
-    suppress: Data = option("A list of ids that must not be treated.", "DATA", None)
-    holdback: float = option(
-        "The share of the chosen units to hold back at random, which makes the campaign a trial too.",
-        "SHARE",
-        0.0,
-        minimum=0,
-        maximum=0.95,
-    )
-    seed: int = option("Seeds the choice of the units that are held back.", "N", 0, minimum=0, maximum=MAX_INT32)
-    csv: bool = option("Write the targets as targets.csv too.", default=False)
 
 
 @settings_class

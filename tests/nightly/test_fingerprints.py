@@ -9,7 +9,8 @@ from liftline.nightly import attempt, fingerprints
 from liftline.nightly.retraining import uplift_model
 from liftline.nightly.settings import RetrainSettings
 from liftline.recs.settings import RecommendSettings
-from liftline.uplift.settings import ScoreSettings, TargetSettings
+from liftline.uplift.settings import ScoreSettings
+from liftline.uplift.targeting.settings import TargetSettings
 from nights import Shop, customers
 
 PLACES = {"run": "m", "out": "o"}

@@ -20,7 +20,7 @@ from liftline.stats.common.drift import DataProfile
 from liftline.uplift import drift_gates
 from liftline.uplift.drift_profile import read_training_profile
 from liftline.uplift.scores import RowIdentity, ScoringSummary, score_columns
-from liftline.uplift.settings import ScoreSettings
+from liftline.uplift.settings import ApplyModelSettings, ScoreSettings
 
 OUTPUTS = (SCORES,)
 
@@ -49,7 +49,7 @@ def score_stages(job: Job, options: ScoreSettings) -> DataProfile | None:
     return summary.profile
 
 
-def open_scoring_inputs(job: Job, options: ScoreSettings) -> tuple[str, ModelCard, Table]:
+def open_scoring_inputs(job: Job, options: ApplyModelSettings) -> tuple[str, ModelCard, Table]:
     """Return the model's folder, its card, and the table to score, with the features' types declared."""
     validate_accepted(options.accept)
     model = job.open_model(options.run)
@@ -85,7 +85,7 @@ def record_scoring(job: Job, summary: ScoringSummary) -> None:
     job.record.unseen = {name: count for name, count in summary.unseen.items() if count}
 
 
-def apply_drift_gates(job: Job, options: ScoreSettings, profile: DataProfile | None) -> None:
+def apply_drift_gates(job: Job, options: ApplyModelSettings, profile: DataProfile | None) -> None:
     """Raise `UsageError` unless the scored rows pass the gates, and add the gates' warnings to the verdict."""
     assert profile
     findings = drift_gates.check_segment(profile, read_training_profile(job.open_model(options.run)))

@@ -14,9 +14,9 @@ from liftline.runtime.job import Job, start_job
 from liftline.runtime.result import Result
 from liftline.stats.common.drift import DataProfile
 from liftline.uplift.commands.score import apply_drift_gates, open_scoring_inputs, record_scoring, row_identity
-from liftline.uplift.settings import TargetSettings
 from liftline.uplift.targeting.offers import parse_campaign
 from liftline.uplift.targeting.report import PROFIT_CURVES, CampaignSummary, build_report
+from liftline.uplift.targeting.settings import TargetSettings
 
 TARGETS = "targets"
 ASSIGNMENTS = "assignments"
@@ -51,7 +51,7 @@ def target_stages(job: Job, options: TargetSettings) -> DataProfile | None:
 
     # Score, allocate and evaluate.
     with progress.stage("target"):
-        from liftline.pipelines.scoring import TargetingInputs, target_units
+        from liftline.pipelines.targeting import TargetingInputs, target_units
 
         inputs = TargetingInputs(model, card, table, identity, suppress, _held_out_rows(model))
         result = target_units(job.engine, inputs, campaign, job.path(TARGETS), job.path(ASSIGNMENTS))

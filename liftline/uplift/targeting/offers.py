@@ -29,8 +29,8 @@ from liftline.stats.common.moments import Moments
 from liftline.stats.uplift.budget import NO_ARM, BudgetCutoff, Offers, quantise, select_arm, spend_by_bin
 from liftline.uplift.batches import unit_keys
 from liftline.uplift.scores import RowIdentity, ScoredBatch
-from liftline.uplift.settings import TargetSettings
 from liftline.uplift.targeting import suppression
+from liftline.uplift.targeting.settings import TargetSettings
 
 MAX_AMOUNT = 1e18
 
