@@ -9,11 +9,19 @@ import base64
 import dataclasses
 import enum
 import functools
+import re
 from collections.abc import Iterable
 
 import numpy as np
 
+from liftline.errors import UsageError, quote_names
 from liftline.ingest.features import Feature
+
+# A label with one number in it, such as 10%, $1,000, 0,5, 2:1 or discount_20.
+AMOUNT = re.compile(
+    r"(?P<sign>-?)(?P<before>\D*?)"
+    r"(?:(?P<grouped>[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?)|(?P<plain>\d*[.,]?\d+))(?P<after>:1|\D*)"
+)
 
 
 class Split(enum.IntEnum):
@@ -152,9 +160,9 @@ class Trial:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """All columns that have a role in the design."""
+        """All columns that have a role in the design, and the guardrails."""
         optional = self.id, self.cluster, self.weight, self.strata, self.propensity
-        return (self.treatment, self.outcome, *filter(None, optional))
+        return (self.treatment, self.outcome, *filter(None, optional), *self.guardrails)
 
     @property
     def label_columns(self) -> tuple[str, ...]:
@@ -165,6 +173,28 @@ class Trial:
     def labels(self) -> tuple[str, ...]:
         """The arms in the order that numbers them. The control is arm 0."""
         return (self.control, *self.arms)
+
+    @property
+    def doses(self) -> tuple[float, ...]:
+        """The amount of each of the `labels`, as it is written: 10% is 10. A control that is no amount is 0.
+
+        Raises:
+            UsageError: A treated arm is no amount, the amounts are in several units, or two are the same.
+        """
+        amounts = [AMOUNT.fullmatch(label) for label in self.labels]
+        if others := [arm for arm, amount in zip(self.arms, amounts[1:], strict=True) if not amount]:
+            raise UsageError(
+                f"--dose needs arms that are amounts, such as 10%, 0.5 or $5, but {self.treatment!r} has "
+                f"{quote_names(others)}. Name the amounts with --arms, or leave --dose out."
+            )
+        doses = tuple(_parse_amount(amount) if amount else 0.0 for amount in amounts)
+        units = {_unit_of(amount) for amount, dose in zip(amounts, doses, strict=True) if amount and dose}
+        if len(units) > 1 or len(set(doses)) < len(doses):
+            raise UsageError(
+                f"--dose needs different amounts in one unit, but the arms are {quote_names(self.labels)}. "
+                "Name those of one kind with --arms, or leave --dose out."
+            )
+        return doses
 
     @property
     def is_settled(self) -> bool:
@@ -209,3 +239,12 @@ class Trial:
     def is_block(self, stratum_keys: np.ndarray) -> np.ndarray:
         """Return for each of these strata whether it is a block."""
         return self.blocks[stratum_keys][:, 0] > 0
+
+
+def _parse_amount(amount: re.Match[str]) -> float:
+    digits = amount["grouped"].replace(",", "") if amount["grouped"] else amount["plain"].replace(",", ".")
+    return float(amount["sign"] + digits)
+
+
+def _unit_of(amount: re.Match[str]) -> str:
+    return f"{amount['before'].strip()} {amount['after'].strip()}".casefold().removesuffix("s")

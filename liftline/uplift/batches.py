@@ -110,6 +110,7 @@ class TrialBatch:
         logged_propensity: Each row's probability of the arm that it received, if the trial logged that.
         label_counts: The number of rows with each treatment label, used or not.
         blank_outcomes: The number of rows whose outcome was blank.
+        guardrails: The other outcomes, by [row, guardrail]. None is blank.
     """
 
     batch: pa.RecordBatch
@@ -122,6 +123,7 @@ class TrialBatch:
     logged_propensity: np.ndarray | None
     label_counts: dict[str, int]
     blank_outcomes: int
+    guardrails: np.ndarray
 
     @classmethod
     def from_batch(cls, batch: pa.RecordBatch, trial: Trial) -> "TrialBatch":
@@ -132,8 +134,7 @@ class TrialBatch:
         rows = np.flatnonzero(used)
         batch = batch if used.all() else batch.take(rows)
 
-        outcome = values.numbers(batch, trial.outcome)
-        values.refuse_rows(batch, np.isinf(outcome), f"{trial.outcome!r} is infinite", "Correct the value.")
+        outcome = _read_outcome(batch, trial.outcome)
         blank = np.isnan(outcome)
         if trial.blank_outcome == "stop":
             fix = "Say what that means: --blank-outcome zero (nothing happened) or drop (unknown)."
@@ -148,7 +149,8 @@ class TrialBatch:
         weight = _read_positive(batch, trial.weight, np.inf, "above 0", "Correct it, or remove the row.")
         propensity = _read_positive(batch, trial.propensity, 1, "above 0 and at most 1", PROPENSITY_ADVICE)
         keys = unit_keys(batch, trial.unit, "--cluster" if trial.cluster else "--id")
-        return cls(batch, rows, keys, arm, stratum, outcome, weight, propensity, label_counts, int(blank.sum()))
+        blanks, guardrails = int(blank.sum()), _read_guardrails(batch, trial)
+        return cls(batch, rows, keys, arm, stratum, outcome, weight, propensity, label_counts, blanks, guardrails)
 
     def weighted(self, by_row: np.ndarray) -> np.ndarray:
         """Return a value for each row times its sampling weight."""
@@ -301,6 +303,25 @@ def _unless_dealt(by_hash: np.ndarray, keys: np.ndarray, trial: Trial, column: i
         return by_hash
     fixed = trial.fixed_splits[keys][:, column]
     return np.where(fixed < 0, by_hash, fixed).astype(np.int8)
+
+
+def _read_outcome(batch: pa.RecordBatch, column: str) -> np.ndarray:
+    """Read a column of finite numbers, with NaN for a blank."""
+    outcome = values.numbers(batch, column)
+    values.refuse_rows(batch, np.isinf(outcome), f"{column!r} is infinite", "Correct the value.")
+    return outcome
+
+
+def _read_guardrails(batch: pa.RecordBatch, trial: Trial) -> np.ndarray:
+    """Read the guardrails. A blank one never drops its row, or adding a guardrail would change the outcome's effect."""
+    guardrails = np.empty((len(trial.guardrails), len(batch)))
+    for column, name in zip(guardrails, trial.guardrails, strict=True):
+        column[:] = _read_outcome(batch, name)
+        if trial.blank_outcome == "zero":
+            column[np.isnan(column)] = 0
+        fix = "Fill it in, pass --blank-outcome zero if nothing happened, or make it the --outcome of a run of its own."
+        values.refuse_rows(batch, np.isnan(column), f"The guardrail {name!r} is blank", fix)
+    return guardrails.T
 
 
 def _read_positive(

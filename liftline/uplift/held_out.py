@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from liftline.artifacts.trial import Trial
 from liftline.ingest import values
@@ -26,7 +27,9 @@ OVERLAPS = "overlaps"  # if observational: whether the row could have been in ev
 REWEIGHTED = "estimand_weight_{}", "estimand_control_{}", "estimand_treated_{}"
 GIVEN_SCORE = "score_{}"  # by the name of a column that `uplift evaluate` was given
 PUBLISHED = "published_{}"  # if cross-fitted, by the name of an arm's score: that of the model of all rows
-COLUMN = "column_{}"  # a numeric feature, or a column of --keep
+GUARDRAIL = "guardrail_{}"  # by the guardrail's name: its observed value
+# A column of --keep, or a feature that has one value a row: a float32, a timestamp or a label's text. A blank is null.
+COLUMN = "column_{}"
 
 
 def held_out_rows(
@@ -40,7 +43,11 @@ def held_out_rows(
     if not len(test):
         return None
     raw, design = units.batch.take(test), {WEIGHT: units.weight, PROPENSITY: units.logged_propensity}
-    numbers = {feature.name: values.numbers(raw, feature.name) for feature in features if feature.kind is Kind.NUMBER}
+    copied = {name: values.stored_column(raw, name, kind) for name, kind in kept.items()}
+    for feature in features:
+        if feature.kind is Kind.NUMBER or not (feature.is_list or feature.name in copied):
+            copied[feature.name] = _feature_column(raw, feature)
+    guardrails = zip(fitted.trial.guardrails, units.guardrails[test].T, strict=True)
     columns = {
         # Short enough to be keyed as a number.
         UNIT: (units.resampling_keys(fitted.trial)[test] >> np.uint64(5)).view(np.int64),
@@ -50,8 +57,8 @@ def held_out_rows(
         **{name: column[test] for name, column in design.items() if column is not None},
         **dict(zip(scores.schema.names, scores.columns, strict=True)),
         **{AIPW_SCORE.format(arm): column for arm, column in enumerate(fitted.aipw_scores.T)},
-        **{COLUMN.format(name): values.stored_column(raw, name, kind) for name, kind in kept.items()},
-        **{COLUMN.format(name): pa.array(column, pa.float32(), from_pandas=True) for name, column in numbers.items()},
+        **{GUARDRAIL.format(name): column for name, column in guardrails},
+        **{COLUMN.format(name): column for name, column in copied.items()},
         **{GIVEN_SCORE.format(name): read_scores(units, name)[test] for name in given},
     }
     if fitted.propensities is not None:
@@ -65,6 +72,15 @@ def held_out_rows(
         names = (f"uplift_{arm}" for arm in fitted.trial.arms)
         columns |= {PUBLISHED.format(name): fitted.scored.scores[name].take(units.rows) for name in names}
     return pa.record_batch(columns)
+
+
+def _feature_column(batch: pa.RecordBatch, feature: Feature) -> pa.Array:
+    if feature.kind is Kind.NUMBER:
+        return pa.array(values.numbers(batch, feature.name), pa.float32(), from_pandas=True)
+    if feature.kind is Kind.TIME:
+        return values.parse_feature(batch[feature.name], feature)
+    labels = values.feature_values(batch, feature)
+    return pc.if_else(pc.equal(labels, ""), None, labels)
 
 
 def as_trial(trial: Trial) -> Trial:

@@ -350,7 +350,10 @@ def resolve_labels(trial: Trial, counts: dict[str, int]) -> Trial:
     allocation = tuple((find_label(arm, "--allocation"), share) for arm, share in trial.allocation)
     if allocation and (unplanned := {control, *arms} - dict(allocation).keys()):
         raise UsageError(f"--allocation has no share for {quote_names(sorted(unplanned))}. Give one for every arm.")
-    return dataclasses.replace(trial, control=control, arms=tuple(arms), allocation=allocation)
+    trial = dataclasses.replace(trial, control=control, arms=tuple(arms), allocation=allocation)
+    if trial.dose:
+        _ = trial.doses  # refuses labels that are no amounts
+    return trial
 
 
 def _usable_strata(present: np.ndarray, trial: Trial) -> np.ndarray:

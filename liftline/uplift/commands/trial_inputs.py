@@ -33,6 +33,8 @@ def declare_trial(options: TrialSettings, first_test_file: int | None = None) ->
     trial = Trial(**fields, first_test_file=first_test_file)
     if len(set(map(normalize_column_name, trial.columns))) < len(trial.columns):
         raise UsageError(f"One column has two roles among {quote_names(trial.columns)}. Name a different one for each.")
+    if "adjusted" in trial.guardrails:
+        raise UsageError("A guardrail cannot be called 'adjusted', since effect_adjusted is taken. Rename the column.")
     if sum(map(bool, (trial.strata, trial.propensity, trial.observational))) > 1:
         raise UsageError("Declare one design: --strata, --propensity or --observational.")
     if trial.estimand != "all" and (
@@ -81,7 +83,7 @@ def declare_trial_types(
 
     Every command that reads the trial must declare the same, so that all reject the same rows.
     """
-    numbers = [trial.outcome, trial.weight, trial.propensity, *scores]
+    numbers = [trial.outcome, trial.weight, trial.propensity, *trial.guardrails, *scores]
     arms = (trial.control, *trial.arms, *(arm for arm, _ in trial.allocation))
     return table.with_types(features, numbers, labels={trial.treatment: arms, trial.strata: ()})
 
@@ -126,6 +128,11 @@ def _expand_features(table: Table, trial: Trial, patterns: Sequence[str]) -> lis
     reserved = [name for name in trial.columns if name not in (trial.strata, trial.weight)]
     names = table.expand(patterns, reserved)
     for name in names:
+        if normalize_column_name(name) in map(normalize_column_name, trial.guardrails):
+            raise UsageError(
+                f"{name!r} is both a feature, known before the treatment, and a guardrail, which comes after it. "
+                "Leave it out of --features or of --guardrails."
+            )
         if normalize_column_name(name) in map(normalize_column_name, reserved):
             raise UsageError(
                 f"{name!r} is the treatment, outcome, id, cluster or propensity. Leave it out of --features."
