@@ -4,6 +4,7 @@ A GPU that is asked for and not found is an error, never a silent fall back to t
 inside the functions, since that takes seconds.
 """
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -11,6 +12,8 @@ import sys
 from liftline.errors import UsageError
 
 GPUS_VARIABLE = "LIFTLINE_GPUS"  # the number of GPUs that this process must find
+CPU_ONLY = {"CUDA_VISIBLE_DEVICES": "-1", GPUS_VARIABLE: "0"}  # the environment of a process that uses no GPU
+CPU = "/device:CPU:0"
 CUSOLVER = "nvidia/cusolver/lib/libcusolver.so.11"  # within site-packages
 NVIDIA_DRIVER = "/dev/nvidiactl"
 
@@ -73,6 +76,28 @@ def available_devices(task: str = "") -> list[str]:
     local = [device for device in tf.config.list_logical_devices() if device.name.startswith(task)]
     gpus, cpus = ([device.name for device in local if device.device_type == kind] for kind in ("GPU", "CPU"))
     return gpus or cpus
+
+
+def scoring_device(gpu_worker: bool = False) -> str:
+    """Return the device on which to score rows: the CPU, unless this is a cluster's worker that was given GPUs.
+
+    The networks are so small that copying rows to a GPU, and the string operations that stay behind, cost more than
+    the GPU saves.
+    """
+    if not gpu_worker:
+        configure()
+        return CPU
+    require_gpus(1, "Dataflow's worker_accelerator", "leave that option out")
+    gpus = available_devices()
+    return gpus[os.getpid() % len(gpus)]  # a machine's processes spread over its GPUs
+
+
+def on_cpu() -> contextlib.AbstractContextManager[object]:
+    """Return a context in which TensorFlow, if it is loaded, uses a GPU only where this thread names one."""
+    if not (tf := sys.modules.get("tensorflow")):
+        return contextlib.nullcontext()
+    configure()
+    return tf.device(CPU) if tf.config.list_physical_devices("GPU") else contextlib.nullcontext()
 
 
 def is_gpu(device: str) -> bool:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 
 MAX_QUOTED_NAMES = 20
+STEP_SUFFIX = " [while running"  # Beam adds its step names to an error
 DISK_FULL_REASONS = [*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "No usable temporary directory"]
 
 
@@ -61,6 +62,12 @@ def error_chain(error: BaseException) -> list[BaseException]:
         chain.append(cause)
         cause = cause.__cause__ or cause.__context__
     return chain
+
+
+def original_usage_error(error: BaseException) -> UsageError | None:
+    """Return the innermost `UsageError` behind one of Beam's errors, without the name of the step."""
+    causes = [cause for cause in error_chain(error) if isinstance(cause, UsageError)]
+    return type(causes[-1])(str(causes[-1]).split(STEP_SUFFIX)[0]) if causes else None
 
 
 def disk_full_reason(error: BaseException) -> str | None:

@@ -41,15 +41,22 @@ def timed_in(timings: dict[str, float]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def reported_to(bar: Callable[[int], None]) -> Iterator[None]:
+    """Pass the rows that the block reports to `bar`."""
+    _bars.append(bar)
+    try:
+        yield
+    finally:
+        _bars.remove(bar)
+
+
+@contextlib.contextmanager
 def stage(name: str, rows: int | None = None) -> Iterator[None]:
     """Time the block, and show a bar while it runs. `rows` is how many it will go through, if that is known."""
     console, started = _console or Console(quiet=True), time.perf_counter()
-    with _notebook_bar(name, rows) if _console and console.is_jupyter else _terminal_bar(console, name, rows) as bar:
-        _bars.append(bar)
-        try:
-            yield
-        finally:
-            _bars.remove(bar)
+    shown = _notebook_bar(name, rows) if _console and console.is_jupyter else _terminal_bar(console, name, rows)
+    with shown as bar, reported_to(bar):
+        yield
     seconds = round(time.perf_counter() - started, 3)
     if _timings is not None:
         _timings[name] = seconds

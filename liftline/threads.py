@@ -18,6 +18,11 @@ def count() -> int:
     return int(min(pa.cpu_count(), MAX_THREADS))
 
 
+def spare() -> int:
+    """Return how many threads should work ahead of their consumer: none where there is only one core to share."""
+    return count() if count() > 1 else 0
+
+
 def prefetch(items: Iterable[T]) -> Iterator[T]:
     """Yield `items`, none of them None, while a thread makes the next one."""
     iterator = iter(items)

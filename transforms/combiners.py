@@ -2,12 +2,14 @@
 
 A partial sum can be hundreds of MB. Runners copy an element many times on its way through a shuffle, and Flink limits
 its size. So each bundle adds up its own summaries and parks a large sum in a file, and only the file's path is
-shuffled. Files are written and read in DoFns; the CombineFn between them only adds.
+shuffled. Files are written and read in DoFns; the CombineFn between them only adds. Where there are
+several workers, the files are added up in two rounds, so that no worker reads more than the square root of them.
 """
 
 import argparse
 import dataclasses
 import functools
+import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -21,9 +23,10 @@ from apache_beam.utils.windowed_value import WindowedValue
 from liftline import storage
 from liftline.aggregates import Mergeable, add
 from liftline.artifacts import codec
-from liftline.transforms.parallel import LargeElement, MapBatches
+from liftline.transforms.parallel import LargeElement, MapBatches, Redistribute, local_workers
 
 MAX_SHUFFLED_BYTES = 2000
+MIN_FILES_PER_MERGE = 4
 COMPRESSION = "zstd"
 
 
@@ -57,12 +60,24 @@ class SumGlobally(beam.PTransform):
     def expand(self, summaries: beam.PCollection) -> beam.PCollection:
         """Return one element: the sum, or None if the collection is empty."""
         folder = summaries.pipeline.options.view_as(SumOptions).partial_sums_folder
-        return (
-            summaries
-            | "Bundle" >> beam.ParDo(_SumBundleFn(folder)).with_output_types(LargeElement())
-            | beam.CombineGlobally(AddFn())
-            | "Fetch" >> beam.Map(_fetch_total).with_output_types(LargeElement())
-        )
+        partial = summaries | _ParkSums(folder)
+        if folder and local_workers(summaries.pipeline) != 1:
+            groups = partial | "Group" >> beam.FlatMap(_group_parked) | Redistribute() | beam.Values()
+            merged = groups | "Merge" >> beam.Map(_fetch_total).with_output_types(LargeElement())
+            partial = merged | "Again" >> _ParkSums(folder)
+        return partial | "Fetch" >> beam.Map(_fetch_total).with_output_types(LargeElement())
+
+
+class _ParkSums(beam.PTransform):
+    """Add up each bundle's summaries, and give one `_PartialSum` for all bundles, or None."""
+
+    def __init__(self, folder: str | None) -> None:
+        super().__init__()
+        self._folder = folder
+
+    def expand(self, summaries: beam.PCollection) -> beam.PCollection:
+        by_bundle = summaries | "Bundle" >> beam.ParDo(_SumBundleFn(self._folder)).with_output_types(LargeElement())
+        return by_bundle | beam.CombineGlobally(AddFn())
 
 
 def sum_collections(*summaries: beam.PCollection) -> beam.PCollection:
@@ -122,6 +137,14 @@ class _SumBundleFn(beam.DoFn):
         path = storage.join(self._folder, uuid.uuid4().hex)
         storage.write(path, pa.compress(content, COMPRESSION, asbytes=True))
         return _PartialSum(parked=((path, len(content)),))
+
+
+def _group_parked(partial: _PartialSum | None) -> Iterator[tuple[int, _PartialSum]]:
+    """Yield numbered parts of a sum, each with about the square root of its files."""
+    if partial is not None:
+        size = max(math.isqrt(len(partial.parked)), MIN_FILES_PER_MERGE)
+        for start in range(0, max(len(partial.parked), 1), size):
+            yield start, _PartialSum(None if start else partial.inline, partial.parked[start : start + size])
 
 
 def _fetch_total(partial: _PartialSum | None) -> Any:

@@ -1,9 +1,9 @@
 """Read tables as Arrow record batches, and write record batches as files.
 
 Reading shuffles only descriptions of work. Files are cut into `FileSplit`s, those are handed to workers, and each
-worker reads its own. The reading steps count `rows_read` and `rows_rejected` in Beam's metrics, under `liftline`.
+worker reads its own. Writing goes through Beam's file sink, with one file for each bundle.
 
-Writing goes through Beam's file sink, with one file for each bundle.
+The steps count `rows_read`, `rows_rejected` and `rows_written` in Beam's metrics, under `liftline`.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 import apache_beam as beam
@@ -23,23 +23,25 @@ from apache_beam.io.filebasedsink import FileBasedSink
 from apache_beam.io.filesystem import CompressionTypes
 from apache_beam.metrics import Metrics
 from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.runners.worker import statesampler
 
-from liftline import progress, storage
+from liftline import progress, storage, threads
 from liftline.artifacts import shards
 from liftline.config.read_options import ReadOptions
 from liftline.ingest import typed_copy
 from liftline.ingest.preview import IdList, with_inferred_types
-from liftline.ingest.splits import FileSplit, ReadPlan, number_rows
+from liftline.ingest.splits import FileSplit, ReadPlan, SplitBatch, number_rows
 from liftline.ingest.table import Table
-from liftline.threads import prefetch
-from liftline.transforms.parallel import LargeElement, Redistribute, in_process, spare_threads
+from liftline.transforms.parallel import LargeElement, Redistribute, count_time, is_local, local_workers, timed
 
-SPLIT_BYTES = 128 << 20
+SPLIT_BYTES, MIN_SPLIT_BYTES = 128 << 20, 4 << 20
+SPLITS_PER_WORKER = 6  # of a local run, whose bundles are even only if each has several
 SEGMENT_BYTES = 32 << 20  # that are encoded at a time
 READ_BACK_ROWS = 1 << 17
 SINK_FILE = re.compile(r"part-\d+-of-\d+\.|_?beam-temp-")  # how the names of a sink's files and folders begin
 
 ROWS_READ, ROWS_REJECTED = Metrics.counter("liftline", "rows_read"), Metrics.counter("liftline", "rows_rejected")
+ROWS_WRITTEN = Metrics.counter("liftline", "rows_written")
 
 
 class ReadTable(beam.PTransform):
@@ -51,8 +53,8 @@ class ReadTable(beam.PTransform):
     Args:
         data: A file, folder or glob, or a `Table`.
         columns: The columns to read.
-        piece_bytes: A larger file is shared among workers. By default the in-process runner reads files whole, since
-            cutting costs a pass and it has no second worker.
+        piece_bytes: A larger file is shared among workers. By default that is 128 MiB on a cluster, and suits
+            the number of workers on this machine.
         optional: Other columns, which a batch has only if its file does.
         options: What the files leave open, such as their encoding.
     """
@@ -74,7 +76,7 @@ class ReadTable(beam.PTransform):
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         """Return the batches."""
         splits = _cut_files(begin, self._table.splits(self._columns, self._optional), self._split_bytes)
-        read = beam.FlatMap(_read_split, self._columns, self._optional, spare_threads(begin.pipeline))
+        read = beam.FlatMap(_read_split, self._columns, self._optional, is_local(begin.pipeline))
         return splits | "Read" >> read.with_output_types(LargeElement())
 
 
@@ -127,13 +129,13 @@ class WriteTypedCopy(beam.PTransform):
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         """Return a `CopiedSplit` for each split."""
         files = [split for split in self._table.splits(self._columns, self._optional) if not split.format.TYPED]
-        arguments = self._columns, self._optional, spare_threads(begin.pipeline), self._folder, self._verbatim
+        arguments = self._columns, self._optional, is_local(begin.pipeline), self._folder, self._verbatim
         return _cut_files(begin, files, None) | "Copy" >> beam.Map(_copy_split, *arguments)
 
 
 def _cut_files(begin: beam.pvalue.PBegin, files: Sequence[FileSplit], split_bytes: int | None) -> beam.PCollection:
     """Cut whole files into splits that know the numbers of their rows, and hand those to different workers."""
-    size = split_bytes or (2**62 if in_process(begin.pipeline) else SPLIT_BYTES)
+    size = split_bytes or _split_bytes(files, local_workers(begin.pipeline))
     # All have one plan, which is long for a wide table. So it stands in the pipeline's graph once.
     bare = [(file.file_number, dataclasses.replace(file, plan=ReadPlan())) for file in files]
     return (
@@ -150,6 +152,14 @@ def _cut_files(begin: beam.pvalue.PBegin, files: Sequence[FileSplit], split_byte
     )
 
 
+def _split_bytes(files: Sequence[FileSplit], workers: int | None) -> int:
+    """Return the size of a split for so many local workers. A lone one reads files whole, since cutting has a cost."""
+    if workers is None:
+        return SPLIT_BYTES
+    total = sum(split.file.size for split in files)
+    return 2**62 if workers == 1 else min(max(total // (workers * SPLITS_PER_WORKER), MIN_SPLIT_BYTES), SPLIT_BYTES)
+
+
 def _cut(numbered: tuple[int, FileSplit], plan: ReadPlan, size: int) -> Iterator[tuple[str, FileSplit]]:
     return map(_keyed, dataclasses.replace(numbered[1], plan=plan).cut(size))
 
@@ -159,10 +169,12 @@ def _keyed(split: FileSplit) -> tuple[str, FileSplit]:
 
 
 def _read_split(
-    split: FileSplit, columns: Sequence[str], optional: Sequence[str], threads: int
+    split: FileSplit, columns: Sequence[str], optional: Sequence[str], threaded: bool
 ) -> Iterator[pa.RecordBatch]:
     """Yield a split's typed batches while the next is read, and count their rows."""
-    for batch, rejected in prefetch(split.read(columns, optional, threads)):
+    batches = split.read(columns, optional, threads.spare() if threaded else 0)
+    for (batch, rejected), seconds in threads.prefetch(_timed_each(batches)):
+        count_time(seconds)
         ROWS_READ.inc(len(batch))
         ROWS_REJECTED.inc(rejected)
         if len(batch):
@@ -170,15 +182,23 @@ def _read_split(
             progress.advance(len(batch))
 
 
+def _timed_each(batches: Iterator[SplitBatch]) -> Iterator[tuple[SplitBatch, float]]:
+    while True:
+        batch, seconds = timed(next, batches, None)
+        if batch is None:
+            return
+        yield batch, seconds
+
+
 def _copy_split(
     split: FileSplit,
     columns: Sequence[str],
     optional: Sequence[str],
-    threads: int,
+    threaded: bool,
     folder: str,
     verbatim: Sequence[str],
 ) -> CopiedSplit:
-    batches = _read_split(split, columns, optional, threads)
+    batches = _read_split(split, columns, optional, threaded)
     paths = typed_copy.write_parts(batches, folder, [*columns, *optional], verbatim)
     return CopiedSplit(split.file_number, split.span.start, paths)
 
@@ -276,10 +296,16 @@ class _ShardSink(FileBasedSink):
                 storage.remove(stale)
         return paths
 
+    def open_writer(self, temporary: str, uid: str) -> Any:
+        """Begin a bundle's file. Beam numbers the files by name, so a local bundle's begins with its own number."""
+        bundle = statesampler.get_current_instruction_id() or ""
+        return super().open_writer(temporary, f"{bundle}-{uid}" if bundle.isdecimal() else uid)
+
     def open(self, temp_path: str) -> "_BatchFile":
         return self._opener(super().open(temp_path))
 
     def write_record(self, file_handle: "_BatchFile", value: pa.RecordBatch) -> None:
+        ROWS_WRITTEN.inc(len(value))
         file_handle.write(value)
 
 
@@ -292,7 +318,7 @@ class _BatchFile:
         self._batches: list[pa.RecordBatch] = []
         self._bytes = 0
         self._thread = ThreadPoolExecutor(1)
-        self._writing: Future[None] = self._thread.submit(lambda: None)
+        self._writing = self._thread.submit(timed, lambda: None)
 
     def new_writer(self, schema: pa.Schema) -> Any:
         raise NotImplementedError
@@ -310,15 +336,15 @@ class _BatchFile:
         with self.file, self._thread:
             if self._batches:
                 self._flush()
-            self._writing.result()
+            count_time(self._writing.result()[1])
             self._writer.close()
 
     def _flush(self) -> None:
         segment = pa.Table.from_batches(self._batches)
         self._batches, self._bytes = [], 0
-        self._writing.result()
+        count_time(self._writing.result()[1])
         self._writer = self._writer or self.new_writer(segment.schema)
-        self._writing = self._thread.submit(self.write_segment, self._writer, segment)
+        self._writing = self._thread.submit(timed, self.write_segment, self._writer, segment)
 
 
 class _ParquetFile(_BatchFile):

@@ -1,18 +1,22 @@
 """Keep a runner's cores busy with large elements.
 
-Elements here are Arrow batches of several MiB, where Beam expects small rows. On a cluster, `Redistribute` hands them
-to different workers. The in-process runner has only one worker, but Arrow and NumPy release the GIL, so `MapBatches`
-uses the cores through threads.
+Elements here are Arrow batches of several MiB, where Beam expects small rows. `Redistribute` hands them to different
+workers: a cluster's, or the `direct` runner's processes. A local worker that has several cores to itself uses them
+through the threads of `MapBatches`, since Arrow and NumPy release the GIL.
+
+Each step that does real work counts its `milliseconds` in Beam's metrics, under `liftline`.
 """
 
 import collections
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import apache_beam as beam
 import pyarrow as pa
-from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
+from apache_beam.metrics import Metrics
+from apache_beam.options.pipeline_options import DirectOptions, GoogleCloudOptions, PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.transforms.window import GlobalWindows
 from apache_beam.typehints.typehints import AnyTypeConstraint
@@ -20,18 +24,34 @@ from apache_beam.typehints.typehints import AnyTypeConstraint
 from liftline import threads
 
 ASSUMED_ELEMENT_BYTES = 1 << 20
+MILLISECONDS = Metrics.counter("liftline", "milliseconds")
+
+T = TypeVar("T")
 
 _DEFAULT_CODER = beam.coders.FastPrimitivesCoder()
 
 
-def in_process(pipeline: beam.Pipeline) -> bool:
-    """Return whether the pipeline runs in this process, and so has one worker."""
+def is_local(pipeline: beam.Pipeline) -> bool:
+    """Return whether the pipeline runs on this machine. On a cluster the runner keeps the cores busy, not threads."""
     return isinstance(pipeline.runner, FnApiRunner)
 
 
-def spare_threads(pipeline: beam.Pipeline) -> int:
-    """Return how many threads a step should use. On a cluster it is 0, since the runner keeps the cores busy."""
-    return threads.count() if in_process(pipeline) else 0
+def local_workers(pipeline: beam.Pipeline) -> int | None:
+    """Return the number of a local pipeline's workers, or None on a cluster."""
+    if not is_local(pipeline):
+        return None
+    return int(pipeline.options.view_as(DirectOptions).direct_num_workers or pa.cpu_count())
+
+
+def timed(function: Callable[..., T], *arguments: Any) -> tuple[T, float]:
+    """Return a call's result and its seconds. Only a step's own thread can count those, with `count_time`."""
+    started = time.perf_counter()
+    return function(*arguments), time.perf_counter() - started
+
+
+def count_time(seconds: float) -> None:
+    """Add to the current step's `milliseconds`."""
+    MILLISECONDS.inc(round(1000 * seconds))
 
 
 def worker_accelerator(options: PipelineOptions) -> str | None:
@@ -84,25 +104,26 @@ class MapBatches(beam.PTransform):
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
         """Return `function(batch, *arguments)` for each batch. An argument may be a side input."""
-        ahead = spare_threads(batches.pipeline) if batches.windowing.is_default() else 0
-        step = beam.ParDo(_MapAheadFn(self._function, ahead), *self._arguments)
+        threaded = is_local(batches.pipeline) and batches.windowing.is_default()
+        step = beam.ParDo(_MapAheadFn(self._function, threaded), *self._arguments)
         return batches | "Each" >> step.with_output_types(LargeElement())
 
 
 class _MapAheadFn(beam.DoFn):
-    """Emits each result once `ahead` later elements have been handed to threads."""
+    """Emits each result once every spare thread has been handed a later element."""
 
-    def __init__(self, function: Callable[..., Any], ahead: int) -> None:
-        self._function, self._ahead = function, ahead
+    def __init__(self, function: Callable[..., Any], threaded: bool) -> None:
+        self._function, self._threaded = function, threaded
 
     def setup(self) -> None:
+        self._ahead = threads.spare() if self._threaded else 0
         self._threads = ThreadPoolExecutor(max(self._ahead, 1))
 
     def start_bundle(self) -> None:
         self._pending: collections.deque[Future[Any]] = collections.deque()
 
     def process(self, batch: Any, *arguments: Any) -> Iterator[Any]:
-        self._pending.append(self._threads.submit(self._function, batch, *arguments))
+        self._pending.append(self._threads.submit(timed, self._function, batch, *arguments))
         if len(self._pending) > self._ahead:
             yield from self._oldest_result()
 
@@ -115,5 +136,6 @@ class _MapAheadFn(beam.DoFn):
         self._threads.shutdown(cancel_futures=True)
 
     def _oldest_result(self) -> list[Any]:
-        result = self._pending.popleft().result()
+        result, seconds = self._pending.popleft().result()
+        count_time(seconds)
         return [] if result is None else [result]

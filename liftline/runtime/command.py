@@ -127,7 +127,7 @@ def spec_of(function: Callable[..., Any]) -> CommandSpec:
 
 
 def _run(function: Callable[[Any], Any], settings: Any) -> Any:
-    """Call a command with the process set up for it: the screen, the file systems, and the end of a dry run."""
+    """Call a command with the process set up for it: the screen, workers, file systems, and the end of a dry run."""
     from rich.console import Console
 
     from liftline import progress, storage
@@ -137,6 +137,7 @@ def _run(function: Callable[[Any], Any], settings: Any) -> Any:
     with (
         contextlib.nullcontext(sys.stderr) if settings.verbose else quiet_libraries() as screen,
         progress.shown_on(None if settings.quiet else Console(file=screen)),
+        _local_workers(settings),
         storage.opened_with(settings.beam_args, offline=settings.dry_run),
     ):
         if not settings.dry_run:
@@ -144,6 +145,19 @@ def _run(function: Callable[[Any], Any], settings: Any) -> Any:
         from liftline.runtime import dry_run
 
         return dry_run.plan_of(functools.partial(function, settings))
+
+
+@contextlib.contextmanager
+def _local_workers(settings: Any) -> Iterator[None]:
+    """Give the command its pool of workers. For large local DATA they start now, and import while the launcher does."""
+    from liftline import storage
+    from liftline.runtime import workers
+
+    is_direct = settings.runner.lower().removesuffix("runner") == "direct" and not settings.dry_run
+    with workers.using_pool(workers.requested_in(settings.beam_args) if is_direct else 1) as pool:
+        if isinstance(data := getattr(settings, "data", None), str) and os.path.exists(data):
+            pool.start_for(os.path.getsize(data) if os.path.isfile(data) else sum(storage.sizes(data).values()))
+        yield
 
 
 def _validate_beam_args(settings: Any) -> None:

@@ -13,14 +13,15 @@ from collections.abc import Callable
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import GoogleCloudOptions
+from apache_beam.options.pipeline_options import DirectOptions, GoogleCloudOptions
 from apache_beam.runners.runner import PipelineResult, PipelineState
 
 from liftline import errors, progress, storage
 from liftline.artifacts import codec
-from liftline.errors import Failure, UsageError, error_chain
+from liftline.errors import STEP_SUFFIX, Failure, UsageError, original_usage_error
 from liftline.runtime.dry_run import DryRunFinished, describe_pipeline
 from liftline.runtime.runners import DATAFLOW, DIRECT, Runner
+from liftline.runtime.workers import current_pool
 
 PipelineBuilder = Callable[[beam.Pipeline], beam.PCollection]
 
@@ -29,7 +30,6 @@ SHARED_STORAGE_HINT = (
 )
 DATAFLOW_CONSOLE = "https://console.cloud.google.com/dataflow/jobs/{region}/{id}?project={project}"
 WORKER_ERROR = re.compile(r"^(?:Caused by: .*)?liftline\.errors\.(\w+): (.*)", re.MULTILINE)
-STEP_SUFFIX = " [while running"  # Beam adds its step names to an error
 MAX_ERROR_CHARACTERS = 2000
 
 
@@ -61,6 +61,7 @@ class Engine:
         step: Which part of the command this process runs.
         notes: For a dry run's plan.
         after_job: Called when a job has succeeded, before its result is returned.
+        input_bytes: Gives the size of the command's inputs so far, which decides how many local workers pay.
     """
 
     work: str
@@ -70,6 +71,7 @@ class Engine:
     step: JobStep = JobStep.WHOLE
     notes: list[str] = dataclasses.field(default_factory=list)
     after_job: Callable[[], None] = lambda: None
+    input_bytes: Callable[[], int] = int
     _jobs: int = dataclasses.field(default=0, init=False)
 
     def require_reachable(self, path: str) -> None:
@@ -79,6 +81,12 @@ class Engine:
             if not self.dry_run:
                 raise UsageError(f"{problem} {SHARED_STORAGE_HINT}")
             self.notes.append(f"Note: {problem}")
+
+    def start_workers(self, module: str | None = None) -> None:
+        """Start any local worker processes that the inputs call for, and have them import a `module` meanwhile."""
+        current_pool().start_for(self.input_bytes())
+        if module:
+            current_pool().preload(module)
 
     def run(self, build: PipelineBuilder) -> Any:
         """Run the pipeline that `build` wires up, and return the only element of the collection that it gives."""
@@ -104,7 +112,12 @@ class Engine:
 
     def _compute(self, build: PipelineBuilder) -> None:
         with tempfile.TemporaryDirectory() as local:
-            pipeline = self.runner.pipeline(self.runner.job_options(self.title, self.work, local, self.dry_run))
+            options = self.runner.job_options(self.title, self.work, local, self.dry_run)
+            if self.runner.kind == DIRECT:
+                self.start_workers()
+                if (workers := current_pool().size) > 1:
+                    options.view_as(DirectOptions).direct_num_workers = workers
+            pipeline = self.runner.pipeline(options)
             build(pipeline)
             if self.dry_run:
                 raise DryRunFinished(describe_pipeline(self.runner, pipeline))
@@ -151,7 +164,7 @@ def submit(runner: Runner, pipeline: beam.Pipeline, wait: bool = True) -> None:
         try:
             pipeline.run().wait_until_finish()
         except Exception as error:
-            raise _original_usage_error(error) or error from None
+            raise original_usage_error(error) or error from None
         return
     running = _start(runner, pipeline)
     name = _announce(runner, pipeline, running)
@@ -207,9 +220,3 @@ def _cancel(running: PipelineResult, name: str) -> None:
 
 def _shorten(error: BaseException) -> str:
     return str(error).strip().rstrip(".")[-MAX_ERROR_CHARACTERS:]
-
-
-def _original_usage_error(error: BaseException) -> UsageError | None:
-    """Return the innermost `UsageError` behind one of Beam's errors, without the name of the step."""
-    causes = [cause for cause in error_chain(error) if isinstance(cause, UsageError)]
-    return type(causes[-1])(str(causes[-1]).split(STEP_SUFFIX)[0]) if causes else None

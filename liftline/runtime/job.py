@@ -131,6 +131,7 @@ class Job:
         self.record = RunRecord(command=command, settings=_recorded_settings(settings))
         self.tables = TableIO(settings, self.record, self.folder, self.engine)
         self.engine.work, self.engine.after_job = self.scratch("beam"), self.tables.count_rejects
+        self.engine.input_bytes = lambda: sum(file.size for file in self.record.inputs)
         self.followed: RunRecord | None = None
         self._is_resumable = draft is None and command in RESUMABLE_COMMANDS
         self._ingests = False

@@ -156,4 +156,5 @@ def test_rows_read_and_rejected_are_counted(tmp_path):
     job = pipeline()
     _ = job | ReadTable(Table.from_path(str(tmp_path)).with_plan(rejects=RejectLog()).with_types(numbers=["x"]), ["x"])
     counters = job.run().metrics().query(MetricsFilter().with_namespace("liftline"))["counters"]
-    assert {counter.key.metric.name: counter.result for counter in counters} == {"rows_read": 3, "rows_rejected": 2}
+    counts = {counter.key.metric.name: counter.result for counter in counters}
+    assert counts.pop("milliseconds") >= 0 and counts == {"rows_read": 3, "rows_rejected": 2}
