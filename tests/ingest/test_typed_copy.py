@@ -72,7 +72,7 @@ def test_the_copy_has_the_same_batches_as_the_files_and_replaces_them(data, inge
 
 
 def test_workers_that_share_a_file_keep_its_row_numbers(data, ingest, monkeypatch):
-    monkeypatch.setattr(io, "in_process", lambda _: False)
+    monkeypatch.setattr(io, "local_workers", lambda _: None)
     monkeypatch.setattr(io, "SPLIT_BYTES", 700)
     (data / "a.csv").write_text(german_csv(range(300)))
     copied = ingest(Table.from_path(str(data)).with_types(FEATURES))
