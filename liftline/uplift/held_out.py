@@ -93,6 +93,7 @@ def as_trial(trial: Trial) -> Trial:
         shares=trial.shares,
         blocks=trial.blocks,
         nested=trial.nested,
+        minimize=trial.minimize,
     )
 
 

@@ -158,7 +158,9 @@ def evaluate_sums(
 ) -> UpliftEvaluation:
     """Compute the curves and their metrics, given the sums of all rows. `out_of_fold` is as in `evaluate_curves`."""
     ordered, outcome = {key: sums[key] for key in plan.columns}, plan.outcome
-    evaluation = evaluate_curves(ordered, outcome.population, outcome.binary, outcome.tail_weight, out_of_fold)
+    evaluation = evaluate_curves(
+        ordered, outcome.population, outcome.binary, outcome.tail_weight, out_of_fold, plan.trial.direction
+    )
     return UpliftEvaluation(plan.checks, evaluation)
 
 

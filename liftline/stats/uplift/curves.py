@@ -7,7 +7,8 @@ Rank the rows of one treated arm and the control by score, highest first. Among 
 
 The uplift curve estimates the extra outcome from treating just those n rows, which is n times their conditional average
 treatment effect (CATE). Random targeting is the straight line to its end. The means are weighted by inverse
-propensities, and n counts sampling weights.
+propensities, and n counts sampling weights. Where a lower outcome is better, the curves and their metrics are of its
+reduction.
 
 Nothing is sorted. Each row falls into one of about `CURVE_BINS` quantile bins of the score, and `CurveSums` keeps the
 sums by bin, arm and jackknife bucket. `UpliftCurve` accumulates them for every jackknife replicate at once, so any
@@ -49,6 +50,8 @@ from liftline.stats.uplift.effects import OutcomeSums, ipw_weights
 from liftline.stats.uplift.strata import ShareShifts
 
 CURVE_BINS = 1000
+DECILES = 10
+MIN_RANGE_ROWS = 100  # of the thinner arm in a range of scores, on average
 CONTROL, TREATED = 0, 1
 
 
@@ -109,6 +112,21 @@ class CurveSums:
 
     def __add__(self, other: "CurveSums") -> "CurveSums":
         return CurveSums(self.by_bucket + other.by_bucket, self.score + other.score)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoreRange:
+    """Some rows that are next to each other in a ranking.
+
+    Attributes:
+        lowest: The score that parts them from the next range, or None if they are the last.
+        share: Their share of all rows.
+        uplift: The uplift that was measured among them.
+    """
+
+    lowest: float | None
+    share: float
+    uplift: Estimate
 
 
 class UpliftCurve:
@@ -174,6 +192,20 @@ class UpliftCurve:
         """Return the mean score between two fractions, of all rows rather than by replicate."""
         first, last = np.interp([start, stop], self.fraction[0], self._score)
         return (last - first) / ((stop - start) * self.n[0, -1])
+
+    def score_ranges(self) -> Iterator[ScoreRange]:
+        """Yield up to ten ranges of about equal size, from the highest scores down. Tied rows stay together."""
+        rows, fraction = self.rows[0], self.fraction[0]
+        count = int(np.clip(rows[:, -1].min() // MIN_RANGE_ROWS, 1, DECILES))
+        points = np.unique(np.abs(fraction[:, np.newaxis] - np.linspace(0, 1, count + 1)).argmin(axis=0))
+        bin_scores = np.diff(self._score) / np.diff(self.n[0])
+        for first, last in itertools.pairwise(points):
+            start, stop = fraction[first], fraction[last]
+            uplift = self.estimate_effect(self.uplift_between(start, stop), start, stop)
+            if np.isnan(uplift.low) or not disclosure.may_show((rows[:, last] - rows[:, first]).min()):
+                uplift = Estimate(np.nan)
+            lowest = float(bin_scores[last - 1 : last + 1].mean()) if last < len(bin_scores) else None
+            yield ScoreRange(lowest, float(stop - start), uplift)
 
     def estimate(self, figures: np.ndarray) -> Estimate:
         """Return a figure of the whole curve with its jackknife interval, given its value in each replicate."""
@@ -242,7 +274,6 @@ def _difference_in_means(total: np.ndarray, weight: np.ndarray, rows: np.ndarray
 
 
 TOP_PERCENTS = (10, 20, 30, 100)
-DECILES = 10
 
 MetricRows = Iterator[tuple[str, str, Estimate]]  # each a name, a slice and an estimate
 CurveMetric = Callable[[UpliftCurve], MetricRows]
@@ -295,13 +326,15 @@ class CurveEvaluation:
     Attributes:
         metrics: The rows of metrics.csv.
         curves: For each arm and model, the columns of curve.csv.
+        ranges: By (arm, model), the ranges of the scores with the uplift in each.
     """
 
     metrics: list[Metric]
     curves: list[dict[str, Any]]
+    ranges: dict[tuple[str, str], list[ScoreRange]] = dataclasses.field(default_factory=dict)
 
     def __add__(self, other: "CurveEvaluation") -> "CurveEvaluation":
-        return CurveEvaluation(self.metrics + other.metrics, self.curves + other.curves)
+        return CurveEvaluation(self.metrics + other.metrics, self.curves + other.curves, self.ranges | other.ranges)
 
 
 def evaluate_curves(
@@ -310,6 +343,7 @@ def evaluate_curves(
     binary: bool = False,
     tail_weight: float = 1.0,
     out_of_fold: bool = False,
+    direction: int = 1,
 ) -> CurveEvaluation:
     """Compute the `CURVE_METRICS` of each score, and compare the scores of one arm by their paired `gain_difference`.
 
@@ -319,20 +353,22 @@ def evaluate_curves(
         binary: Whether the outcome is 0 or 1.
         tail_weight: As in `OutcomeSkew`.
         out_of_fold: Whether each row's score was fitted to the other rows' outcomes.
+        direction: -1 if a lower outcome is better. Only the arms' sums in curve.csv then keep the outcome's sign.
     """
-    skew = OutcomeSkew(outcome.skew_scale, outcome.deviation, tail_weight) if outcome else None
-    metrics, curves, gains, of_arm = [], [], {}, {}
+    skew = OutcomeSkew(direction * outcome.skew_scale, outcome.deviation, tail_weight) if outcome else None
+    metrics, curves, ranges, gains, of_arm = [], [], {}, {}, {}
     for (arm, model), curve_sums in sums.items():
-        curve = of_arm[arm] = UpliftCurve(curve_sums, skew, binary, out_of_fold)
+        improvements = dataclasses.replace(curve_sums.by_bucket, total=direction * curve_sums.by_bucket.total)
+        curve = of_arm[arm] = UpliftCurve(CurveSums(improvements, curve_sums.score), skew, binary, out_of_fold)
         for curve_metric in CURVE_METRICS:
             metrics += [Metric(name, estimate, arm, model, part) for name, part, estimate in curve_metric(curve)]
-        curves.append({"arm": arm, "model": model, **_curve_columns(curve, None if binary else outcome)})
-        gains[arm, model] = curve.gain()
+        curves.append({"arm": arm, "model": model, **_curve_columns(curve, None if binary else outcome, direction)})
+        gains[arm, model], ranges[arm, model] = curve.gain(), list(curve.score_ranges())
     for (arm, first), (other_arm, second) in itertools.combinations(gains, 2):
         if arm == other_arm:
             difference = of_arm[arm].estimate(gains[arm, first] - gains[arm, second])
             metrics.append(Metric("gain_difference", difference, arm, f"{first} - {second}"))
-    return CurveEvaluation(metrics, curves)
+    return CurveEvaluation(metrics, curves, ranges)
 
 
 def _normalise(curve: UpliftCurve, area: np.ndarray, end: np.ndarray) -> Estimate:
@@ -343,12 +379,12 @@ def _normalise(curve: UpliftCurve, area: np.ndarray, end: np.ndarray) -> Estimat
     return estimate if abs(end_point.value) > end_point.margin() else Estimate(estimate.value)
 
 
-def _curve_columns(curve: UpliftCurve, amounts: Moments | None) -> dict[str, np.ndarray]:
+def _curve_columns(curve: UpliftCurve, amounts: Moments | None, direction: int) -> dict[str, np.ndarray]:
     """Return the columns of curve.csv. A sum that would spell out an extreme of the `amounts` is left blank."""
-    incremental, total, qini = curve.band(), curve.total[0], curve.qini[0]
+    incremental, total, qini = curve.band(), direction * curve.total[0] + 0.0, curve.qini[0]
     if amounts and curve.rows[0, :, -1].sum() >= 2 * disclosure.MIN_UNITS:
         total = np.where(disclosure.reveals_extreme(total, amounts.low, amounts.high), np.nan, total)
-        qini = np.where(disclosure.reveals_extreme(qini, amounts.low, amounts.high), np.nan, qini)
+        qini = np.where(disclosure.reveals_extreme(direction * qini, amounts.low, amounts.high), np.nan, qini)
     columns = {
         "fraction": curve.fraction[0],
         "n": curve.n[0],

@@ -34,6 +34,7 @@ from liftline.uplift.commands.trial_inputs import declare_trial_types, describe_
 from liftline.uplift.drift_profile import write_training_profile
 from liftline.uplift.report import UpliftReport
 from liftline.uplift.score_evaluation import read_scores
+from liftline.uplift.score_ranges import ScoreRanges, write_score_ranges
 from liftline.uplift.scores import OUT_OF_FOLD, PROPENSITY, RowIdentity, score_columns
 from liftline.uplift.settings import CheckSettings, UpliftPrepareSettings, UpliftRunSettings, UpliftTrainSettings
 
@@ -154,6 +155,8 @@ def _train_and_score(
     scored = score_trial(job.engine, table, checks, identity, folders, {name: manifest.card.uplift_columns})
     record_scoring(job, scored.summary)
     write_training_profile(folders.model, scored.summary.profile)
+    ranges = ScoreRanges({arm: scored.evaluation.ranges[arm, name] for arm in checks.trial.arms})
+    write_score_ranges(folders.model, ranges)
 
     effects, checks = scored.aipw.estimate_effects(checks)
     checks.raise_if_stopped()
