@@ -167,6 +167,6 @@ def test_a_whole_run_on_workers_is_repeatable_and_has_the_launchers_effects(tmp_
     )
     assert first.scores.equals(second.scores) and first.metrics.equals(second.metrics)
     assert len(list((tmp_path / "2a/scores").iterdir())) == 4
-    effects = [run.metrics.query("metric == 'effect'").estimate for run in (alone, first)]
+    effects = [run.metrics.query("metric == 'effect'").value for run in (alone, first)]
     np.testing.assert_allclose(*effects, atol=1e-3)
     assert alone.scores.iloc[:, 0].equals(first.scores.iloc[:, 0])
