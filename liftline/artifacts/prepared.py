@@ -24,6 +24,7 @@ FITTED_SPLITS = ("train", "validation")  # test rows never reach the trainer
 SHUFFLE_BUCKETS = 256
 FOLDS = 20
 CROSS_FITTED_MEMBERS = 5  # of the model of a trial without test rows. A row's member is its fold modulo this
+MAX_CROSS_FITTED_ROWS = 400_000  # a larger trial can spare a quarter as test rows
 NO_FOLD = -1  # of a row that no network trained on
 UNSEEN_TOKEN = 0
 
@@ -34,6 +35,7 @@ WEIGHT = "weight"  # how many units the row stands for, over the mean of that
 PROPENSITY = "propensity"  # of the row's own arm, by the design; on observational data, only the arm's share
 FOLD = "fold"  # a hash of the unit, for cross-fitting
 ARMS_OF_STRATUM = "arms_of_stratum"  # only if some stratum lacks an arm: a bit for each arm that the row's has
+GUARDRAIL = "guardrail_{}"  # by its number, from 1
 TEACHER_PREDICTION = "earlier_{}"  # only with a warm start: the earlier model's out-of-fold outcome in that arm
 
 # The columns of the features.
@@ -42,6 +44,10 @@ CODES = "codes"  # a token for each category feature
 BAG = "bag_{}"  # the tokens of the list or map feature with that number
 BAG_WEIGHTS = "bag_{}_weights"
 UNSEEN = "unseen"  # a row's unseen values, for each categorical feature
+
+# A model's outputs for a guardrail: its effect in an arm, by their names, and its level under control.
+GUARDRAIL_EFFECT = "effect_{}_{}"
+GUARDRAIL_BASELINE = "baseline_{}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +78,7 @@ class ModelCard:
 
     def guardrail_columns(self, guardrail: str) -> dict[str, str]:
         """Return the name of each treated arm's predicted effect on a guardrail, by the arm's label."""
-        return {arm: f"effect_{guardrail}_{arm}" for arm in self.labels[1:]}
+        return {arm: GUARDRAIL_EFFECT.format(guardrail, arm) for arm in self.labels[1:]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +100,23 @@ class Manifest:
     warm: bool = False  # whether the shards have `TEACHER_PREDICTION` columns
     uneven_arms: bool = False  # whether they have `ARMS_OF_STRATUM`
     estimand: str = "all"  # of an observational study, to which the scores are calibrated
+    doses: tuple[float, ...] = ()  # each arm's amount, if they share one response curve
+
+    @property
+    def arm_shares(self) -> list[float]:
+        """Each arm's share of the rows in the shards."""
+        by_arm = [sum(rows) for rows in zip(*(self.rows[split] for split in FITTED_SPLITS), strict=True)]
+        return [rows / sum(by_arm) for rows in by_arm]
+
+    @property
+    def fitted_rows(self) -> int:
+        """The number of rows in the shards."""
+        return sum(sum(self.rows[split]) for split in FITTED_SPLITS)
+
+    @property
+    def outcome_columns(self) -> list[str]:
+        """The shards' column of the outcome, and then those of the guardrails."""
+        return [OUTCOME, *(GUARDRAIL.format(number) for number, _ in enumerate(self.card.guardrails, 1))]
 
 
 def read_model_card(model: str) -> ModelCard:

@@ -78,6 +78,7 @@ def passthrough_fields(checks: Checks, teacher_arms: int) -> list[pa.Field]:
         prepared.PROPENSITY: pa.float32(),
         prepared.FOLD: pa.int8(),
         _SPLIT: pa.int8(),
+        **{prepared.GUARDRAIL.format(number): pa.float32() for number, _ in enumerate(checks.trial.guardrails, 1)},
         **{prepared.TEACHER_PREDICTION.format(arm): pa.float32() for arm in range(teacher_arms)},
         **({prepared.ARMS_OF_STRATUM: pa.int64()} if checks.uneven_arms else {}),
     }
@@ -132,7 +133,8 @@ def build_manifest(counts: np.ndarray, checks: Checks, vocabulary_size: int, war
     design = trial.id, trial.observational, trial.cross_fitted, trial.minimize, trial.guardrails, trial.dose
     card = prepared.ModelCard(FORMAT_VERSION, checks.features, trial.labels, trial.outcome, checks.binary, *design)
     rows = {split.name.lower(): counts[split].tolist() for split in Split}
-    return prepared.Manifest(card, tokens, rows, checks.rows_a_unit, warm, checks.uneven_arms, trial.estimand)
+    doses = trial.doses if trial.dose and len(trial.arms) > 1 else ()
+    return prepared.Manifest(card, tokens, rows, checks.rows_a_unit, warm, checks.uneven_arms, trial.estimand, doses)
 
 
 def _graph_inputs(rows: RowsToPrepare, chosen: np.ndarray, checks: Checks) -> pa.RecordBatch | None:
@@ -149,7 +151,7 @@ def _graph_inputs(rows: RowsToPrepare, chosen: np.ndarray, checks: Checks) -> pa
         rows.fold,
         rows.split,
     ]
-    columns += list(rows.teacher.T)
+    columns += [*units.guardrails.T, *rows.teacher.T]
     if checks.uneven_arms:
         columns.append((units.shares(trial) > 0) @ (1 << np.arange(len(trial.labels))))
     fields, one_per_row = passthrough_fields(checks, rows.teacher.shape[1]), pa.array(np.arange(len(indices) + 1))

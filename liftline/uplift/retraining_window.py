@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from liftline.aggregates import Mergeable
-from liftline.artifacts.prepared import ModelCard
+from liftline.artifacts.prepared import GUARDRAIL_BASELINE, ModelCard
 from liftline.artifacts.trial import Trial
 from liftline.ingest import casts, values
 from liftline.ingest.features import Feature, Kind
@@ -32,12 +32,13 @@ from liftline.uplift.batches import LabelColumn, TrialBatch, in_test_quarter
 from liftline.uplift.checks.samples import discretize, scalar_views
 from liftline.uplift.scores import ScoredBatch
 
-# A window's rows have the model's features, outcome and id, and these. Users see the first four in reports.
+# A window's rows have the model's features, outcomes and id, and these. Users see the first four in reports.
 ARM, PROPENSITY, WEIGHT = "arm received", "chance of the arm", "row weight"
 CLUSTER = "randomised unit"  # if the log has clusters
 KEY = "liftline.key"  # the hash of the row's unit
 EVALUATED = "liftline.evaluated"  # whether the models are compared on the row
 PREDICTED = "liftline.predicted_{}"  # by arm number: the current model's predicted outcome
+PREDICTED_GUARDRAIL = "liftline.guardrail_{}_{}"  # by the guardrail's number and the arm's
 OFFERED = "liftline.offered"  # the number of the one treated arm that the row might have received, or `ANY_ARM`
 ANY_ARM = 0
 
@@ -172,6 +173,7 @@ def window_rows(batch: pa.RecordBatch, log: WindowLog, counts: WindowCounts) -> 
     columns = {
         **model_columns(units.batch, card, log.trial.id),
         card.outcome: units.outcome,
+        **dict(zip(log.trial.guardrails, units.guardrails.T, strict=True)),
         ARM: pa.array(card.labels).take(log.arm_numbers(units.arm)),
         PROPENSITY: propensity,
         WEIGHT: np.ones(len(propensity)) if units.weight is None else units.weight,
@@ -216,7 +218,7 @@ def _storable(column: pa.Array, feature: Feature) -> pa.Array:
 def predicted_outcomes(scored: ScoredBatch, card: ModelCard) -> np.ndarray:
     """Return a batch's scores as predicted outcomes by [row, arm], with the control first."""
     baseline = scored.scores["baseline"].to_numpy().astype(np.float64)
-    treated = (baseline + scored.scores[name].to_numpy() for name in card.uplift_columns.values())
+    treated = (baseline + card.direction * scored.scores[name].to_numpy() for name in card.uplift_columns.values())
     return np.column_stack([baseline, *treated])
 
 
@@ -228,22 +230,31 @@ def prediction_columns(card: ModelCard, pattern: str = PREDICTED) -> list[str]:
 def with_predictions(scored: ScoredBatch, card: ModelCard) -> pa.RecordBatch:
     """Return the scored rows with their `prediction_columns`, which are out-of-fold if the rows were cross-fitted."""
     outcomes = scored.cross_fitted["outcomes"].astype(np.float64) if scored.units else predicted_outcomes(scored, card)
-    return _with_columns(scored.batch, dict(zip(prediction_columns(card), outcomes.T, strict=True)))
+    columns = dict(zip(prediction_columns(card), outcomes.T, strict=True))
+    for number, guardrail in enumerate(card.guardrails):
+        baseline = scored.scores[GUARDRAIL_BASELINE.format(guardrail)].to_numpy().astype(np.float64)
+        effects = [0, *(scored.scores[name].to_numpy() for name in card.guardrail_columns(guardrail).values())]
+        columns |= {PREDICTED_GUARDRAIL.format(number, arm): baseline + effect for arm, effect in enumerate(effects)}
+    return _with_columns(scored.batch, columns)
 
 
 def read_predictions(rows: pa.RecordBatch | pa.Table, card: ModelCard, pattern: str = PREDICTED) -> np.ndarray:
-    """Return the rows' `prediction_columns` as an array by [row, arm]."""
-    return np.column_stack([rows[name].to_numpy() for name in prediction_columns(card, pattern)])
+    """Return the rows' `prediction_columns` by [row, arm], times the card's `direction`, so that higher is better."""
+    return card.direction * np.column_stack([rows[name].to_numpy() for name in prediction_columns(card, pattern)])
 
 
 def evaluation_rows(
     rows: pa.RecordBatch | pa.Table, arm: np.ndarray, card: ModelCard, new: np.ndarray | None = None
 ) -> EvaluationRows:
-    """Return a window's rows as arrays. `arm` numbers their arms, and `new` is a challenger's predictions, if any."""
+    """Return a window's rows as arrays. `arm` numbers their arms, and `new` is a challenger's predictions, if any.
+
+    The outcomes are times the card's `direction`, as `read_predictions` are.
+    """
     keys, outcome, weight, propensity = (rows[name].to_numpy() for name in (KEY, card.outcome, WEIGHT, PROPENSITY))
     offered, current = rows[OFFERED].to_numpy()[:, None], read_predictions(rows, card)
     possible = (offered == ANY_ARM) | (offered == np.arange(1, len(card.labels)))
-    return EvaluationRows(keys, arm, outcome, weight, propensity, possible, current, current if new is None else new)
+    outcome, new = card.direction * outcome, current if new is None else new
+    return EvaluationRows(keys, arm, outcome, weight, propensity, possible, current, new)
 
 
 SCORE_BINS = 32
@@ -279,7 +290,7 @@ def find_uncovered(window: pa.Table, night: pa.Table, card: ModelCard) -> np.nda
 
 def shift_predictions(rows: pa.RecordBatch, card: ModelCard, shift: LevelShift) -> pa.RecordBatch:
     """Return the rows with their predictions moved to the window's level."""
-    outcomes = shift(read_predictions(rows, card))
+    outcomes = card.direction * shift(read_predictions(rows, card))
     return _with_columns(rows, dict(zip(prediction_columns(card), outcomes.T, strict=True)))
 
 
@@ -314,6 +325,7 @@ def _pseudo_label(rows: pa.RecordBatch, card: ModelCard, arm: int, propensity: f
         outcome = (hash_uniform(rows[KEY].to_numpy(), Salt.TIE) < outcome).astype(np.float64)
     columns = {
         card.outcome: outcome,
+        **{name: rows[PREDICTED_GUARDRAIL.format(number, arm)] for number, name in enumerate(card.guardrails)},
         ARM: pa.repeat(card.labels[arm], len(rows)),
         PROPENSITY: np.full(len(rows), propensity),
         EVALUATED: np.zeros(len(rows), bool),

@@ -68,8 +68,8 @@ class Scorer:
             unseen = dict(zip(categorical, np.count_nonzero(outputs[prepared.UNSEEN], axis=0).tolist(), strict=True))
         if count_recased and any(unseen.values()):
             recased = dict(zip(categorical, self._count_recased(columns, outputs[prepared.UNSEEN]), strict=True))
-        cross_fitted = {name: outputs[name] for name in outputs.keys() & {"outcomes", "propensities"}}
-        return ScoredBatch(batch, self._scores(outputs), unseen, cross_fitted, recased=recased)
+        cross_fitted = {name: outputs[name] for name in outputs.keys() & {"outcomes", "propensities", "guardrails"}}
+        return ScoredBatch(batch, scores_from(self.card, outputs), unseen, cross_fitted, None, recased, self.card)
 
     def tensors(self, columns: pa.RecordBatch) -> dict[str, Any]:
         """Return a batch of `input_columns` as tensors."""
@@ -109,11 +109,6 @@ class Scorer:
     def _input_columns(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         keys = [model_input.key for model_input in self._inputs]
         return pa.record_batch(input_columns(batch, self.card.features), keys)
-
-    def _scores(self, outputs: Mapping[str, np.ndarray]) -> pa.RecordBatch:
-        """Return the columns of `ScoredBatch.scores`."""
-        uplifts = [outputs[column] for column in self.card.uplift_columns.values()]
-        return scores_from(self.card.labels, np.stack(uplifts), outputs["baseline"])
 
     def _count_recased(self, columns: pa.RecordBatch, unseen: np.ndarray) -> list[float]:
         """Estimate, for each categorical feature, the rows with a value that is known in another letter case.

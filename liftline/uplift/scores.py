@@ -5,13 +5,14 @@ Nothing here loads TensorFlow, so commands can plan a job and read its result wi
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from liftline.aggregates import Mergeable
+from liftline.artifacts.prepared import GUARDRAIL_BASELINE, GUARDRAIL_EFFECT, ModelCard
 from liftline.artifacts.trial import Trial
 from liftline.errors import UsageError
 from liftline.ingest import values
@@ -31,16 +32,25 @@ def any_out_of_fold(columns: Sequence[str]) -> bool:
     return any(column.casefold().startswith(OUT_OF_FOLD.removesuffix("_{}")) for column in columns)
 
 
-def score_columns(labels: Sequence[str]) -> list[str]:
+def score_columns(labels: Sequence[str], guardrails: Sequence[str] = ()) -> list[str]:
     """Return the names of the columns that scoring writes, given the arms' labels with the control first."""
-    return [*(f"uplift_{arm}" for arm in labels[1:]), "uplift", "best_arm", "baseline"]
+    names = [*(f"uplift_{arm}" for arm in labels[1:]), "uplift", "best_arm", "baseline"]
+    for guardrail in guardrails:
+        names += [
+            *(GUARDRAIL_EFFECT.format(guardrail, arm) for arm in labels[1:]),
+            GUARDRAIL_BASELINE.format(guardrail),
+        ]
+    return names
 
 
-def scores_from(labels: Sequence[str], uplifts: np.ndarray, baseline: np.ndarray) -> pa.RecordBatch:
-    """Return the `score_columns`, from the predicted `uplifts` by [treated arm, row] and the outcome under control."""
-    best = uplifts.argmax(axis=0).astype(np.int8) if len(uplifts) > 1 else np.zeros(len(baseline), np.int8)
-    best_arm = pa.DictionaryArray.from_arrays(best, list(labels[1:]))
-    return pa.record_batch([*uplifts, uplifts.max(axis=0), best_arm, baseline], score_columns(labels))
+def scores_from(card: ModelCard, outputs: Mapping[str, np.ndarray]) -> pa.RecordBatch:
+    """Return the `score_columns`, given the model's `outputs`, which are all of those but the best arm's two."""
+    uplifts = [outputs[name] for name in card.uplift_columns.values()]
+    largest, best = uplifts[0], np.zeros(len(uplifts[0]), np.int8)
+    for number, uplift in enumerate(uplifts[1:], 1):  # several times faster than argmax along so short an axis
+        largest, best = np.maximum(largest, uplift), np.where(uplift > largest, np.int8(number), best)
+    columns = {**outputs, "uplift": largest, "best_arm": pa.DictionaryArray.from_arrays(best, list(card.labels[1:]))}
+    return pa.record_batch({name: columns[name] for name in score_columns(card.labels, card.guardrails)})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +60,14 @@ class ScoredBatch:
     Attributes:
         batch: The rows as they came.
         scores: Row for row, `uplift_ARM` for each treated arm, the largest of those as `uplift`, its arm as
-            `best_arm`, and the predicted outcome under control as `baseline`.
+            `best_arm`, and the predicted outcome under control as `baseline`. A guardrail has `effect_GUARDRAIL_ARM`
+            and `baseline_GUARDRAIL`.
         unseen: For each categorical feature, the number of rows with a category that training did not see.
-        cross_fitted: Only for a run's own rows: the out-of-fold `outcomes` and `propensities`, by [row, arm].
+        cross_fitted: Only for a run's own rows: the out-of-fold `outcomes` and `propensities`, by [row, arm], and
+            `guardrails` by [row, guardrail, arm].
         units: Only for a run's own rows: their arms, outcomes and keys.
         recased: For each feature, about how many of the unseen rows differ from a known category only in letter case.
+        card: That of the model.
     """
 
     batch: pa.RecordBatch
@@ -63,14 +76,21 @@ class ScoredBatch:
     cross_fitted: dict[str, np.ndarray]
     units: TrialBatch | None = None
     recased: dict[str, float] = dataclasses.field(default_factory=dict)
+    card: ModelCard | None = None
 
     @functools.cached_property
     def out_of_fold_scores(self) -> pa.RecordBatch:
         """What `scores` would be from members that did not train on the rows. They must be a run's own."""
+        card = self.card
+        assert card
         baseline, *treated = self.cross_fitted["outcomes"].T
-        return scores_from(
-            ("", *self.scores["best_arm"].dictionary.to_pylist()), np.stack(treated) - baseline, baseline
-        )
+        uplifts = (card.direction * (outcome - baseline) for outcome in treated)
+        outputs = dict(zip(card.uplift_columns.values(), uplifts, strict=True)) | {"baseline": baseline}
+        for number, guardrail in enumerate(card.guardrails):
+            baseline, *treated = self.cross_fitted["guardrails"][:, number].T
+            outputs |= zip(card.guardrail_columns(guardrail).values(), treated - baseline, strict=True)
+            outputs[GUARDRAIL_BASELINE.format(guardrail)] = baseline
+        return scores_from(card, outputs)
 
     def output_columns(self, trial: Trial | None = None) -> dict[str, pa.Array]:
         """Return the columns of scores/. Give the `trial` if these are a run's own rows."""

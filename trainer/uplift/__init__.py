@@ -8,6 +8,8 @@ wide_deep.py     `WideDeepEnsemble`, the default model. Start here for the metho
   residual_ridge.py  a fit to its residuals, on observational data
   warm_start.py      distillation from an earlier model
 two_tower.py     `TwoTowerModel`, the reference network behind `--model plain`
+guardrails.py    regressions of other outcomes, beside either model
+dose.py          the priors by which arms that are amounts share a response curve
 calibration.py   the shift that makes any model's scores average to the trial's effect
 family.py        the outcome's link function and loss
 data.py          shards to shuffled batches of tensors

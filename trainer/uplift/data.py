@@ -94,6 +94,18 @@ class ShardReader:
         if count:
             yield pa.concat_batches(pending)
 
+    def unshuffled(self, rows: int) -> Iterator[pa.RecordBatch]:
+        """Yield every row once, as the files hold them, in batches of about `rows` rows."""
+        positions = [(file, batch) for file, count in enumerate(self._files.counts) for batch in range(count)]
+        pending, count = [], 0
+        for number, batch in enumerate(self._files.read(positions), 1):
+            pending.append(batch)
+            count += len(batch)
+            if count >= rows or (count and number == len(positions)):
+                joined = pa.concat_batches(pending)
+                yield self._transform(joined) if self._transform else joined
+                pending, count = [], 0
+
     def _shuffle(self, batches: list[pa.RecordBatch], rng: np.random.Generator) -> pa.RecordBatch:
         rows = pa.concat_batches(batches)
         if self._transform:

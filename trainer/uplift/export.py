@@ -5,6 +5,10 @@ The SavedModel holds the preprocessing too, so it takes raw columns and needs on
     model(columns)                       `baseline`, `uplift_<arm>` for each treated arm, and any `unseen` counts
     model.cross_fitted(columns, folds)   the same, with out-of-fold `outcomes` and any `propensities` by [row, arm]
     signatures["serving_default"]        the first again, on dense tensors with plain names, for TensorFlow Serving
+
+An uplift is the effect times the card's `direction`. Each guardrail adds `effect_<guardrail>_<arm>` and
+`baseline_<guardrail>`, and the second entry then has `guardrails` by [row, guardrail, arm]. Those, the baselines and the
+`outcomes` are never negated.
 """
 
 import re
@@ -30,8 +34,14 @@ MAX_EAGER_ROWS = 50_000  # up to which a call takes less time than tracing its g
 
 # The keys of a model's predictions. The last two are also outputs of the SavedModel.
 PREDICTED = "predicted"
+PUBLISHED_PROPENSITIES = "published_propensities"  # on observational data, those that go with `PREDICTED`
 OUTCOMES = "outcomes"
 PROPENSITIES = "propensities"
+
+
+def outcome_key(key: str, number: int) -> str:
+    """Return the key of `PREDICTED` or `OUTCOMES` for the outcome, which has the number 0, or for a guardrail."""
+    return f"{key}_{number}" if number else key
 
 
 class UpliftPredictor(Protocol):
@@ -51,7 +61,7 @@ class UpliftPredictor(Protocol):
 class UpliftEstimator(UpliftPredictor, Protocol):
     """A model that `--model` can name. Its constructor takes the prepared folder, its manifest and a NumPy generator.
 
-    It serves `--observational` only if it sets `estimates_propensities = True`, and then predicts `PROPENSITIES`.
+    It serves `--observational` only if it sets `estimates_propensities = True`, and then predicts propensities.
     """
 
     family: OutcomeFamily
@@ -73,7 +83,7 @@ def cross_fitting_function(
         return _predict_in_blocks(model, rows, manifest.card)
 
     call = predict
-    if np.sum(list(manifest.rows.values())) > MAX_EAGER_ROWS:
+    if manifest.fitted_rows > MAX_EAGER_ROWS:
         specs = {name: spec_of_any_length(tensor) for name, tensor in example.items()}
         call = tf.function(predict, autograph=False).get_concrete_function(specs)
     return lambda batch: {name: tensor.numpy() for name, tensor in call(to_tensors(batch)).items()}
@@ -110,10 +120,21 @@ class RawInputModel:
         rows = self.preprocessing.transform_fn({column.key: columns[column.name] for column in self._inputs})
         unseen = {prepared.UNSEEN: rows.pop(prepared.UNSEEN)} if prepared.UNSEEN in rows else {}
         outputs = _predict_in_blocks(self.model, rows if folds is None else rows | {prepared.FOLD: folds}, self.card)
-        baseline, *treated = tf.unstack(outputs.pop(PREDICTED), axis=1)
-        names = self.card.uplift_columns.values()
-        uplifts = {name: outcome - baseline for name, outcome in zip(names, treated, strict=True)}
-        return uplifts | {"baseline": baseline} | unseen | outputs
+        card, numbers = self.card, range(1, len(self.card.guardrails) + 1)
+        scores = _name_effects(outputs.pop(PREDICTED), "baseline", card.uplift_columns, card.direction)
+        for number, name in zip(numbers, card.guardrails, strict=True):
+            predicted = outputs.pop(outcome_key(PREDICTED, number))
+            scores |= _name_effects(predicted, prepared.GUARDRAIL_BASELINE.format(name), card.guardrail_columns(name))
+        if card.guardrails and folds is not None:
+            outputs["guardrails"] = tf.stack([outputs.pop(outcome_key(OUTCOMES, number)) for number in numbers], axis=1)
+        return scores | unseen | outputs
+
+
+def _name_effects(outcomes: tf.Tensor, baseline: str, names: Mapping[str, str], sign: int = 1) -> dict[str, tf.Tensor]:
+    """Return the control's outcome and each treated arm's effect times `sign`, given outcomes by [row, arm]."""
+    control, *treated = tf.unstack(outcomes, axis=1)
+    effects = (outcome - control if sign > 0 else control - outcome for outcome in treated)
+    return dict(zip(names.values(), effects, strict=True)) | {baseline: control}
 
 
 def _input_spec(column: ModelInput) -> tf.TypeSpec:
@@ -134,7 +155,7 @@ def export_model(model: RawInputModel, folder: str) -> None:
 def recalibrate(source: str, folder: str, card: prepared.ModelCard, shift: LevelShift) -> None:
     """Write the SavedModel in `source` to `folder` with its predictions shifted, and its ranking unchanged.
 
-    Both folders must be local.
+    The shift is of the outcome times the card's `direction`. Both folders must be local.
     """
     loaded, module = tf.saved_model.load(source), tf.Module()
     # A model that was recalibrated before gains a step, so that wrappers do not nest.
@@ -145,7 +166,8 @@ def recalibrate(source: str, folder: str, card: prepared.ModelCard, shift: Level
 
     def apply_steps(baseline: tf.Tensor, uplifts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         for by, above in steps:
-            baseline = tf.clip_by_value(baseline + by[0], 0, 1) if card.binary else baseline + by[0]
+            baseline += card.direction * by[0]
+            baseline = tf.clip_by_value(baseline, 0, 1) if card.binary else baseline
             uplifts += tf.where(uplifts >= above[1:], by[1:], 0.0)
         return baseline, uplifts
 
@@ -155,8 +177,8 @@ def recalibrate(source: str, folder: str, card: prepared.ModelCard, shift: Level
         outputs["baseline"], uplifts = apply_steps(outputs["baseline"], tf.stack([outputs[name] for name in names], 1))
         if folds is not None:
             control = outputs[OUTCOMES][:, :1]
-            control, effects = apply_steps(control, outputs[OUTCOMES][:, 1:] - control)
-            outputs[OUTCOMES] = tf.concat([control, control + effects], 1)
+            control, shifted = apply_steps(control, card.direction * (outputs[OUTCOMES][:, 1:] - control))
+            outputs[OUTCOMES] = tf.concat([control, control + card.direction * shifted], 1)
         return outputs | {name: uplifts[:, arm] for arm, name in enumerate(names)}
 
     (specs,), _ = module.network.__call__.concrete_functions[0].structured_input_signature
@@ -188,9 +210,9 @@ def _are_many(columns: Mapping[str, Any]) -> bool:
 
 def _predict_in_blocks(model: UpliftPredictor, rows: TensorBatch, card: prepared.ModelCard) -> dict[str, tf.Tensor]:
     """Predict any number of rows, a few blocks of `INFERENCE_BLOCK_ROWS` at a time."""
-    names = [PREDICTED]
-    if prepared.FOLD in rows:
-        names += [OUTCOMES, PROPENSITIES] if card.observational else [OUTCOMES]
+    keys = (PREDICTED, OUTCOMES) if prepared.FOLD in rows else (PREDICTED,)
+    names = [outcome_key(key, number) for key in keys for number in range(1 + len(card.guardrails))]
+    names += [PROPENSITIES] if card.observational and prepared.FOLD in rows else []
     if tf.executing_eagerly() and row_count(rows) <= BLOCK_ROWS:
         outputs = model.predict(rows, rows.get(prepared.FOLD))
         return {name: outputs[name] for name in names}

@@ -88,10 +88,10 @@ class OutcomeFamily:
             rise = tf.minimum(rise, 1 - functools.reduce(tf.maximum, arms))
         return tf.stack([tf.nn.relu(arm + rise) for arm in arms], axis=1)
 
-    def variance(self, mean_target: np.ndarray) -> np.ndarray:
-        """Return the variance of targets with these means, up to a factor."""
+    def variance(self, mean_target: Any) -> Any:
+        """Return the variance of targets with these means, up to a factor, as an array or a tensor like them."""
         if self.link == "identity":
-            return np.ones_like(mean_target)
+            return (np if isinstance(mean_target, np.ndarray) else tf).ones_like(mean_target)
         return mean_target * (1 - mean_target) if self.link == "logit" else mean_target
 
     def loss(self, target: tf.Tensor, logit: tf.Tensor) -> tf.Tensor:
@@ -109,10 +109,7 @@ class OutcomeFamily:
 
     def curvature(self, logit: tf.Tensor) -> tf.Tensor:
         """Return the second derivative of each row's loss by its logit, which is also the inverse link's slope."""
-        mean = inverse_link(self.link, logit)
-        if self.link == "logit":
-            return mean * (1 - mean)
-        return mean if self.link == "log" else tf.ones_like(mean)
+        return self.variance(inverse_link(self.link, logit))
 
     def additive_scale(self, logit: tf.Tensor) -> tf.Tensor:
         """Return how much further the logit must move here than at `mean_logit`, for the same change in the outcome.

@@ -9,20 +9,21 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 from tf_keras.src import backend as keras_backend
+from threadpoolctl import threadpool_limits
 
 from liftline import storage
 from liftline.artifacts import prepared
-from liftline.artifacts.prepared import FITTED_SPLITS, EpochLosses
+from liftline.artifacts.prepared import EpochLosses
 from liftline.artifacts.record import MODEL
 from liftline.artifacts.serialization import from_json
 from liftline.config.settings import UPLIFT_MODELS, UpliftModelSettings
 from liftline.errors import UsageError
 from liftline.trainer.distribution import current_group
 from liftline.trainer.uplift.calibration import calibrate
-from liftline.trainer.uplift.data import ShardReader
 from liftline.trainer.uplift.export import RawInputModel, UpliftPredictor, export_model
+from liftline.trainer.uplift.guardrails import GuardrailModel
 from liftline.trainer.uplift.loop import EpochCallback
-from liftline.trainer.uplift.wide_deep import WideDeepEnsemble
+from liftline.trainer.uplift.wide_deep import WideDeepEnsemble, fitted_shards
 
 MIN_ROWS_PER_ARM = 10  # in the training split
 
@@ -52,7 +53,7 @@ def assist(source: str, settings: UpliftModelSettings) -> None:
 def fit_model(
     source: str, manifest: prepared.Manifest, settings: UpliftModelSettings, on_epoch: EpochCallback = lambda *_: None
 ) -> tuple[UpliftPredictor, list[EpochLosses]]:
-    """Fit the model that `settings` name, fit it again if a warm start is worth it, and calibrate it.
+    """Fit the model that `settings` name, fit it again if a warm start is worth it, add any guardrails, and calibrate.
 
     Returns:
         The model, and the losses of the cold fit. Those of a warm fit are against other targets.
@@ -66,17 +67,17 @@ def fit_model(
     with _seeded_initializers(settings.seed):
         model = model_class(source, manifest, np.random.default_rng(settings.seed))
         history = model.fit(settings.epochs, on_epoch)
-        if manifest.warm and isinstance(model, WideDeepEnsemble):
-            targets = model.distillation_targets()
-            if targets.teacher_weight:
-                # A new generator: every worker must draw the same sample, and the chief has drawn more from the first.
-                model = WideDeepEnsemble(source, manifest, np.random.default_rng(settings.seed), targets)
-                model.fit(settings.epochs, lambda *_: None)
-                distillation = targets
+        if isinstance(model, WideDeepEnsemble) and (distillation := model.suggested_targets):
+            # A new generator: every worker must draw the same sample, and the chief has drawn more from the first.
+            model = WideDeepEnsemble(source, manifest, np.random.default_rng(settings.seed), distillation)
+            model.fit(settings.epochs, lambda *_: None)
     if not current_group().is_chief:
         return model, history
-    shards = ShardReader(*(storage.join(source, split) for split in FITTED_SPLITS), transform=distillation)
-    return calibrate(model, shards, manifest, np.random.default_rng(settings.seed)), history
+    shards = fitted_shards(source, distillation)
+    with threadpool_limits(1, "blas"):  # the matrices are small, and its threads would fight TensorFlow's
+        if manifest.card.guardrails:
+            model = GuardrailModel(model, shards, manifest, np.random.default_rng(settings.seed))
+        return calibrate(model, shards, manifest, np.random.default_rng(settings.seed)), history
 
 
 @contextlib.contextmanager

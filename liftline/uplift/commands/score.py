@@ -36,7 +36,7 @@ def score(options: ScoreSettings) -> Result:
 def score_stages(job: Job, options: ScoreSettings) -> DataProfile | None:
     """Score the rows in a job that is already open, such as a night's, and return their profile for the gates."""
     model, card, table = open_scoring_inputs(job, options)
-    identity = row_identity(table, card, options.id, options.keep, score_columns(card.labels))
+    identity = row_identity(table, card, options.id, options.keep, score_columns(card.labels, card.guardrails))
 
     with progress.stage("score"):
         from liftline.pipelines.scoring import score_table  # loads TensorFlow

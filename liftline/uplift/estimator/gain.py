@@ -37,6 +37,7 @@ def gain_score(
     cluster: Any = None,
     strata: Any = None,
     propensity: Any = None,
+    minimize: bool = False,
 ) -> float:
     """Return the `gain` of anyone's scores, on rows of a randomised trial that their model did not train on.
 
@@ -54,6 +55,7 @@ def gain_score(
         cluster: The unit that was randomised.
         strata: The groups within which all rows had the same propensities.
         propensity: Each row's logged probability of the arm that it received.
+        minimize: A lower outcome is better, so the gain is in its reduction.
 
     Returns:
         The gain or, with several treated arms, the mean of theirs.
@@ -63,7 +65,7 @@ def gain_score(
         scores = FeatureTable.from_scores(uplift)
         arguments |= {"strata": strata, "propensity": propensity}
         columns = TrialColumns.from_arguments(arguments, len(scores.table), scores.index, of="uplift")
-        trial, table = columns.declare(control, scores.table)
+        trial, table = columns.declare(control, scores.table, minimize=minimize)
         (batch,) = to_batches(table, whole=True)
         trial = settle(batch, trial)
         return _mean_gain(evaluate([batch], trial, {_MODEL: _columns_by_arm(scores, trial)}))

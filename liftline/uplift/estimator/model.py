@@ -44,6 +44,9 @@ class UpliftModel(BaseEstimator):
         observational: Nothing was randomised, so estimate the propensities from the features.
         estimand: Whose average effect an observational study estimates: "all", "treated" or "overlap".
         crossover: Rows were randomised singly, so a `cluster` may be in several arms.
+        minimize: A lower outcome is better, as with churn or cost. Uplift then means its reduction, so a higher score
+            still means treat first. `effect_` stays treated minus control.
+        dose: The arms are amounts, such as discounts, and share one response curve.
         accept: Checks to overrule, as their messages name them.
         model: "auto", which needs no tuning, or "plain", the reference two-tower network.
         epochs: The most passes over the rows. Validation usually stops training sooner.
@@ -77,6 +80,8 @@ class UpliftModel(BaseEstimator):
         observational: bool = False,
         estimand: Estimand = "all",
         crossover: bool = False,
+        minimize: bool = False,
+        dose: bool = False,
         accept: Sequence[str] | None = None,
         model: str = UpliftModelSettings.model,
         epochs: int = UpliftModelSettings.epochs,
@@ -87,6 +92,8 @@ class UpliftModel(BaseEstimator):
         self.observational = observational
         self.estimand = estimand
         self.crossover = crossover
+        self.minimize = minimize
+        self.dose = dose
         self.accept = accept
         self.model = model
         self.epochs = epochs
@@ -142,7 +149,7 @@ class UpliftModel(BaseEstimator):
             run = FittedRun(fit, settings)
         self._adopt(run, rows.is_named)
         outcomes = fit.cross_fitted["outcomes"]
-        self.oof_uplift_ = self._like_input(outcomes[:, 1:] - outcomes[:, :1], rows.index)
+        self.oof_uplift_ = self._like_input(trial.direction * (outcomes[:, 1:] - outcomes[:, :1]), rows.index)
         if (propensities := fit.cross_fitted.get("propensities")) is not None:
             self.oof_propensity_ = self._like_input(propensities[:, 1:], rows.index, "propensity")
         for finding in self.findings_:
@@ -152,6 +159,8 @@ class UpliftModel(BaseEstimator):
 
     def predict(self, X: Any) -> pd.Series | pd.DataFrame | np.ndarray:
         """Return each row's uplift: its predicted outcome in a treated arm, less that in the control.
+
+        With `minimize` it is the reverse.
 
         Args:
             X: The features. Named columns may come in any order and among others.
@@ -209,7 +218,8 @@ class UpliftModel(BaseEstimator):
                 )
             study = {"observational": True, "estimand": self._run.record.settings.get("estimand", "all")}
             is_study = scorer.card.observational and not columns.has_design
-            trial, table = columns.declare(self.control_, rows.table, **study if is_study else {})
+            declared = (study if is_study else {}) | {"minimize": scorer.card.minimize}
+            trial, table = columns.declare(self.control_, rows.table, **declared)
             (batch,) = inputs.to_batches(table, whole=True)
             if set(arms := gain.settle(batch, trial).arms) != set(self.arms_):
                 raise UsageError(
@@ -250,6 +260,8 @@ class UpliftModel(BaseEstimator):
             "control": card.labels[0],
             "categorical": [feature.name for feature in card.features if feature.kind is Kind.CATEGORY] or None,
             "observational": card.observational,
+            "minimize": card.minimize,
+            "dose": card.dose,
             "random_state": settings.get("seed") or 0,
         }
         model = cls(**stored)
@@ -277,7 +289,7 @@ class UpliftModel(BaseEstimator):
 
     def _declared(self) -> dict[str, Any]:
         """Return the fields of the `Trial` that the parameters give."""
-        flags = {"observational": self.observational, "crossover": self.crossover}
+        flags = {name: getattr(self, name) for name in ("observational", "crossover", "minimize", "dose")}
         for name, flag in flags.items():
             if not isinstance(flag, bool | np.bool_):
                 raise UsageError(f"`{name}` must be True or False, not {flag!r}.")

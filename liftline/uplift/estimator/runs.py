@@ -52,7 +52,7 @@ METRICS_FILE = "metrics.csv"
 OUTPUTS = (MODEL, HELD_OUT, CHECKS_FILE, *REPORT_FILES, "curve.csv")
 RECORDED_DESIGN = (
     *("treatment", "control", "outcome", "cluster", "strata", "propensity", "weight"),
-    *("crossover", "observational", "estimand"),
+    *("crossover", "observational", "estimand", "minimize", "dose"),
 )
 
 

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from liftline.artifacts import prepared
-from liftline.trainer.uplift.calibration import calibrate
+from liftline.trainer.uplift import calibration
 from liftline.trainer.uplift.data import to_tensors
 from liftline.trainer.uplift.export import OUTCOMES, PREDICTED, PROPENSITIES
 from liftline.trainer.uplift.family import OutcomeFamily
@@ -29,14 +29,15 @@ class LinearModel:
         return {PREDICTED: predicted, OUTCOMES: predicted + extra} | estimated
 
 
-def calibrated(model, x, estimand="all", **columns):
+def calibrated(model, x, estimand="all", doses=(), **columns):
     dense = pa.FixedSizeListArray.from_arrays(np.float32(x), 1)
     rows = pa.record_batch({"dense": dense, "weight": np.ones(len(x)), "fold": np.arange(len(x)) // 6 % 2} | columns)
-    shards = types.SimpleNamespace(sample=lambda *_: rows, batches=lambda *_: [rows[:100], rows[100:]])
+    shards = types.SimpleNamespace(sample=lambda *_: rows, unshuffled=lambda *_: [rows[:100], rows[100:]])
     tensors = to_tensors(rows)
     card = prepared.ModelCard(2, (), tuple(map(str, model.constants)), "y", False, None, "e" in columns)
-    manifest = prepared.Manifest(card, 1, {"train": np.bincount(columns["arm"])}, estimand=estimand)
-    outputs = calibrate(model, shards, manifest, None).predict(tensors, tensors["fold"])
+    counts = dict.fromkeys(prepared.FITTED_SPLITS, np.bincount(columns["arm"]) // 2)
+    manifest = prepared.Manifest(card, 1, counts, estimand=estimand, doses=doses)
+    outputs = calibration.calibrate(model, shards, manifest, None).predict(tensors, tensors["fold"])
     return {name: tensor.numpy() for name, tensor in outputs.items()}
 
 
@@ -49,13 +50,28 @@ def test_an_arm_that_ran_only_in_a_good_season_is_not_credited_with_the_season()
         np.testing.assert_allclose(outcomes, [[5, 6, 7]] * 600, atol=1e-4)
 
 
-def test_scores_average_to_aipw_and_keep_their_differences():
+@pytest.mark.parametrize("predicted_rows", [calibration.MAX_PREDICTED_ROWS, 0])
+def test_scores_average_to_aipw_and_keep_their_differences(monkeypatch, predicted_rows):
+    monkeypatch.setattr(calibration, "MAX_PREDICTED_ROWS", predicted_rows)
     random = np.random.default_rng(0)
     x, arm = random.normal(size=500), random.integers(2, size=500)
     y, propensity = x + 3 * arm + random.normal(size=500), (np.bincount(arm) / 500)[arm]
     outputs = calibrated(LinearModel([0, 0], [1, 1.5]), x, arm=arm, outcome=y, propensity=propensity)
     aipw = 0.5 * x.mean() + (y - 1.5 * x)[arm == 1].mean() - (y - x)[arm == 0].mean()
     np.testing.assert_allclose(np.diff(outputs[PREDICTED])[:, 0], aipw + 0.5 * (x - x.mean()), atol=1e-4)
+
+
+def test_the_mean_scores_of_small_doses_are_drawn_to_one_curve():
+    random, doses = np.random.default_rng(0), tuple(range(13))
+    arm, errors = np.arange(1300) % 13, []
+    for _ in range(8):
+        design = {"arm": arm, "outcome": arm / 12 + random.normal(size=len(arm)), "propensity": np.full(1300, 1 / 13)}
+        scores = [
+            calibrated(LinearModel([0] * 13), 0 * arm, doses=given, **design)[PREDICTED][0] for given in ((), doses)
+        ]
+        errors.append([np.var(outcomes - np.arange(13) / 12) for outcomes in scores])
+    apart, shared = np.mean(errors, axis=0)
+    assert shared < 0.6 * apart
 
 
 @pytest.mark.parametrize("estimand", ["all", "treated", "overlap"])

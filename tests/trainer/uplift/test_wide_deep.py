@@ -12,6 +12,7 @@ from liftline.trainer.uplift.deep import DeepEnsemble
 from liftline.trainer.uplift.design_matrix import DesignMatrix
 from liftline.trainer.uplift.export import OUTCOMES, PREDICTED
 from liftline.trainer.uplift.family import OutcomeFamily
+from liftline.trainer.uplift.wide.sample import estimate_design_effect
 
 
 def predictions(folder, features, arm, outcome, fold, tokens=1):
@@ -32,9 +33,9 @@ def predictions(folder, features, arm, outcome, fold, tokens=1):
     return {name: tensor.numpy() for name, tensor in model.predict(to_tensors(rows), to_tensors(rows)["fold"]).items()}
 
 
-@pytest.mark.parametrize("large", [wide_deep.LARGE_DATA_ROWS, 0])
+@pytest.mark.parametrize("large", [pytest.param(prepared.MAX_CROSS_FITTED_ROWS, marks=pytest.mark.slow), 0])
 def test_rare_tokens_are_learned_but_a_unit_is_never_predicted_from_its_own_rows(tmp_path, monkeypatch, large):
-    monkeypatch.setattr(wide_deep, "LARGE_DATA_ROWS", large)
+    monkeypatch.setattr(prepared, "MAX_CROSS_FITTED_ROWS", large)
     random, rows = np.random.default_rng(0), 12_000
     arm, shop, unit = random.integers(2, size=rows), random.integers(1, 300, rows), random.integers(300, 900, rows)
     of_token = random.normal(size=900)
@@ -122,5 +123,5 @@ def test_the_design_effect_is_a_little_above_kishs(shared_variance, expected):
     for _ in range(50):
         of_unit, of_row = random.normal(size=400)[unit], random.normal(size=len(unit))
         residuals = np.sqrt(shared_variance) * of_unit + np.sqrt(1 - shared_variance) * of_row
-        estimates.append(wide_deep.estimate_design_effect(residuals, unit % 2, unit // 2 % prepared.FOLDS, 50))
+        estimates.append(estimate_design_effect(residuals, unit % 2, unit // 2 % prepared.FOLDS, 50))
     assert expected <= np.mean(estimates) < 1.6 * expected

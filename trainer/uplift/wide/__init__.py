@@ -1,6 +1,7 @@
 """The wide part of the default model: two linear regressions, and their average with the networks.
 
 model.py       the average. Start here
+sample.py      the rows to which it is fitted, for any outcome
 stacking.py    its weights
 ridge.py       the ridge regression
 search.py      the sparse regression: rounds that alternate between the next two

@@ -1,13 +1,16 @@
 """The rows that the wide models are fitted to, and the quadratic approximation of their likelihood."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 from scipy.special import ndtri
 from scipy.stats import rankdata
 
+from liftline.trainer.uplift.dose import dose_scopes
 from liftline.trainer.uplift.family import OutcomeFamily
+from liftline.trainer.uplift.wide.terms import arm_scopes
 
 # Of the mean curvature. Where an outcome is next to certain, a Newton step could otherwise move the logit anywhere.
 MIN_CURVATURE_SHARE = 0.03
@@ -47,6 +50,12 @@ class WideTrainingData:
     members: int
     member: np.ndarray  # the member of the ensemble that leaves the row out
     design_effect: float  # how many rows are worth one independent row
+    doses: Sequence[float] = ()  # each arm's amount, if they share one response curve
+
+    @functools.cached_property
+    def scopes(self) -> np.ndarray:
+        """The factors by which a term can apply to the arms, by [scope, arm]."""
+        return dose_scopes(self.doses) if self.doses else arm_scopes(self.arms)
 
     @property
     def level_column(self) -> int:

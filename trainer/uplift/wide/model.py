@@ -2,48 +2,60 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 import tensorflow as tf
 
 from liftline.stats.uplift.observational import pair_propensities
+from liftline.trainer.uplift.family import OutcomeFamily
 from liftline.trainer.uplift.wide import stacking
 from liftline.trainer.uplift.wide.data import WideTrainingData
 from liftline.trainer.uplift.wide.ridge import RidgeBasis, fit_ridge_effects, fit_ridge_glm
 from liftline.trainer.uplift.wide.search import fit_sparse_model
-from liftline.trainer.uplift.wide.terms import BLOCK_ROWS
+from liftline.trainer.uplift.wide.terms import BLOCK_ROWS, WideModel
 
 
+@dataclasses.dataclass
 class StackedRegression:
     """The expected target in each arm, by three models, and the weights that average them.
 
-    Args:
-        data: The rows to fit to.
-        basis: The ridge regression's terms.
-        network_logits: The networks' out-of-fold logits, by [row, arm].
-        rng: The source of the sparse regression's random choices.
-
     Attributes:
+        family: The target's link.
+        sparse: The sparse regression.
+        ridge: The ridge regression.
         weights: Those of the networks, the sparse regression and the ridge regression.
-        out_of_fold: The models' predictions for the rows of `data`, by [model, row, arm].
     """
 
-    def __init__(
-        self, data: WideTrainingData, basis: RidgeBasis, network_logits: np.ndarray, rng: np.random.Generator
-    ) -> None:
-        self._family = data.family
-        self._sparse = fit_sparse_model(data, rng)
-        self._ridge = fit_ridge_glm(data, basis)
-        self.out_of_fold = np.hstack(
-            [self(data.columns[:, rows], network_logits[rows], weights) for rows, weights in _blocks(data)]
+    family: OutcomeFamily
+    sparse: WideModel
+    ridge: WideModel
+    weights: np.ndarray
+
+    @classmethod
+    def fit(
+        cls, data: WideTrainingData, basis: RidgeBasis, network_logits: np.ndarray, rng: np.random.Generator
+    ) -> tuple[Self, np.ndarray]:
+        """Return the fitted regression, and its models' out-of-fold predictions by [model, row, arm].
+
+        Args:
+            data: The rows to fit to.
+            basis: The ridge regression's terms.
+            network_logits: The networks' out-of-fold logits, by [row, arm].
+            rng: The source of the sparse regression's random choices.
+        """
+        model = cls(data.family, fit_sparse_model(data, rng), fit_ridge_glm(data, basis), np.empty(0))
+        out_of_fold = np.hstack(
+            [model(data.columns[:, rows], network_logits[rows], weights) for rows, weights in _blocks(data)]
         )
-        factual = self.out_of_fold[:, np.arange(len(data.arm)), data.arm]
-        self.weights = stacking.outcome_weights(factual, data.target, data.precision(factual.mean(axis=0)))
+        factual = out_of_fold[:, np.arange(len(data.arm)), data.arm]
+        model.weights = stacking.outcome_weights(factual, data.target, data.precision(factual.mean(axis=0)))
+        return model, out_of_fold
 
     def __call__(self, columns: tf.Tensor, network_logits: tf.Tensor, member_weights: tf.Tensor | None) -> tf.Tensor:
         """Return expected targets by [model, row, arm]. See `WideModel` for the columns and the weights."""
-        sparse = self._family.mean_logit + self._sparse(columns, member_weights)
-        return self._family.mean_target(tf.stack([network_logits, sparse, self._ridge(columns, member_weights)]))
+        sparse = self.family.mean_logit + self.sparse(columns, member_weights)
+        return self.family.mean_target(tf.stack([network_logits, sparse, self.ridge(columns, member_weights)]))
 
     def average(self, by_model: tf.Tensor) -> tf.Tensor:
         """Return the weighted average of the models' predictions."""
@@ -75,10 +87,9 @@ class StackedEffects:
         propensities: np.ndarray,
         rng: np.random.Generator,
     ) -> None:
-        self._level_column, self._is_binary = data.level_column, data.family.link == "logit"
+        self._level_column, self._family = data.level_column, data.family
         self._arm_shares = propensities.mean(axis=0)[:, np.newaxis]
-        self._outcomes = StackedRegression(data, basis, network_logits, rng)
-        by_model = self._outcomes.out_of_fold
+        self._outcomes, by_model = StackedRegression.fit(data, basis, network_logits, rng)
         outcomes = np.asarray(self._outcomes.average(by_model))
         expected = (outcomes * propensities).sum(axis=1)
         precision = data.precision(expected, outcomes[np.arange(len(data.arm)), data.arm])
@@ -125,10 +136,17 @@ class StackedEffects:
         excess = (1 - high_factor) * tf.nn.relu(centred - high) - (1 - low_factor) * tf.nn.relu(-centred - low)
         return level, self._constant + centred - excess
 
+    def outcomes(self, columns: tf.Tensor, network_logits: tf.Tensor, member_weights: tf.Tensor | None) -> tf.Tensor:
+        """Return the expected outcomes by [row, arm], on their own scale."""
+        arms = len(self._arm_shares)
+        contrasts = np.vstack([np.ones(arms), (np.eye(arms) - self._arm_shares)[1:]]) * self._family.scale
+        level_and_effects = tf.concat(self(columns, network_logits, member_weights), axis=1)
+        return self._family.shift + tf.matmul(level_and_effects, contrasts.astype(np.float32))
+
     def _ridge_columns(self, columns: tf.Tensor, level: tf.Tensor) -> tf.Tensor:
         """Return the columns that `fit_ridge_effects` describes, given the stacked level by [row, 1]."""
         level = tf.transpose(level)
-        scale = level * (1 - level) if self._is_binary else tf.ones_like(level)
+        scale = self._family.variance(level) if self._family.link == "logit" else tf.ones_like(level)
         return tf.concat([columns[: self._level_column], level, scale], axis=0)
 
     def _effects(self, columns: tf.Tensor, by_model: tf.Tensor, member_weights: tf.Tensor | None) -> tf.Tensor:
@@ -136,6 +154,11 @@ class StackedEffects:
         ridge = self._ridge(columns, member_weights)[tf.newaxis]
         others = by_model[:-1]
         return tf.concat([others[..., 1:] - others[..., :1], ridge], axis=0)
+
+
+def predict_out_of_fold(data: WideTrainingData, model: WideModel) -> np.ndarray:
+    """Return the outputs of the members that left each row out, by [row, output]."""
+    return np.vstack([model(data.columns[:, rows], weights) for rows, weights in _blocks(data)])
 
 
 def _weighted_sum(by_model: tf.Tensor, weights: np.ndarray) -> tf.Tensor:

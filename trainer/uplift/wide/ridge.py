@@ -12,6 +12,7 @@ import numpy as np
 from scipy.linalg import block_diag
 from scipy.special import softmax
 
+from liftline.trainer.uplift.dose import dose_components
 from liftline.trainer.uplift.wide.data import WideTrainingData
 from liftline.trainer.uplift.wide.terms import BASELINE, BLOCK_ROWS, Ramp, Term, TermEvaluator, WideModel
 
@@ -92,8 +93,12 @@ def fit_ridge_glm(data: WideTrainingData, basis: RidgeBasis) -> WideModel:
         logit = np.hstack(
             [coefficients @ design(slice(at, at + BLOCK_ROWS)) for at in range(0, len(logit), BLOCK_ROWS)]
         )
+        if data.family.link == "identity":  # the equations are exact, but for the dispersion of the first guess
+            factor = current.dispersion / data.linearise(logit).dispersion
+            grams, moments = factor * grams, factor * moments
+            break
         change = logit.clip(*data.family.logit_limits) - current.logit
-        if step and (data.family.link == "identity" or current.information @ change**2 < NEWTON_TOLERANCE):
+        if step and current.information @ change**2 < NEWTON_TOLERANCE:
             break
     fits = np.array(
         [posterior_mean(*sums, basis.prior_root, LEVEL_SCALES) for sums in zip(grams, moments, strict=True)]
@@ -110,6 +115,7 @@ def fit_ridge_effects(
 
     It regresses the residuals on the terms times the centred treatment. One regression compares all treated arms with
     the control. If there are several, one more for each compares it with the others, so arms share what they can.
+    Doses have a regression for each of their `dose_components` instead.
 
     Args:
         data: The rows. After the design matrix they have two columns. The first is the expected outcome, on which an
@@ -134,6 +140,15 @@ def fit_ridge_effects(
 
         equations = zip(*_sum_equations(design, target, precision * (contrast != 0), data), strict=True)
         return np.array([posterior_mean(*sums, root, EFFECT_SCALES) for sums in equations])
+
+    if data.doses:
+        # The arms' mean effects go first. Where propensities vary, one component would take another's for a feature's.
+        contrasts, root_precision = np.eye(data.arms)[data.arm] - propensities, np.sqrt(precision)
+        means = np.linalg.lstsq(contrasts[:, 1:] * root_precision[:, np.newaxis], residuals * root_precision)[0]
+        residuals = residuals - contrasts[:, 1:] @ means
+        curves = dose_components(data.doses, propensities.mean(axis=0, dtype=float))
+        by_curve = np.stack([regress(contrasts @ curve, residuals) for curve in curves], axis=2)
+        return WideModel(terms, by_curve @ curves[:, 1:])
 
     is_treated, treated_propensity = data.arm > 0, 1 - propensities[:, 0]
     kernels = np.repeat(regress(is_treated - treated_propensity, residuals)[..., np.newaxis], data.arms - 1, axis=2)

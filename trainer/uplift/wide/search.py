@@ -33,7 +33,6 @@ from liftline.trainer.uplift.wide.terms import (
     TermEvaluator,
     TermProposer,
     WideModel,
-    arm_scopes,
 )
 
 ROUNDS = 6
@@ -72,7 +71,7 @@ def fit_sparse_model(data: WideTrainingData, rng: np.random.Generator) -> WideMo
         gram = _sum_equations(data, terms, at_level)[0].gram * len(data.arm) / len(at_level.logit)
         kept, coefficients = prune_terms(gram, published, MAX_TERMS)
         published = np.bincount(kept, coefficients, len(terms))
-    applies = arm_scopes(data.arms)[[term.scope for term in terms]]
+    applies = data.scopes[[term.scope for term in terms]]
     return WideModel(terms, np.vstack([by_member, published])[..., np.newaxis] * applies)
 
 
@@ -82,12 +81,12 @@ class _TermSearch:
     def __init__(self, data: WideTrainingData, rng: np.random.Generator) -> None:
         self._data = data
         self._rng = rng
-        self._constants = [Term(scope) for scope in range(len(arm_scopes(data.arms)))]
+        self._constants = [Term(scope) for scope in range(len(data.scopes))]
         if data.family.link != "identity":  # `additive_scale` makes a term add to the outcome, and not to its logit
             self._constants += [term._replace(scaled=True) for term in self._constants[1:]]
         # The networks' level may have ramps like any feature, so that an effect can depend on the baseline.
         column_weights = np.append(np.repeat(BLOCK_WEIGHTS, data.block_widths), LEVEL_WEIGHT)
-        self._proposer = TermProposer(data.columns, data.arm, self._constants, column_weights, rng)
+        self._proposer = TermProposer(data.columns, data.scopes[:, data.arm], self._constants, column_weights, rng)
         level, *covariates = (
             Ramp(column, values.min(), values.max(), values.mean())
             for column, values in enumerate(data.columns[data.level_column : -1], data.level_column)
@@ -149,7 +148,7 @@ class _TermSearch:
     def _logits(self, model: Coefficients, rows: int) -> np.ndarray:
         """Return a model's logits for the first rows, in their own arms."""
         data, terms = self._data, list(model)
-        kernel = arm_scopes(data.arms)[[term.scope for term in terms]].T * np.array(list(model.values()), np.float32)
+        kernel = data.scopes[[term.scope for term in terms]].T * np.array(list(model.values()), np.float32)
         evaluate, columns = TermEvaluator(terms), data.columns[:, :rows]
         logits = np.hstack([kernel @ evaluate(columns[:, at : at + BLOCK_ROWS]) for at in range(0, rows, BLOCK_ROWS)])
         return np.asarray(data.family.mean_logit + logits[data.arm[:rows], np.arange(rows)])
@@ -205,7 +204,7 @@ def _sum_equations(
     data: WideTrainingData, terms: Sequence[Term], current: Linearisation
 ) -> tuple[NormalEquations, np.ndarray]:
     """Return the terms' normal equations, and the empirical (sandwich) variance of each one's score."""
-    count, applies = len(terms), arm_scopes(data.arms)[[term.scope for term in terms]]
+    count, applies = len(terms), data.scopes[[term.scope for term in terms]]
     root_weight = np.sqrt(current.information)
     response = (current.working_response - data.family.mean_logit) * root_weight
     squared_residuals = current.score**2 / np.maximum(current.information, 1e-30)
@@ -213,12 +212,13 @@ def _sum_equations(
     for arm in range(data.arms):
         active = np.flatnonzero(applies[:, arm]).tolist()
         evaluate, active_gram = TermEvaluator([terms[index] for index in active]), np.zeros((len(active), len(active)))
+        factors = applies[active, arm]
         for block in _arm_blocks(data, arm, len(current.logit)):
             values = np.asarray(evaluate(data.columns.take(block, axis=1)) * root_weight[block], np.float64)
             active_gram += values @ values.T
-            moment[active] += values @ response[block]
-            score_variance[active] += np.square(values) @ squared_residuals[block]
-        gram[np.ix_(active, active)] += active_gram
+            moment[active] += factors * (values @ response[block])
+            score_variance[active] += factors**2 * (np.square(values) @ squared_residuals[block])
+        gram[np.ix_(active, active)] += active_gram * factors * factors[:, np.newaxis]
     return NormalEquations(gram + np.diag(JITTER * np.diag(gram) + 1e-20), moment), score_variance
 
 
@@ -234,5 +234,6 @@ def _rests_on_few_rows(data: WideTrainingData, terms: Sequence[Term], current: L
             values = evaluate(data.columns.take(block, axis=1))
             squares = np.square(values - values.mean(axis=1, keepdims=True)) * current.information[block]
             powers[:, arm] += squares.sum(axis=1), np.einsum("ij,ij->i", squares, squares)
-    treated = (powers * arm_scopes(data.arms)[[term.scope for term in terms]].T)[:, 1:].sum(axis=1)
+    factors = data.scopes[[term.scope for term in terms]].T
+    treated = (powers * [factors**2, factors**4])[:, 1:].sum(axis=1)
     return np.any([second**2 <= MIN_EFFECT_ROWS * fourth for second, fourth in (powers[:, 0], treated)], axis=0)

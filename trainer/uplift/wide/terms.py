@@ -39,7 +39,7 @@ class Ramp(NamedTuple):
 class Term(NamedTuple):
     """A product of ramps, and the arms that it applies to. Without ramps it is a constant."""
 
-    scope: int  # a row of `arm_scopes`
+    scope: int  # a row of `WideTrainingData.scopes`
     ramps: tuple[Ramp, ...] = ()
     scaled: bool = False  # whether it is multiplied by the last column
 
@@ -199,7 +199,7 @@ class TermProposer:
 
     Args:
         columns: The inputs, by [column, row].
-        arm: Each row's arm.
+        applies: The factor by which each scope applies to each row's arm, by [scope, row].
         constants: The constant term of each scope, scaled or not. Every other term is one of these times ramps.
         column_weights: For each of the first columns, which may have ramps, how likely it is to matter.
         rng: The source of the random choices.
@@ -208,7 +208,7 @@ class TermProposer:
     def __init__(
         self,
         columns: np.ndarray,
-        arm: np.ndarray,
+        applies: np.ndarray,
         constants: Sequence[Term],
         column_weights: np.ndarray,
         rng: np.random.Generator,
@@ -217,7 +217,7 @@ class TermProposer:
         self.knots = {column: knots for column, knots in enumerate(all_knots) if knots.bin_count > 1}
         self._column_shares = column_weights / (column_weights[list(self.knots)].sum() or 1)
         self._columns = columns
-        self._arm = arm
+        self._applies = applies
         self._constants = constants
         self._rng = rng
 
@@ -291,7 +291,7 @@ class TermProposer:
     def _sum_by_bin(self, parents: Sequence[Term], score: np.ndarray, information: np.ndarray) -> list[np.ndarray]:
         """Return for each column, by [bin, ...], the score of each parent and then the information of each."""
         rows, all_knots = len(score), list(self.knots.values())
-        applies = arm_scopes(self._arm.max() + 1)[:, self._arm[:rows]]
+        applies = self._applies[:, :rows].copy()
         applies[1:] -= (applies[1:] @ information / information.sum())[:, np.newaxis]  # as if the baseline adapted
         evaluate, scopes = TermEvaluator(parents), [parent.scope for parent in parents]
         bin_counts = [knots.bin_count for knots in all_knots]
