@@ -23,6 +23,7 @@ from liftline.uplift.scores import RowIdentity, ScoredBatch, ScoringSummary
 
 def score_table(engine: Engine, table: Table, model: str, folder: str, identity: RowIdentity) -> ScoringSummary:
     """Score every row of `table` with `model`, write the scores to `folder`, and return the totals."""
+    engine.start_workers("liftline.uplift.scorer")
     features = read_model_card(model).features
     columns = [*identity.copied, *(feature.name for feature in features)]
 

@@ -26,7 +26,6 @@ from liftline.ingest.formats.names import normalize_name
 from liftline.stats.common.hashing import Salt, hash_uniform, label_keys, pair_keys
 
 TRAIN_SHARE, VALIDATION_SHARE, TEST_SHARE = 0.6, 0.15, 0.25
-MAX_CROSS_FITTED_ROWS = 400_000  # a larger trial can spare a quarter
 TEST_FOLD = 0  # of a cross-fitted trial: one of those of the member that leaves out the test quarter
 MAX_LABELS = {"--treatment": 50, "--strata": 2_000_000}
 PROPENSITY_ADVICE = (

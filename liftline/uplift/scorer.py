@@ -5,7 +5,6 @@ module loads TensorFlow.
 """
 
 import dataclasses
-import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -38,12 +37,12 @@ class Scorer:
     Args:
         model: The model's folder, or a model that was fitted in this process.
         trial: The trial that the model was trained on, if the batches are its rows. They are then also cross-fitted.
+        gpu_worker: Whether this is a cluster's worker that was given GPUs. Anywhere else the CPU is faster.
     """
 
-    def __init__(self, model: "str | RawInputModel", trial: Trial | None = None) -> None:
+    def __init__(self, model: "str | RawInputModel", trial: Trial | None = None, gpu_worker: bool = False) -> None:
         self.card, self._trial = read_model_card(model) if isinstance(model, str) else model.card, trial
-        available = devices.available_devices()
-        self.device = available[os.getpid() % len(available)]  # a machine's processes spread over its GPUs
+        self.device = devices.scoring_device(gpu_worker)
         with tf.device(self.device):
             self._model = _load(model) if isinstance(model, str) else model
         self._adapter = TensorAdapter(adapter_config(self.card.features))

@@ -36,10 +36,10 @@ def score_columns(labels: Sequence[str], guardrails: Sequence[str] = ()) -> list
     """Return the names of the columns that scoring writes, given the arms' labels with the control first."""
     names = [*(f"uplift_{arm}" for arm in labels[1:]), "uplift", "best_arm", "baseline"]
     for guardrail in guardrails:
-        names += [
-            *(GUARDRAIL_EFFECT.format(guardrail, arm) for arm in labels[1:]),
-            GUARDRAIL_BASELINE.format(guardrail),
-        ]
+        names += [GUARDRAIL_EFFECT.format(guardrail, arm) for arm in labels[1:]]
+        names.append(GUARDRAIL_BASELINE.format(guardrail))
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise UsageError(f"Two guardrails would both have the score {repeated!r}. Rename one of their columns.")
     return names
 
 

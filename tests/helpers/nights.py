@@ -16,7 +16,7 @@ import liftline
 from liftline import cli
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["liftline.nightly.run", "liftline.pipelines.scoring", "liftline.nightly.report"])
+PROCESSES.set_forkserver_preload(["liftline.nightly.run", "liftline.uplift.scorer", "liftline.nightly.report"])
 
 
 class Shop:

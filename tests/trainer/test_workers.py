@@ -130,9 +130,10 @@ from liftline.uplift.scorer import Scorer
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 (batch,), scores = liftline.simulate.trial(100).table.to_batches(), []
+liftline.devices.require_gpus = lambda *_: None  # the two stand in for a worker's GPUs
 for number in range(2):
     os.getpid = lambda: number
-    scorer = Scorer({finished.folder + "/model"!r})
+    scorer = Scorer({finished.folder + "/model"!r}, gpu_worker=True)
     assert scorer._model.weights[0].device.endswith(f"CPU:{{number}}")
     scores.append(scorer(batch).scores)
 assert scores[0] == scores[1] and os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"

@@ -7,8 +7,8 @@ The SavedModel holds the preprocessing too, so it takes raw columns and needs on
     signatures["serving_default"]        the first again, on dense tensors with plain names, for TensorFlow Serving
 
 An uplift is the effect times the card's `direction`. Each guardrail adds `effect_<guardrail>_<arm>` and
-`baseline_<guardrail>`, and the second entry then has `guardrails` by [row, guardrail, arm]. Those, the baselines and the
-`outcomes` are never negated.
+`baseline_<guardrail>`, and the second entry then has `guardrails` by [row, guardrail, arm]. Those, the baselines and
+the `outcomes` are never negated.
 """
 
 import re

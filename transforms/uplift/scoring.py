@@ -1,26 +1,31 @@
-"""Beam transforms that score batches with an uplift model, and profile the scores for the drift gates."""
+"""Beam transforms that score batches with an uplift model, and profile the scores for the drift gates.
+
+TensorFlow is loaded only where a model is, so a launcher whose workers do the scoring never waits for it.
+"""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import apache_beam as beam
 import pyarrow as pa
 from apache_beam.ml.inference.base import ModelHandler, RunInference
 
-from liftline import devices, storage
+from liftline import storage
 from liftline.artifacts.trial import Trial
 from liftline.ingest.features import Feature
 from liftline.transforms.combiners import Summarise
 from liftline.transforms.parallel import LargeElement, worker_accelerator
 from liftline.uplift.drift_profile import ProfileSample
-from liftline.uplift.scorer import Scorer
 from liftline.uplift.scores import ScoredBatch
+
+if TYPE_CHECKING:
+    from liftline.uplift.scorer import Scorer
 
 
 class ScoreUplift(beam.PTransform):
     """Predict every row's uplift with a trained model.
 
-    Each worker loads the model once, on a GPU if it has one.
+    Each worker loads the model once. It scores on the CPU, unless Dataflow's `worker_accelerator` gives it a GPU.
 
     Args:
         model: The `model/` folder of an uplift run.
@@ -44,19 +49,20 @@ class ScoreUplift(beam.PTransform):
         return batches | RunInference(handler).with_output_types(LargeElement())
 
 
-class _UpliftModelHandler(ModelHandler[pa.RecordBatch, ScoredBatch, Scorer]):
+class _UpliftModelHandler(ModelHandler[pa.RecordBatch, ScoredBatch, "Scorer"]):
     """Lets `RunInference` share one `Scorer` among a worker's threads."""
 
     def __init__(self, model: str, trial: Trial | None, needs_gpu: bool) -> None:
         super().__init__()
         self._model, self._trial, self._needs_gpu = model, trial, needs_gpu
 
-    def load_model(self) -> Scorer:
-        devices.require_gpus(int(self._needs_gpu), "Dataflow's worker_accelerator", "leave that option out")
-        return Scorer(self._model, self._trial)
+    def load_model(self) -> "Scorer":
+        from liftline.uplift.scorer import Scorer
+
+        return Scorer(self._model, self._trial, self._needs_gpu)
 
     def run_inference(
-        self, batch: Sequence[pa.RecordBatch], model: Scorer, inference_args: dict[str, Any] | None = None
+        self, batch: Sequence[pa.RecordBatch], model: "Scorer", inference_args: dict[str, Any] | None = None
     ) -> Iterable[ScoredBatch]:
         return [model(element) for element in batch]
 

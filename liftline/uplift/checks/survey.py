@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from liftline.aggregates import COUNT, HashSample, Mergeable, commonest_values
 from liftline.artifacts.checks import Checks, FeatureProfile, Finding
+from liftline.artifacts.prepared import MAX_CROSS_FITTED_ROWS
 from liftline.artifacts.trial import KeyedRows, Trial
 from liftline.config.settings import TrialCheck
 from liftline.errors import UsageError
@@ -22,7 +23,7 @@ from liftline.stats.common import disclosure
 from liftline.stats.common.intervals import Metric
 from liftline.stats.common.moments import Moments
 from liftline.stats.uplift.effects import ipw_weights
-from liftline.uplift.batches import MAX_CROSS_FITTED_ROWS, TrialBatch, assign_splits
+from liftline.uplift.batches import TrialBatch, assign_splits
 from liftline.uplift.checks import assignment, named_columns, other_columns, overlap
 from liftline.uplift.checks.samples import KEY, OUTCOME, PERSON, STRATUM, WEIGHT, ArmComparison, list_items
 from liftline.uplift.tally import IS_TEST, UNIT, UNIT_STRATUM, SettledTally, TrialTally

@@ -176,7 +176,7 @@ def _open_trial(job: Job, options: CheckSettings, trains_later: bool = False) ->
 
 def _row_identity(table: Table, trial: Trial, keep: Sequence[str]) -> RowIdentity:
     """Return the columns to copy into scores/. One that is missing, or named like a score, raises a `UsageError`."""
-    scores = score_columns(trial.labels)
+    scores = score_columns(trial.labels, trial.guardrails)
     taken = [*scores, *map(OUT_OF_FOLD.format, scores), *map(PROPENSITY.format, trial.labels * trial.observational)]
     return RowIdentity.from_table(table, trial.id, table.expand(keep), taken)
 

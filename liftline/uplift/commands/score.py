@@ -14,6 +14,7 @@ from liftline.errors import UsageError
 from liftline.ingest.formats.names import normalize_name
 from liftline.ingest.preview import Preview
 from liftline.ingest.table import Table
+from liftline.pipelines.scoring import score_table
 from liftline.runtime.job import Job, start_job
 from liftline.runtime.result import Result
 from liftline.stats.common.drift import DataProfile
@@ -39,8 +40,6 @@ def score_stages(job: Job, options: ScoreSettings) -> DataProfile | None:
     identity = row_identity(table, card, options.id, options.keep, score_columns(card.labels, card.guardrails))
 
     with progress.stage("score"):
-        from liftline.pipelines.scoring import score_table  # loads TensorFlow
-
         summary = score_table(job.engine, table, model, job.path(SCORES), identity)
 
     record_scoring(job, summary)
