@@ -18,26 +18,49 @@ from liftline.transforms.combiners import Summarise
 from liftline.transforms.io import ReadTable, WriteParquet
 from liftline.transforms.parallel import LargeElement
 from liftline.transforms.uplift.scoring import ProfileScores, ScoreUplift
+from liftline.uplift.reasons import Reference
+from liftline.uplift.score_ranges import ScoreRanges, read_score_ranges
 from liftline.uplift.scores import RowIdentity, ScoredBatch, ScoringSummary
 
 
-def score_table(engine: Engine, table: Table, model: str, folder: str, identity: RowIdentity) -> ScoringSummary:
-    """Score every row of `table` with `model`, write the scores to `folder`, and return the totals."""
+def score_table(
+    engine: Engine,
+    table: Table,
+    model: str,
+    folder: str,
+    identity: RowIdentity,
+    explain: int = 0,
+    reference: Reference | None = None,
+) -> ScoringSummary:
+    """Score every row of `table` with `model`, write the scores to `folder`, and return the totals.
+
+    `explain` and `reference` are those of `ScoreUplift`.
+    """
     engine.start_workers("liftline.uplift.scorer")
-    features = read_model_card(model).features
+    card = read_model_card(model)
+    features, ranges = card.features, read_score_ranges(model) or ScoreRanges({arm: [] for arm in card.labels[1:]})
     columns = [*identity.copied, *(feature.name for feature in features)]
 
     def build(pipeline: beam.Pipeline) -> beam.PCollection:
-        scored = pipeline | ReadTable(table, columns) | ScoreUplift(model)
-        write_scores(scored, identity, folder)
+        scored = pipeline | ReadTable(table, columns) | ScoreUplift(model, None, explain, reference)
+        write_scores(scored, identity, folder, ranges=ranges)
         return summarise_scores(scored, features, identity.id)
 
     return engine.run(build)
 
 
-def write_scores(scored: beam.PCollection, identity: RowIdentity, folder: str, trial: Trial | None = None) -> None:
-    """Write `ScoredBatch`es to `folder` as Parquet: each row's identity, then its scores. `trial` is a run's own."""
-    rows = scored | beam.Map(_output_rows, identity, trial).with_output_types(LargeElement())
+def write_scores(
+    scored: beam.PCollection,
+    identity: RowIdentity,
+    folder: str,
+    trial: Trial | None = None,
+    ranges: ScoreRanges | None = None,
+) -> None:
+    """Write `ScoredBatch`es to `folder` as Parquet: each row's identity, then its scores.
+
+    `trial` is a run's own. With `ranges`, each row also gets the uplift that was measured for like scores.
+    """
+    rows = scored | beam.Map(_output_rows, identity, trial, ranges).with_output_types(LargeElement())
     _ = rows | "WriteScores" >> WriteParquet(folder)
 
 
@@ -47,8 +70,12 @@ def summarise_scores(scored: beam.PCollection, features: Sequence[Feature], id_c
     return scored | Summarise(_count_rows) | "Profile" >> beam.Map(dataclasses.replace, profile=profile)
 
 
-def _output_rows(scored: ScoredBatch, identity: RowIdentity, trial: Trial | None) -> pa.RecordBatch:
-    return pa.record_batch(identity.columns(scored.batch) | scored.output_columns(trial))
+def _output_rows(
+    scored: ScoredBatch, identity: RowIdentity, trial: Trial | None, ranges: ScoreRanges | None
+) -> pa.RecordBatch:
+    measured = ranges.columns(scored.scores) if ranges else {}
+    similar = {name: pa.array(column, from_pandas=True) for name, column in measured.items()}
+    return pa.record_batch(identity.columns(scored.batch) | scored.output_columns(trial) | similar)
 
 
 def _count_rows(scored: ScoredBatch) -> ScoringSummary:

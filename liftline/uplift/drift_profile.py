@@ -178,22 +178,35 @@ def _stored_profile(model: str) -> DataProfile:
 
 def _rebuild_from_run(run: str, card: ModelCard) -> DataProfile:
     """Take numbers from the run's held-out rows, and blanks and common categories from its checks."""
+    numbers = [feature.name for feature in card.features if feature.kind is Kind.NUMBER]
+    features, scores = (
+        {name: sketch_column(sample[name], np.arange(len(sample))) for name in sample.schema.names}
+        for sample in (
+            sample_held_out(run, numbers, PROFILE_ROWS),
+            sample_held_out(run, PROFILED_SCORES, PROFILE_ROWS, pattern="{}"),
+        )
+    )
+    return DataProfile(_sketches_from_checks(run, card) | features, scores)
+
+
+def sample_held_out(run: str, names: Sequence[str], rows: int, pattern: str = held_out.COLUMN) -> pa.RecordBatch:
+    """Return a hash sample of a run's held-out rows, with those of the `names` that they store under the `pattern`.
+
+    It has no columns if there are none such, or the folder is no run.
+    """
+    if not all(storage.exists(storage.join(run, name)) for name in (CHECKS_FILE, HELD_OUT, RECORD)):
+        return pa.record_batch({})
     table = Table.from_path(storage.join(run, HELD_OUT))
     header = table.header()
-    columns = {
-        feature.name: column
-        for feature in card.features
-        if feature.kind is Kind.NUMBER and (column := held_out.COLUMN.format(feature.name)) in header
-    }
-    names = [*PROFILED_SCORES, *columns.values()]
+    if not (stored := {name: column for name in names if (column := pattern.format(name)) in header}):
+        return pa.record_batch({})
     samples = (
-        HashSample.from_columns({name: batch[name] for name in names}, values.position_keys(batch), PROFILE_ROWS)
-        for batch in Table(table.files[:: len(table.files) // MAX_HELD_OUT_FILES + 1]).batches(names)
+        HashSample.from_columns(
+            {name: batch[column] for name, column in stored.items()}, values.position_keys(batch), rows
+        )
+        for batch in Table(table.files[:: len(table.files) // MAX_HELD_OUT_FILES + 1]).batches(list(stored.values()))
     )
-    sample = functools.reduce(operator.add, samples).rows()
-    sketches = {name: sketch_column(sample[name].combine_chunks(), np.arange(len(sample))) for name in names}
-    features = _sketches_from_checks(run, card) | {name: sketches[column] for name, column in columns.items()}
-    return DataProfile(features, {name: sketches[name] for name in PROFILED_SCORES})
+    return functools.reduce(operator.add, samples).rows().select(list(stored)).to_batches()[0]
 
 
 def _sketches_from_checks(run: str, card: ModelCard) -> dict[str, ColumnSketch]:

@@ -5,7 +5,7 @@ module loads TensorFlow.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,9 +20,11 @@ from liftline.artifacts.prepared import read_model_card
 from liftline.artifacts.trial import Split, Trial
 from liftline.errors import UsageError
 from liftline.ingest.features import Kind, model_inputs
+from liftline.ingest.values import feature_values
 from liftline.uplift.batches import TEST_FOLD, TrialBatch
+from liftline.uplift.reasons import Explainer
 from liftline.uplift.scores import ScoredBatch, scores_from
-from liftline.uplift.tensors import adapter_config, input_columns
+from liftline.uplift.tensors import adapter_config, to_input_columns
 
 if TYPE_CHECKING:
     from liftline.trainer.uplift.export import RawInputModel
@@ -38,6 +40,9 @@ class Scorer:
         model: The model's folder, or a model that was fitted in this process.
         trial: The trial that the model was trained on, if the batches are its rows. They are then also cross-fitted.
         gpu_worker: Whether this is a cluster's worker that was given GPUs. Anywhere else the CPU is faster.
+
+    Attributes:
+        explainer: Once one is set, scored batches also have their `reasons`.
     """
 
     def __init__(self, model: "str | RawInputModel", trial: Trial | None = None, gpu_worker: bool = False) -> None:
@@ -47,6 +52,7 @@ class Scorer:
             self._model = _load(model) if isinstance(model, str) else model
         self._adapter = TensorAdapter(adapter_config(self.card.features))
         self._inputs = model_inputs(self.card.features)
+        self.explainer: Explainer | None = None
 
     def __call__(self, batch: pa.RecordBatch) -> ScoredBatch:
         """Score a batch that has the model's features, with all that the drift gates need to know of it."""
@@ -58,7 +64,7 @@ class Scorer:
 
     def score(self, batch: pa.RecordBatch, folds: np.ndarray | None = None, count_recased: bool = False) -> ScoredBatch:
         """Score a batch. It is cross-fitted if the `folds` are given, and has `recased` only if that is asked for."""
-        columns = self._input_columns(batch)
+        columns = self.input_columns(batch)
         outputs = self.predict(self.tensors(columns), folds)
 
         categorical = [feature.name for feature in self.card.features if feature.is_categorical]
@@ -68,7 +74,18 @@ class Scorer:
         if count_recased and any(unseen.values()):
             recased = dict(zip(categorical, self._count_recased(columns, outputs[prepared.UNSEEN]), strict=True))
         cross_fitted = {name: outputs[name] for name in outputs.keys() & {"outcomes", "propensities", "guardrails"}}
-        return ScoredBatch(batch, scores_from(self.card, outputs), unseen, cross_fitted, None, recased, self.card)
+        scores = scores_from(self.card, outputs)
+        reasons = self.explainer.reasons(columns, scores["best_arm"].indices.to_numpy()) if self.explainer else None
+        return ScoredBatch(batch, scores, unseen, cross_fitted, None, recased, self.card, reasons)
+
+    def input_columns(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Return a batch's features as the model takes them."""
+        return self.inputs_from_values([feature_values(batch, feature) for feature in self.card.features])
+
+    def inputs_from_values(self, values: Sequence[pa.Array]) -> pa.RecordBatch:
+        """Return the `input_columns`, given each feature's `feature_values`."""
+        keys = [model_input.key for model_input in self._inputs]
+        return pa.record_batch(to_input_columns(values, self.card.features), keys)
 
     def tensors(self, columns: pa.RecordBatch) -> dict[str, Any]:
         """Return a batch of `input_columns` as tensors."""
@@ -81,6 +98,20 @@ class Scorer:
             outputs = self._model(named) if folds is None else self._model.cross_fitted(named, tf.constant(folds))
         return {name: tensor.numpy() for name, tensor in outputs.items()}
 
+    def uplifts(self, tensors: Mapping[str, Any]) -> np.ndarray:
+        """Return the scores by [row, treated arm]."""
+        outputs = self.predict(tensors)
+        return np.column_stack([outputs[name] for name in self.card.uplift_columns.values()])
+
+    def shuffled_changes(self, columns: pa.RecordBatch) -> Iterator[np.ndarray]:
+        """Yield for each feature how far the `uplifts` of some `input_columns` move when it alone is shuffled."""
+        shuffled = self.tensors(columns.take(np.random.default_rng(0).permutation(len(columns))))
+        original = self.tensors(columns)
+        before = self.uplifts(original)
+        for number in range(len(self.card.features)):
+            keys = original.keys() & {f"x{number}", f"x{number}_weights"}
+            yield self.uplifts(original | {key: shuffled[key] for key in keys}) - before
+
     def training_moments(self) -> dict[str, tuple[float, float]]:
         """Return the mean and standard deviation of each numeric feature in training.
 
@@ -92,7 +123,7 @@ class Scorer:
         batch = pa.record_batch(
             {feature.name: grid if feature.kind is Kind.NUMBER else pa.nulls(len(grid)) for feature in features}
         )
-        dense = self._model.preprocessing.transform_fn(self.tensors(self._input_columns(batch)))[prepared.DENSE]
+        dense = self._model.preprocessing.transform_fn(self.tensors(self.input_columns(batch)))[prepared.DENSE]
         moments, column = {}, 0
         for feature in features:
             if feature.kind is Kind.CATEGORY:
@@ -104,10 +135,6 @@ class Scorer:
                 moments[feature.name] = float(grid[unclipped[0]] - z[unclipped[0]] * deviation), deviation
             column += (feature.width or 4) if feature.kind is Kind.NUMBER_LIST else 1  # as preprocessing lays them out
         return moments
-
-    def _input_columns(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        keys = [model_input.key for model_input in self._inputs]
-        return pa.record_batch(input_columns(batch, self.card.features), keys)
 
     def _count_recased(self, columns: pa.RecordBatch, unseen: np.ndarray) -> list[float]:
         """Estimate, for each categorical feature, the rows with a value that is known in another letter case.

@@ -68,6 +68,7 @@ class ScoredBatch:
         units: Only for a run's own rows: their arms, outcomes and keys.
         recased: For each feature, about how many of the unseen rows differ from a known category only in letter case.
         card: That of the model.
+        reasons: Only if they were asked for: the features that moved each `uplift` most, as `reason_columns`.
     """
 
     batch: pa.RecordBatch
@@ -77,6 +78,7 @@ class ScoredBatch:
     units: TrialBatch | None = None
     recased: dict[str, float] = dataclasses.field(default_factory=dict)
     card: ModelCard | None = None
+    reasons: pa.RecordBatch | None = None
 
     @functools.cached_property
     def out_of_fold_scores(self) -> pa.RecordBatch:
@@ -101,6 +103,8 @@ class ScoredBatch:
         if trial and trial.observational:
             by_arm = zip(trial.labels, self.cross_fitted["propensities"].T, strict=True)
             columns |= {PROPENSITY.format(arm): pa.array(propensity) for arm, propensity in by_arm}
+        if self.reasons is not None:
+            columns |= zip(self.reasons.schema.names, self.reasons.columns, strict=True)
         return columns
 
 

@@ -27,10 +27,14 @@ def adapter_config(features: Sequence[Feature], passthrough: Sequence[pa.Field] 
 
 def input_columns(batch: pa.RecordBatch, features: Sequence[Feature]) -> list[pa.Array]:
     """Return a list column for each of the `model_inputs`, since that is the only shape that tfx-bsl takes."""
-    one_per_row = pa.array(np.arange(len(batch) + 1))
+    return to_input_columns([feature_values(batch, feature) for feature in features], features)
+
+
+def to_input_columns(values: Sequence[pa.Array], features: Sequence[Feature]) -> list[pa.Array]:
+    """Return the `input_columns`, given each feature's `feature_values`."""
+    one_per_row = pa.array(np.arange(len(values[0]) + 1))
     columns = []
-    for feature in features:
-        column = feature_values(batch, feature)
+    for column, feature in zip(values, features, strict=True):
         offsets, flat = (column.offsets, column.values) if feature.is_list else (one_per_row, column)
         for part in flat.flatten() if feature.kind is Kind.WEIGHTED_CATEGORIES else [flat]:
             kind = pa.large_binary() if part.type == pa.string() else pa.float32()

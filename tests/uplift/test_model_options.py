@@ -1,5 +1,7 @@
 """`--minimize`, `--guardrails` and `--dose` in one run, from the model to its files, against a known truth."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -36,7 +38,7 @@ def run(tmp_path_factory):
 @pytest.fixture(scope="module")
 def new_scores(run, tmp_path_factory):
     out = tmp_path_factory.mktemp("scores")
-    liftline.uplift.score(run, NEW, out=out)
+    liftline.uplift.score(run, NEW, explain=5, out=out)
     return pd.read_parquet(out / "scores").sort_values("id")
 
 
@@ -70,3 +72,32 @@ def test_new_rows_get_the_same_columns_from_the_command_and_from_the_saved_model
     served = model.signatures["serving_default"](**{name: tf.constant(values) for name, values in tensors.items()})
     for name in ("uplift_5", "baseline", "effect_complained_10", "baseline_complained"):
         np.testing.assert_allclose(served[name], new_scores[name], atol=1e-5)
+
+
+def test_the_reasons_name_the_true_cause_with_its_direction_and_add_up(new_scores):
+    truth = 20 * 0.08 * (NEW.debt - TRIAL.debt.mean())
+    clear = ((truth.abs() > 0.5) & (NEW_BENEFIT > 0.05)).to_numpy()
+    assert (new_scores.reason_1[clear] == "debt").all()
+    assert rmse(new_scores.contribution_1[clear], truth[clear]) < 0.25
+    contributions = new_scores.filter(like="contribution_")
+    assert contributions.shape[1] == 3 and (np.diff(contributions.abs(), axis=1) <= 0).all()
+    np.testing.assert_allclose(new_scores.reference_uplift + contributions.sum(axis=1), new_scores.uplift, atol=1e-4)
+
+
+def test_the_interval_of_like_scores_covers_their_true_mean(new_scores):
+    groups = new_scores.assign(truth=20 * NEW_BENEFIT).groupby(["similar_low_20", "similar_high_20"]).truth.mean()
+    covered = [low < truth < high for (low, high), truth in groups.items()]
+    assert len(covered) >= 5 and np.mean(covered) >= 0.7
+
+
+def test_a_row_is_explained_alike_alone_by_the_estimator_and_by_a_model_without_its_run(run, new_scores, tmp_path):
+    row, expected = NEW[:1], new_scores.iloc[0]
+    model = liftline.UpliftModel.load(run)
+    assert model.minimize and model.dose
+    explained = model.explain(row).iloc[0]
+    assert explained[expected.reason_1] == pytest.approx(expected.contribution_1, abs=1e-4)
+    with pytest.raises(liftline.UsageError, match="`arm` must be one of"):
+        model.explain(row, arm="0")
+    with pytest.warns(UserWarning, match="no values of 'region'"):
+        moved = liftline.UpliftModel.load(shutil.copytree(run / "model", tmp_path / "moved")).explain(row).iloc[0]
+    np.testing.assert_allclose(moved, explained, atol=0.2)

@@ -11,11 +11,13 @@ import pyarrow as pa
 from apache_beam.ml.inference.base import ModelHandler, RunInference
 
 from liftline import storage
+from liftline.artifacts.prepared import read_model_card
 from liftline.artifacts.trial import Trial
 from liftline.ingest.features import Feature
 from liftline.transforms.combiners import Summarise
 from liftline.transforms.parallel import LargeElement, worker_accelerator
 from liftline.uplift.drift_profile import ProfileSample
+from liftline.uplift.reasons import Explainer, Reference, read_reference
 from liftline.uplift.scores import ScoredBatch
 
 if TYPE_CHECKING:
@@ -30,11 +32,18 @@ class ScoreUplift(beam.PTransform):
     Args:
         model: The `model/` folder of an uplift run.
         trial: The trial that the model was trained on, if the batches are its rows. They are then also cross-fitted.
+        explain: The number of features to name for each row, as those that moved its uplift most.
+        reference: The rows that a row is then compared with, if not those that the model's run has stored.
     """
 
-    def __init__(self, model: str, trial: Trial | None = None) -> None:
+    def __init__(
+        self, model: str, trial: Trial | None = None, explain: int = 0, reference: Reference | None = None
+    ) -> None:
         super().__init__()
-        self._model, self._trial = storage.absolute(str(model)), trial
+        self._model, self._trial, self._explain = storage.absolute(str(model)), trial, explain
+        if explain and not reference:
+            reference = read_reference(self._model, read_model_card(self._model), ())
+        self._reference = reference
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
         """Score the batches.
@@ -43,23 +52,30 @@ class ScoreUplift(beam.PTransform):
             batches: Arrow record batches that have the model's features, as raw columns.
 
         Returns:
-            A `ScoredBatch` for each, which holds the `batch` and its `scores`.
+            A `ScoredBatch` for each, which holds the `batch`, its `scores` and any `reasons`.
         """
-        handler = _UpliftModelHandler(self._model, self._trial, bool(worker_accelerator(batches.pipeline.options)))
+        has_gpu = bool(worker_accelerator(batches.pipeline.options))
+        handler = _UpliftModelHandler(self._model, self._trial, has_gpu, self._explain, self._reference)
         return batches | RunInference(handler).with_output_types(LargeElement())
 
 
 class _UpliftModelHandler(ModelHandler[pa.RecordBatch, ScoredBatch, "Scorer"]):
     """Lets `RunInference` share one `Scorer` among a worker's threads."""
 
-    def __init__(self, model: str, trial: Trial | None, needs_gpu: bool) -> None:
+    def __init__(
+        self, model: str, trial: Trial | None, has_gpu: bool, explain: int, reference: Reference | None
+    ) -> None:
         super().__init__()
-        self._model, self._trial, self._needs_gpu = model, trial, needs_gpu
+        self._model, self._trial, self._has_gpu = model, trial, has_gpu
+        self._explain, self._reference = explain, reference
 
     def load_model(self) -> "Scorer":
         from liftline.uplift.scorer import Scorer
 
-        return Scorer(self._model, self._trial, self._needs_gpu)
+        scorer = Scorer(self._model, self._trial, self._has_gpu)
+        if self._explain and self._reference:
+            scorer.explainer = Explainer(scorer, self._reference, self._explain)
+        return scorer
 
     def run_inference(
         self, batch: Sequence[pa.RecordBatch], model: "Scorer", inference_args: dict[str, Any] | None = None

@@ -10,7 +10,7 @@ from liftline import progress
 from liftline.artifacts.prepared import ModelCard, read_model_card
 from liftline.artifacts.record import SCORES
 from liftline.config.settings import validate_accepted
-from liftline.errors import UsageError
+from liftline.errors import UsageError, quote_names
 from liftline.ingest.formats.names import normalize_name
 from liftline.ingest.preview import Preview
 from liftline.ingest.table import Table
@@ -20,6 +20,8 @@ from liftline.runtime.result import Result
 from liftline.stats.common.drift import DataProfile
 from liftline.uplift import drift_gates
 from liftline.uplift.drift_profile import read_training_profile
+from liftline.uplift.reasons import read_reference, reason_columns
+from liftline.uplift.score_ranges import score_range_columns
 from liftline.uplift.scores import RowIdentity, ScoringSummary, score_columns
 from liftline.uplift.settings import ApplyModelSettings, ScoreSettings
 
@@ -37,14 +39,24 @@ def score(options: ScoreSettings) -> Result:
 def score_stages(job: Job, options: ScoreSettings) -> DataProfile | None:
     """Score the rows in a job that is already open, such as a night's, and return their profile for the gates."""
     model, card, table = open_scoring_inputs(job, options)
-    identity = row_identity(table, card, options.id, options.keep, score_columns(card.labels, card.guardrails))
+    written = [*score_columns(card.labels, card.guardrails), *score_range_columns(card.labels)]
+    identity = row_identity(table, card, options.id, options.keep, [*written, *reason_columns(options.explain)])
+    reference = None
+    if options.explain:
+        first_rows = Preview.from_table(table, [feature.name for feature in card.features]).batches
+        reference = read_reference(model, card, first_rows)
 
     with progress.stage("score"):
-        summary = score_table(job.engine, table, model, job.path(SCORES), identity)
+        summary = score_table(job.engine, table, model, job.path(SCORES), identity, options.explain, reference)
 
     record_scoring(job, summary)
     job.record.rows["read"] = summary.rows
     job.record.verdict = _verdict(summary)
+    if reference and reference.borrowed:
+        job.record.verdict += (
+            f" The model keeps no values of {quote_names(reference.borrowed)}, so for those the reasons compare a row "
+            "with the first rows that were scored."
+        )
     return summary.profile
 
 

@@ -31,6 +31,7 @@ from liftline.uplift.drift_profile import ProfileSample
 from liftline.uplift.estimator.analyzers import EagerTransform
 from liftline.uplift.estimator.gain import evaluate_held_out
 from liftline.uplift.report import UpliftReport
+from liftline.uplift.score_ranges import ScoreRanges
 from liftline.uplift.scorer import Scorer
 
 
@@ -44,6 +45,7 @@ class TrialFit:
         held_out: The rows of held_out/.
         profile: The sample from which the drift gates' profile is made.
         cross_fitted: Every row's out-of-fold `outcomes` and any `propensities`, by [row, arm].
+        ranges: The uplift that was measured in each range of the out-of-fold scores.
     """
 
     model: RawInputModel
@@ -51,6 +53,7 @@ class TrialFit:
     held_out: list[pa.RecordBatch]
     profile: ProfileSample
     cross_fitted: dict[str, np.ndarray]
+    ranges: ScoreRanges
 
 
 def fit_trial(
@@ -101,7 +104,8 @@ def _cross_fit(
     evaluation = evaluate_held_out(rows, trial, {name: model.card.uplift_columns}, out_of_fold=True)
     report = UpliftReport(checks, effects + evaluation.metrics, evaluation.curves, losses)
     cross_fitted = {key: np.vstack([batch.cross_fitted[key] for batch in scored]) for key in scored[0].cross_fitted}
-    return TrialFit(model, report, rows, profile, cross_fitted)
+    ranges = ScoreRanges({arm: evaluation.ranges[arm, name] for arm in trial.arms})
+    return TrialFit(model, report, rows, profile, cross_fitted, ranges)
 
 
 def _total(parts: Iterable[Any]) -> Any:

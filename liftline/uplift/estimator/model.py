@@ -21,6 +21,8 @@ from liftline.ingest.features import Kind
 from liftline.uplift.estimator import gain, inputs
 from liftline.uplift.estimator.inputs import FeatureTable, TrialColumns
 from liftline.uplift.estimator.session import in_python_terms, quietly, reworded
+from liftline.uplift.reasons import Explainer
+from liftline.uplift.score_ranges import ScoreRanges
 from liftline.uplift.settings import Estimand
 
 if TYPE_CHECKING:
@@ -176,6 +178,9 @@ class UpliftModel(BaseEstimator):
     def predict_scores(self, X: Any) -> pd.DataFrame:
         """Return all that `uplift score` writes: `uplift_ARM`, `uplift`, `best_arm` and the `baseline` outcome.
 
+        The columns `similar_uplift_ARM`, `similar_low_ARM` and `similar_high_ARM` have the uplift that was measured
+        among held-out rows with like scores, and its 95% interval. That is no interval of the row's own effect.
+
         Args:
             X: The features, as for `predict`.
 
@@ -183,8 +188,40 @@ class UpliftModel(BaseEstimator):
             A row for each row of X, with its index if it has one.
         """
         scores, index = self._score_rows(X)
-        frame = scores.to_pandas()
+        ranges = self._run.ranges or ScoreRanges({arm: [] for arm in self.arms_})
+        frame = scores.to_pandas().assign(**ranges.columns(scores))
         return frame if index is None else frame.set_axis(index)
+
+    def explain(self, X: Any, arm: str | None = None) -> pd.DataFrame:
+        """Return how far each feature moves each row's uplift from that of the average row in training.
+
+        These are the Shapley values from which `uplift score --explain` takes the largest. They describe the model,
+        and not what would happen if a feature were changed.
+
+        Args:
+            X: The features, as for `predict`.
+            arm: The treated arm whose uplift to explain, if not each row's best.
+
+        Returns:
+            A column for each feature, and a row for each row of X. A row adds up to its uplift less the average.
+        """
+        with quietly():
+            rows, scorer = self._read_features(X, stacklevel=3), self._run.scorer
+            if arm is not None and str(arm) not in self.arms_:
+                raise UsageError(f"`arm` must be one of {quote_names(self.arms_)}, not {arm!r}.")
+            batches, parts = inputs.to_batches(rows.table), []
+            reference = self._run.reference(batches[:1] if len(rows.table) else ())
+            explainer = Explainer(scorer, reference, self.n_features_in_)
+            for columns in map(scorer.input_columns, batches):
+                best = scorer.uplifts(scorer.tensors(columns)).argmax(axis=1)
+                chosen = best if arm is None else np.full_like(best, self.arms_.index(str(arm)))
+                parts.append(explainer.contributions(columns, chosen))
+        if reference.borrowed:
+            message = (
+                f"The model keeps no values of {quote_names(reference.borrowed)}, so rows are compared with X there."
+            )
+            warnings.warn(message, stacklevel=2)
+        return pd.DataFrame(np.hstack(parts).T.astype(float), rows.index, explainer.names)
 
     def score(
         self,

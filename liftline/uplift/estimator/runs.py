@@ -14,7 +14,7 @@ import copy
 import dataclasses
 import functools
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import pandas as pd
@@ -45,6 +45,8 @@ from liftline.trainer.uplift.export import export_model
 from liftline.uplift.drift_profile import write_training_profile
 from liftline.uplift.estimator.fitting import TrialFit
 from liftline.uplift.estimator.session import quietly
+from liftline.uplift.reasons import Reference, read_reference
+from liftline.uplift.score_ranges import SCORE_RANGES, ScoreRanges, write_score_ranges
 from liftline.uplift.scorer import Scorer
 
 COMMAND = "uplift UpliftModel"
@@ -100,10 +102,23 @@ class StoredRun:
             scorer.score(pa.record_batch({feature.name: pa.nulls(1) for feature in scorer.card.features}))
         return scorer
 
+    def reference(self, new_rows: Sequence[pa.RecordBatch]) -> Reference:
+        """Return the rows that an explanation compares with, as `read_reference` does."""
+        with tempfile.TemporaryDirectory(prefix="liftline-") as folder:
+            self._write(folder, (MODEL, HELD_OUT, CHECKS_FILE))
+            storage.write(storage.join(folder, RECORD), to_json(self.record))
+            return read_reference(storage.join(folder, MODEL), self.scorer.card, new_rows)
+
     @property
     def checks(self) -> Checks | None:
         """The trial's checks, unless the model was moved out of its run."""
         return from_json(Checks, self.files[CHECKS_FILE], CHECKS_FILE) if CHECKS_FILE in self.files else None
+
+    @property
+    def ranges(self) -> ScoreRanges | None:
+        """The uplift that was measured in each range of scores, if the model has that."""
+        content = self.files.get(f"{MODEL}/{SCORE_RANGES}")
+        return from_json(ScoreRanges, content, SCORE_RANGES) if content else None
 
     @property
     def metrics(self) -> pd.DataFrame:
@@ -137,6 +152,7 @@ class FittedRun:
 
     def __init__(self, fit: TrialFit, settings: UpliftModelSettings) -> None:
         self._fit, self.scorer, self.checks = fit, Scorer(fit.model), fit.report.checks
+        self.ranges = fit.ranges
         self.metrics = csv_tables.metrics_frame(self.checks.metrics + fit.report.metrics)
         # Retraining reads the design from here, under the names that `uplift run` gives its options.
         trial = self.checks.trial
@@ -147,12 +163,17 @@ class FittedRun:
         """Export the model, and publish it as `StoredRun.save` does."""
         self._stored.save(folder, overwrite)
 
+    def reference(self, new_rows: Sequence[pa.RecordBatch]) -> Reference:
+        """Return what the saved model's `StoredRun.reference` would."""
+        return self._stored.reference(new_rows)
+
     @functools.cached_property
     def _stored(self) -> StoredRun:
         fit = self._fit
         with quietly(), tempfile.TemporaryDirectory(prefix="liftline-") as folder:
             export_model(fit.model, storage.join(folder, MODEL))
             write_training_profile(storage.join(folder, MODEL), fit.profile.profile(self.checks.features))
+            write_score_ranges(storage.join(folder, MODEL), fit.ranges)
             rows = pa.Table.from_batches(fit.held_out)
             storage.write_parquet(storage.join(folder, HELD_OUT, "part-00000-of-00001.parquet"), rows)
             report = fit.report.render(self.record)
