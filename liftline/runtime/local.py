@@ -89,13 +89,14 @@ class _PooledBundleManager(BundleManager):
             return self._in_launcher.process_bundle(inputs, outputs, *timers, **options)  # type: ignore[no-any-return]
 
         descriptor = context.process_bundle_descriptor
-        state = context.execution_context.state_servicer._state
+        servicer, is_rehearsal = context.execution_context.state_servicer, options.get("dry_run")
+        state = servicer._checkpoint if is_rehearsal else servicer._state  # Beam rehearses to test retries
         side_inputs = {key: b"".join(chunks) for key, chunks in state.items() if _reader(key) in descriptor.transforms}
         merged = beam_fn_api_pb2.ProcessBundleResponse()
         stage = _Stage(descriptor.SerializeToString(), side_inputs, self._beam_args)
         for response, elements in self._pool.map(stage, bundles):
             merged.MergeFromString(response)
-            for output, content in elements:
+            for output, content in () if is_rehearsal else elements:
                 context.get_buffer(outputs[output], output).append(content)
         metrics = list(monitoring_infos.consolidate(merged.monitoring_infos))
         return Response(process_bundle={"monitoring_infos": metrics, "residual_roots": merged.residual_roots}), []

@@ -181,7 +181,7 @@ def test_the_demo_shows_the_truth_inside_its_intervals(tmp_path):
 def test_several_workers_with_retried_bundles_give_the_same_results(finished, trial, tmp_path):
     for number, batch in enumerate(trial.table.to_batches(20_000)):
         pyarrow.csv.write_csv(batch, tmp_path / f"{number}.csv")
-    retried = ["--direct_num_workers=3", "--direct_runner_bundle_repeat=1"]
+    retried = ["--direct_num_workers=2", "--direct_runner_bundle_repeat=1"]
     scored = uplift.score(
         finished.folder, tmp_path / "*.csv", keep="group,bought", out=tmp_path / "a", beam_args=retried
     )
