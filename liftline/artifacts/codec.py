@@ -10,6 +10,7 @@ import dataclasses
 import datetime
 import enum
 import importlib
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ import numpy as np
 import pyarrow as pa
 
 _BUFFER = 127  # the extension code of a reference to a block of bytes
+_LENGTH_BYTES = 8
 _UNICODE_ERRORS = "surrogatepass"  # a file's name need not be UTF-8
 
 
@@ -38,13 +40,20 @@ def encode(value: Any) -> bytes:
     """
     buffers: list[memoryview] = []  # kept beside the tree, or each level of nesting would copy them
     tree = _pack(value, buffers)
-    return msgpack.packb([tree, buffers])
+    # The buffers follow the message, since nothing in one can be longer than 4 GiB.
+    header = msgpack.packb([tree, [buffer.nbytes for buffer in buffers]])
+    return b"".join([len(header).to_bytes(_LENGTH_BYTES), header, *buffers])
 
 
 def decode(content: bytes | memoryview) -> Any:
     """Return the value that `encode` was given."""
-    tree, buffers = msgpack.unpackb(content)
-    return _unpack(tree, buffers)
+    view = memoryview(content)
+    header_end = _LENGTH_BYTES + int.from_bytes(view[:_LENGTH_BYTES])
+    tree, lengths = msgpack.unpackb(view[_LENGTH_BYTES:header_end])
+    bounds = list(itertools.accumulate(lengths, initial=header_end))
+    if bounds[-1] != len(view):
+        raise ValueError(f"The encoded value has {len(view):,} bytes, and should have {bounds[-1]:,}.")
+    return _unpack(tree, [bytes(view[start:stop]) for start, stop in itertools.pairwise(bounds)])
 
 
 def _pack(value: Any, buffers: list[memoryview]) -> bytes:

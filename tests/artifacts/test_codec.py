@@ -87,3 +87,13 @@ def test_a_file_can_name_no_class_but_one_of_data(monkeypatch):
             restored(value)
     with pytest.raises(ValueError):
         codec.decode(pickle.dumps(Sums(1, {})))
+
+
+def test_a_value_that_was_cut_short_is_refused():
+    with pytest.raises(ValueError, match="should have"):
+        codec.decode(codec.encode(np.arange(5))[:-8])
+
+
+def test_no_buffer_is_inside_the_message_where_it_could_have_only_4_gib():
+    content = codec.encode({"keys": np.ones(10_000), "ids": pa.array(["a" * 10_000])})
+    assert int.from_bytes(content[:8]) < 200 and len(content) > 90_000
