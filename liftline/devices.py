@@ -1,4 +1,4 @@
-"""The devices that TensorFlow computes on.
+"""The devices that TensorFlow computes on, and the machine's memory.
 
 A GPU that is asked for and not found is an error, never a silent fall back to the CPU. TensorFlow is imported only
 inside the functions, since that takes seconds.
@@ -16,6 +16,7 @@ CPU_ONLY = {"CUDA_VISIBLE_DEVICES": "-1", GPUS_VARIABLE: "0"}  # the environment
 CPU = "/device:CPU:0"
 CUSOLVER = "nvidia/cusolver/lib/libcusolver.so.11"  # within site-packages
 NVIDIA_DRIVER = "/dev/nvidiactl"
+CGROUP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def configure() -> None:
@@ -47,6 +48,13 @@ def check_gpus() -> None:
         require_gpus(1, "CUDA_VISIBLE_DEVICES", "set that to -1")
     elif _cusolver_path() and os.path.exists(NVIDIA_DRIVER):
         require_gpus(1, "Installing CUDA beside NVIDIA's driver", "set CUDA_VISIBLE_DEVICES=-1")
+
+
+def may_have_gpu() -> bool:
+    """Return whether this process can expect a GPU, without loading TensorFlow to look for one."""
+    if _gpus_hidden() or os.environ.get(GPUS_VARIABLE) == "0":
+        return False
+    return bool(os.environ.get(GPUS_VARIABLE)) or "CUDA_VISIBLE_DEVICES" in os.environ or os.path.exists(NVIDIA_DRIVER)
 
 
 def require_gpus(count: int, asked_by: str, to_use_cpu: str) -> None:
@@ -103,6 +111,15 @@ def on_cpu() -> contextlib.AbstractContextManager[object]:
 def is_gpu(device: str) -> bool:
     """Return whether a device's name is that of a GPU."""
     return "device:GPU:" in device
+
+
+def memory_bytes() -> int:
+    """Return the machine's memory, or a container's share of it."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in CGROUP_MEMORY_LIMITS:
+        with contextlib.suppress(OSError, ValueError), open(path) as file:
+            limits.append(int(file.read()))
+    return min(limits)
 
 
 def _gpus_hidden() -> bool:

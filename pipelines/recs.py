@@ -18,10 +18,9 @@ from liftline.artifacts.click_files import RecsModelCard, read_sample_half
 from liftline.artifacts.click_log import ClickColumns
 from liftline.artifacts.serialization import FORMAT_VERSION, to_json, to_npz
 from liftline.artifacts.trial import Split
-from liftline.artifacts.vocabulary import ID, DistinctKeys, Vocabulary
+from liftline.artifacts.vocabulary import ID, DistinctKeys, Vocabulary, id_keys
 from liftline.config.settings import PropensitySettings
 from liftline.errors import UsageError
-from liftline.ingest import values
 from liftline.ingest.preview import IdList
 from liftline.recs.click_counts import ClickCounts, ClickLog, SplitBoundaries
 from liftline.recs.evaluation import (
@@ -35,9 +34,11 @@ from liftline.recs.evaluation import (
 from liftline.recs.ids import write_vocabularies
 from liftline.recs.recommender import ListRequest, ModelFolder
 from liftline.runtime.engine import Engine, PipelineBuilder
+from liftline.stats.ranking.interactions import check_pair_count
 from liftline.transforms.combiners import Summarise, sum_collections
 from liftline.transforms.io import ReadIds, ReadTable, WriteParquet
-from liftline.transforms.parallel import Redistribute
+from liftline.transforms.parallel import LargeElement, Redistribute
+from liftline.transforms.parking import fetch, park
 from liftline.transforms.recs import CountClicks, EvaluateLists, PackClicks, Recommend
 from liftline.transforms.spill import GroupByKeyRange
 
@@ -75,7 +76,8 @@ def prepare_clicks(
         boundaries = AsSingleton(counts | "Choose boundaries" >> beam.Map(choose_boundaries))
         pair_files = counts | "Write ids" >> beam.FlatMap(_write_ids, columns, options.eta, options.clip, folder)
         split_sizes = AsSingleton(pair_files | PackClicks(folder, boundaries))
-        return counts | "Finish" >> beam.Map(PreparedClicks, boundaries, split_sizes)
+        finish = beam.Map(lambda path, *others: PreparedClicks(fetch(path), *others), boundaries, split_sizes)
+        return counts | "Park" >> beam.Map(park, engine.work) | "Finish" >> finish.with_output_types(LargeElement())
 
     with progress.stage("prepare"):
         return engine.run(build)
@@ -93,6 +95,7 @@ def _write_ids(
     counts: ClickCounts, columns: ClickColumns, eta: float | None, clip: float | None, folder: str
 ) -> list[str]:
     """Write the card, the vocabularies and the clickers. Return the files of pairs, whose packing needs those."""
+    check_pair_count(counts.statistics.pairs)
     card = RecsModelCard(
         format_version=FORMAT_VERSION,
         user=columns.user,
@@ -141,7 +144,9 @@ def write_lists(
             user_batches = pipeline | "Read users" >> ReadIds(users)
             user_ids = _distinct_ids(user_batches, users, "users")
         else:
-            user_ids = pipeline | beam.Create([request.model]) | beam.Map(_known_user_ids)
+            user_ids = (
+                pipeline | beam.Create([request.model]) | beam.Map(_known_user_ids).with_output_types(LargeElement())
+            )
         if items:
             item_batches = pipeline | "Read items" >> ReadIds(items)
             item_ids = _distinct_ids(item_batches, items, "items")
@@ -162,7 +167,7 @@ def _distinct_ids(batches: beam.PCollection, id_list: IdList, label: str) -> bea
     return (
         batches
         | f"Distinct {label}" >> Summarise(DistinctKeys.from_ids, id_list.column, id_list.id_type)
-        | f"In order {label}" >> beam.Map(_to_id_array, id_list)
+        | f"In order {label}" >> beam.Map(_to_id_array, id_list).with_output_types(LargeElement())
     )
 
 
@@ -178,7 +183,7 @@ def _known_user_ids(model: str) -> pa.Array:
 
 def _count_unknown_items(item_ids: pa.Array, model: str) -> dict[str, int]:
     known = Vocabulary.read(storage.join(model, click_files.ITEMS))
-    return {"unknown_items": int((known.indices(values.to_keys(item_ids)) < 0).sum())}
+    return {"unknown_items": int((known.indices(id_keys(item_ids)) < 0).sum())}
 
 
 def evaluate_on_own_test(test: OwnTest, settings: MetricSettings) -> PipelineBuilder:

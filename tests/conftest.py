@@ -56,3 +56,25 @@ def trial_file(trial, tmp_path_factory):
 def finished(trial, trial_file, tmp_path_factory):
     """One whole run, which tests only read."""
     return liftline.uplift.run(trial_file, **trial.options, out=tmp_path_factory.mktemp("run"))
+
+
+@pytest.fixture
+def cpu_as_gpu(monkeypatch):
+    """Send all of recommendation's work down the GPU's path, on the CPU. Return the sizes of what is copied there."""
+    from tensorflow.python.framework import constant_op
+
+    from liftline import devices
+    from liftline.trainer.recs import gpu
+
+    copied, convert = [], constant_op.convert_to_eager_tensor
+
+    def counting(value, *arguments, **options):
+        copied.append(getattr(value, "nbytes", 0))
+        return convert(value, *arguments, **options)
+
+    monkeypatch.setattr(constant_op, "convert_to_eager_tensor", counting)
+    monkeypatch.setattr(devices, "may_have_gpu", lambda: True)
+    monkeypatch.setattr(devices, "is_gpu", lambda _: True)
+    for least in ("MIN_ALS_PRODUCTS", "MIN_LIST_PRODUCTS", "MIN_STEP_PAIRS", "WORKING_BYTES"):
+        monkeypatch.setattr(gpu, least, 0)
+    return copied

@@ -2,7 +2,7 @@
 
 A worker is a process. Each of its GPUs, or else its CPU, is a replica. Worker 0 is the chief, which alone writes
 files. `TF_CONFIG` names the workers of a cluster; without it the group is this process's own devices, so one code path
-serves a laptop and a cluster.
+serves a laptop and a cluster. Only forming a group loads TensorFlow.
 """
 
 import contextlib
@@ -14,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
-import tensorflow as tf
 
 from liftline import devices
 from liftline.artifacts.serialization import from_npz, to_npz
@@ -43,6 +42,8 @@ class ReplicaGroup:
     """
 
     def __init__(self, worker: int = 0, workers: int = 1, local_devices: Sequence[str] = ()) -> None:
+        import tensorflow as tf
+
         self.devices = list(local_devices or devices.available_devices())
         self.workers = workers
         self.is_chief = worker == 0
@@ -60,6 +61,7 @@ class ReplicaGroup:
 
     def map(self, function: Callable[..., T], *arguments: Sequence[Any]) -> list[T]:
         """Call `function` on each of this worker's devices in parallel. Each sequence has an item for each device."""
+        import tensorflow as tf
 
         def call_on(device: str, *device_arguments: Any) -> T:
             with tf.device(device):
@@ -72,6 +74,8 @@ class ReplicaGroup:
 
     def all_reduce(self, values: np.ndarray) -> np.ndarray:
         """Return the sum of `values` over the workers. All get the same bits, and so decide alike from them."""
+        import tensorflow as tf
+
         if self.workers == 1:
             return values
         with tf.device(self._host):
@@ -119,7 +123,9 @@ def using_group(group: ReplicaGroup) -> Iterator[ReplicaGroup]:
 @contextlib.contextmanager
 def join_cluster() -> Iterator[ReplicaGroup]:
     """Form a group with any workers that `TF_CONFIG` names. Call it before TensorFlow computes anything."""
-    cluster, worker = parse_tf_config(os.environ.get("TF_CONFIG") or "{}")
+    import tensorflow as tf
+
+    cluster, worker = configured_cluster()
     devices.configure()
     if tasks := _tasks(cluster):
         role, index = tasks[worker]
@@ -134,6 +140,11 @@ def join_cluster() -> Iterator[ReplicaGroup]:
     with using_group(group):
         yield group
         group.all_reduce(np.zeros(1))  # a barrier: to the others, a worker that left early would look dead
+
+
+def configured_cluster() -> tuple[Cluster, int]:
+    """Return what `parse_tf_config` makes of this process's `TF_CONFIG`."""
+    return parse_tf_config(os.environ.get("TF_CONFIG") or "{}")
 
 
 def parse_tf_config(config: str) -> tuple[Cluster, int]:

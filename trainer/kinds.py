@@ -16,6 +16,8 @@ from liftline.errors import UsageError
 RESULT_FILE = "trained.json"  # the `devices` that it used, and the `result` of its kind's `train`
 USAGE_ERROR_FILE = "mistake.txt"  # the message of a `UsageError`
 
+ONE_MACHINE = "Recommendation trains on one machine, with at most one GPU"
+
 
 @dataclasses.dataclass(frozen=True)
 class TaskKind:
@@ -24,13 +26,16 @@ class TaskKind:
     Attributes:
         marker: A file or folder that its prepared folder has, and that of no later kind in `TASK_KINDS`.
         module: The module with its `train(source, out, settings)`, which only the chief runs. Other workers run the
-            module's `assist(source, settings)` if it has one, and then compute any gradients that the chief asks for.
+            module's `assist(source, settings)`.
         settings: The class of those settings.
+        is_distributed: Whether several workers or GPUs train together. Recommenders do not: every step needs all
+            factors of the other side, and sending those costs more than sharing the step saves.
     """
 
     marker: str
     module: str
     settings: type
+    is_distributed: bool = False
 
     def select_options(self, command_settings: Any) -> dict[str, Any]:
         """Return those of a command's settings that bear on training."""
@@ -38,10 +43,15 @@ class TaskKind:
 
 
 TASK_KINDS = (
-    TaskKind(prepared.MANIFEST, "liftline.trainer.uplift.task", UpliftModelSettings),
+    TaskKind(prepared.MANIFEST, "liftline.trainer.uplift.task", UpliftModelSettings, is_distributed=True),
     TaskKind(impression_files.KEYS, "liftline.trainer.incremental.task", impression_files.IncrementalModelSettings),
     TaskKind(click_files.SHARDS, "liftline.trainer.recs.task", RecsModelSettings),
 )
+
+
+def trains_alone(settings: object) -> bool:
+    """Return whether a command's settings are for a kind of task that one machine trains."""
+    return any(isinstance(settings, kind.settings) for kind in TASK_KINDS if not kind.is_distributed)
 
 
 def detect_task_kind(source: str) -> TaskKind:

@@ -1,7 +1,8 @@
 """Train any model from its prepared folder: `python -m liftline.trainer.task PREPARED OUT`.
 
 This is the one entry point of training: in the launcher's own process, on Vertex AI and on any other cluster. Every
-worker of a cluster runs the same command, and `TF_CONFIG` tells them apart.
+worker of a cluster runs the same command, and `TF_CONFIG` tells them apart. TensorFlow is loaded only by the models
+that use it.
 """
 
 import argparse
@@ -9,18 +10,16 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pydantic_core
-import tensorflow as tf
 
-from liftline import storage
+from liftline import devices, storage
 from liftline.config import options
 from liftline.errors import StorageFault, UsageError
 from liftline.trainer import checkpoints, distribution
-from liftline.trainer.kinds import RESULT_FILE, TASK_KINDS, USAGE_ERROR_FILE, detect_task_kind
-from liftline.trainer.recs import gradients
+from liftline.trainer.kinds import ONE_MACHINE, RESULT_FILE, TASK_KINDS, USAGE_ERROR_FILE, TaskKind, detect_task_kind
 
 USAGE_ERROR_EXIT_CODE = 2
 
@@ -31,21 +30,27 @@ def train(source: str, out: str, settings: Any, checkpoint_folder: str | None = 
     Returns:
         What the task's own `train` returns. Workers other than the chief write nothing, and return None.
     """
-    kind, group = detect_task_kind(source), distribution.current_group()
-    module = importlib.import_module(kind.module)
-    if not group.is_chief:
-        if hasattr(module, "assist"):
-            module.assist(source, settings)
-        gradients.serve_gradient_requests()
+    kind = detect_task_kind(source)
+    module, group = importlib.import_module(kind.module), distribution.current_group() if kind.is_distributed else None
+    if group and not group.is_chief:
+        module.assist(source, settings)
         return None
     for stale in (RESULT_FILE, USAGE_ERROR_FILE):
         storage.remove(storage.join(out, stale))
-    with checkpoints.checkpointing(checkpoint_folder, source, kind.select_options(settings), group.size):
+    with checkpoints.checkpointing(
+        checkpoint_folder, source, kind.select_options(settings), group.size if group else 1
+    ):
         result = module.train(source, out, settings)
-        report = pydantic_core.to_json({"devices": str(group), "result": result}, indent=2, inf_nan_mode="constants")
-        storage.write(storage.join(out, RESULT_FILE), report)
-    gradients.dismiss_workers()
+        report = {"devices": describe_devices(kind), "result": result}
+        storage.write(storage.join(out, RESULT_FILE), pydantic_core.to_json(report, indent=2, inf_nan_mode="constants"))
     return result
+
+
+def describe_devices(kind: TaskKind) -> str:
+    """Return what this process trains a kind of task on, in words."""
+    if kind.is_distributed:
+        return str(distribution.current_group())
+    return "1 CPU device, and 1 GPU for large fits" if devices.may_have_gpu() else "1 CPU device"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -57,19 +62,37 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not out:
         parser.error("Give OUT, or set AIP_MODEL_DIR.")
     checkpoint_folder = model_options.pop("checkpoints") or os.environ.get("AIP_CHECKPOINT_DIR") or out
-    for folder in (source, out, checkpoint_folder):  # TensorFlow reads and writes SavedModels by itself
-        if "://" in folder and folder.partition("://")[0] not in tf.io.gfile.get_registered_schemes():
-            parser.error(f"TensorFlow cannot open {folder}. Mount it as a local folder, or use `liftline ... train`.")
     try:
-        settings: Any = options.build_settings(detect_task_kind(source).settings, model_options)
-        with distribution.join_cluster() as group:
-            print(f"Training on {group}.", file=sys.stderr, flush=True)
-            train(source, out, settings, checkpoint_folder)
+        with _reachable_by_tensorflow(parser, source, out, checkpoint_folder):
+            kind = detect_task_kind(source)
+            settings: Any = options.build_settings(kind.settings, model_options)
+            if not kind.is_distributed and distribution.configured_cluster()[1]:
+                print(f"{ONE_MACHINE}, so this worker has nothing to do. Start only one.", file=sys.stderr, flush=True)
+                return
+            with distribution.join_cluster() if kind.is_distributed else contextlib.nullcontext():
+                devices.check_gpus()
+                print(f"Training on {describe_devices(kind)}.", file=sys.stderr, flush=True)
+                train(source, out, settings, checkpoint_folder)
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr, flush=True)
         with contextlib.suppress(StorageFault):  # the mistake may be that `out` is out of reach
             storage.write(storage.join(out, USAGE_ERROR_FILE), str(error))
         sys.exit(USAGE_ERROR_EXIT_CODE)
+
+
+@contextlib.contextmanager
+def _reachable_by_tensorflow(parser: argparse.ArgumentParser, *folders: str) -> Iterator[None]:
+    """Exit with a message if TensorFlow, which reads and writes SavedModels by itself, cannot use a remote folder."""
+    if not (remote := [folder for folder in folders if "://" in folder]):
+        yield
+        return
+    import tensorflow as tf
+
+    for folder in remote:
+        if folder.partition("://")[0] not in tf.io.gfile.get_registered_schemes():
+            parser.error(f"TensorFlow cannot open {folder}. Mount it as a local folder, or use `liftline ... train`.")
+    try:
+        yield
     except (tf.errors.PermissionDeniedError, tf.errors.UnauthenticatedError) as error:
         parser.error(
             f"TensorFlow was refused access: {error.message[:300]} For gs:// it cannot use impersonated or federated "
@@ -80,7 +103,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m liftline.trainer.task",
-        description="Train on every GPU of this machine, and with any other workers that TF_CONFIG names.",
+        description="Train on this machine. Uplift also uses any other workers that TF_CONFIG names.",
         epilog="It also takes the model's options, such as --model and --seed, as its `train` command does.",
         allow_abbrev=False,
     )

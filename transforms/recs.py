@@ -3,6 +3,7 @@
 Models reach the workers as paths. Each worker process loads one once, and its threads share it.
 """
 
+import math
 from collections.abc import Iterator
 
 import apache_beam as beam
@@ -10,19 +11,22 @@ import numpy as np
 import pyarrow as pa
 from apache_beam.utils.shared import Shared
 
-from liftline import progress, storage
+from liftline import devices, progress, storage, threads
 from liftline.artifacts import click_files
 from liftline.artifacts.click_log import ClickColumns
 from liftline.artifacts.serialization import from_npz, to_npz
 from liftline.artifacts.trial import Split
+from liftline.artifacts.vocabulary import narrow_ids
 from liftline.recs.click_counts import ClickCounts, KeyedClicks, PairSums, RowSums, SplitBoundaries
 from liftline.recs.evaluation import ListEvaluationSums, ListEvaluator, MetricSettings, UserBlock
 from liftline.recs.events import SPLIT, clicks_among, first_of_pairs, merge_events, to_interactions
 from liftline.recs.ids import IdTypes
 from liftline.recs.recommender import ListBatch, ListMaker, ListRequest, ModelFolder
 from liftline.stats.ranking.interactions import COUNT, ITEM, USER
+from liftline.trainer.recs.cpu import thread_count
 from liftline.transforms.combiners import SumGlobally, Summarise
-from liftline.transforms.parallel import LargeElement, MapBatches, Redistribute
+from liftline.transforms.parallel import LargeElement, MapBatches, Redistribute, is_local
+from liftline.transforms.parking import fetch, park
 from liftline.transforms.spill import GroupByKeyRange
 
 TEXT_IDS = pa.string(), pa.string()
@@ -63,7 +67,13 @@ class CountClicks(beam.PTransform):
             | GroupByKeyRange(self._work, self._input_bytes, merge_events)
             | Summarise(PairSums.from_events, self._columns.repeats, self._work if self._keeps_pairs else None)
         )
-        return row_sums | "Join" >> beam.Map(ClickCounts.from_sums, beam.pvalue.AsSingleton(pair_sums), self._columns)
+        rows = row_sums | "Park row sums" >> beam.Map(park, self._work)
+        pairs = beam.pvalue.AsSingleton(pair_sums | "Park pair sums" >> beam.Map(park, self._work))
+        return rows | "Join" >> beam.Map(_join_sums, pairs, self._columns).with_output_types(LargeElement())
+
+
+def _join_sums(rows: str, pairs: str, columns: ClickColumns) -> ClickCounts:
+    return ClickCounts.from_sums(fetch(rows), fetch(pairs), columns)
 
 
 class PackClicks(beam.PTransform):
@@ -132,30 +142,45 @@ class Recommend(beam.PTransform):
     def expand(self, users: beam.PCollection) -> beam.PCollection:
         """Cut the users into blocks, spread those over the workers, and make their lists."""
         items = None if self._items is None else beam.pvalue.AsSingleton(self._items)
-        return (
-            users
-            | "Blocks" >> beam.FlatMap(_numbered_blocks, max(ROWS_PER_BLOCK // self._request.k, 1))
-            | Redistribute()
-            | beam.Values()
-            | "List" >> beam.ParDo(_MakeListsFn(self._request), items).with_output_types(LargeElement())
-        )
+        lister, size = _BlockLister(self._request), max(ROWS_PER_BLOCK // self._request.k, 1)
+        blocks = users | "Blocks" >> beam.FlatMap(_numbered_blocks, size)
+        if is_local(users.pipeline) and devices.may_have_gpu():
+            blocks |= "Place" >> beam.Map(lister.keep_with_gpu, items)
+        return blocks | Redistribute() | beam.Values() | "List" >> MapBatches(lister.make_lists, size, items)
 
 
-def _numbered_blocks(users: pa.Array, size: int) -> Iterator[tuple[int, pa.Array]]:
+_Block = tuple[pa.Array, int]  # some users' ids, and the number of all users
+
+
+def _numbered_blocks(users: pa.Array, size: int) -> Iterator[tuple[int, _Block]]:
     for number, start in enumerate(range(0, len(users), size)):
-        yield number, pa.concat_arrays([users[start : start + size]])  # a slice would be shuffled with its parent
+        # A plain slice would be shuffled with its parent.
+        yield number, (narrow_ids(pa.concat_arrays([users[start : start + size]])), len(users))
 
 
-class _MakeListsFn(beam.DoFn):
-    """Runs a `ListMaker`. That needs the side input of items, so it cannot be made in `setup`."""
+class _BlockLister:
+    """Runs a `ListMaker`, which each process makes once it has the side input of items."""
 
     def __init__(self, request: ListRequest) -> None:
         self._request, self._shared = request, Shared()
 
-    def process(self, user_ids: pa.Array, item_ids: pa.Array | None) -> Iterator[ListBatch]:
-        self._maker = self._shared.acquire(lambda: ListMaker(self._request, item_ids))  # kept while it is referred to
-        yield self._maker.make_lists(user_ids)
+    def keep_with_gpu(self, keyed: tuple[int, _Block], item_ids: pa.Array | None) -> tuple[int, _Block]:
+        """Give all blocks one key if they suit the GPU. They then stay in the launcher, which alone may use it."""
+        number, block = keyed
+        return 0 if self._acquire(item_ids).suits_gpu(block[1]) else number, block
+
+    def make_lists(self, block: _Block, size: int, item_ids: pa.Array | None) -> ListBatch:
+        """Return a block's lists, on its share of the cores."""
+        user_ids, all_users = block
+        blocks_at_once = min(math.ceil(all_users / size), threads.count())
+        lists = self._acquire(item_ids).make_lists(user_ids, all_users, math.ceil(thread_count() / blocks_at_once))
         progress.advance(len(user_ids))
+        return lists
+
+    def _acquire(self, item_ids: pa.Array | None) -> ListMaker:
+        # It is kept for as long as something refers to it.
+        self._maker: ListMaker = self._shared.acquire(lambda: ListMaker(self._request, item_ids))
+        return self._maker
 
 
 class EvaluateLists(beam.PTransform):

@@ -26,9 +26,10 @@ that saw only training clicks, their `clickers.npz`, and the test clicks in `tes
 
 import contextlib
 import dataclasses
+import math
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -37,11 +38,11 @@ from liftline import storage
 from liftline.artifacts.click_log import ClickFilter, Exposure
 from liftline.artifacts.serialization import FORMAT_VERSION, from_json, from_npz, to_json, to_npz
 from liftline.artifacts.trial import Split
-from liftline.errors import UsageError
+from liftline.errors import DISK_FULL_REASONS, UsageError
 from liftline.ingest.features import Feature
-from liftline.stats.ranking import csr
+from liftline.stats.ranking import csr, spool
 from liftline.stats.ranking.factorization import Factorization, SparseFactors
-from liftline.stats.ranking.interactions import Interactions
+from liftline.stats.ranking.interactions import ITEM, USER, Interactions, select
 
 CARD = "liftline.json"
 USERS, ITEMS = "users.parquet", "items.parquet"
@@ -152,7 +153,7 @@ class StoredFactors(Factorization):
     trained: int | None = None
 
     def __post_init__(self) -> None:
-        if not all(np.isfinite(array).all() for array in self.arrays.values()):
+        if not all(map(spool.is_finite, self.arrays.values())):
             raise FloatingPointError("some factors are not finite")
 
     @property
@@ -261,14 +262,14 @@ def write_card(folder: str, card: RecsModelCard, models: Sequence[str]) -> None:
 def copy_ids(source: str, folder: str) -> None:
     """Copy the files of user and item ids from one folder to another."""
     for name in (USERS, ITEMS):
-        storage.write(storage.join(folder, name), storage.read(storage.join(source, name)))
+        storage.copy_file(storage.join(source, name), storage.join(folder, name))
 
 
-def read_shards(prepared: str) -> list[dict[str, np.ndarray]]:
-    """Return the arrays of each shard in a prepared folder, in the order of the shards' names."""
+def read_shards(prepared: str) -> Iterator[dict[str, np.ndarray]]:
+    """Yield the arrays of each shard in a prepared folder, in the order of the shards' names."""
     folder = storage.join(prepared, SHARDS)
     names = sorted(name for name in storage.sizes(folder) if name.endswith(".npz"))
-    return [from_npz(storage.read(storage.join(folder, name))) for name in names]
+    return (from_npz(storage.read(storage.join(folder, name))) for name in names)
 
 
 def read_given_propensities(folder: str) -> np.ndarray | None:
@@ -305,28 +306,29 @@ def read_sample_half(prepared: str, half: Split) -> tuple[csr_array, csr_array] 
 def read_factors(folder: str, model: str) -> StoredFactors:
     """Return the factors of one of a folder's models."""
     with reading_file(folder, f"{model}.npz") as path:
-        return StoredFactors.from_arrays(from_npz(storage.read(path)))
+        return StoredFactors.from_arrays(_read_arrays(path))
 
 
 def write_factors(folder: str, model: str, factors: StoredFactors) -> None:
     """Write the factors of one of a folder's models."""
-    storage.write(storage.join(folder, f"{model}.npz"), to_npz(**factors.arrays))
+    _write_arrays(storage.join(folder, f"{model}.npz"), factors.arrays)
 
 
 def read_clicks(folder: str, name: str, card: RecsModelCard) -> csr_array:
     """Return the pairs in the file `name`, such as `SEEN`, as a users x items matrix."""
     with reading_file(folder, name) as path:
-        arrays = from_npz(storage.read(path))
+        arrays = _read_arrays(path)
         clicks = csr.from_indices(arrays["indptr"], arrays["items"], card.items)
         clicks.check_format()  # SciPy's compiled code trusts the indices
+        spool.release(clicks.indices)
         return csr.with_values(clicks, arrays["gains"]) if "gains" in arrays else clicks
 
 
 def write_clicks(folder: str, name: str, clicks: csr_array) -> None:
     """Write a set of pairs to the file `name`, as its CSR index arrays and any values."""
     gains = {} if clicks.dtype == bool else {"gains": clicks.data}
-    storage.write(
-        storage.join(folder, name), to_npz(indptr=clicks.indptr.astype(np.int64), items=clicks.indices, **gains)
+    _write_arrays(
+        storage.join(folder, name), {"indptr": clicks.indptr.astype(np.int64), "items": clicks.indices} | gains
     )
 
 
@@ -334,7 +336,9 @@ def read_interactions(folder: str, card: RecsModelCard) -> Interactions:
     """Return all that a model folder holds of its log."""
     with reading_file(folder, INTERACTIONS) as path:
         if storage.exists(path):
-            return Interactions.from_rows([from_npz(storage.read(path))], (card.users, card.items))
+            rows = _read_arrays(path)
+            parts = (select(rows, block) for block in spool.blocks(len(rows[USER])))
+            return Interactions.from_rows(parts, (card.users, card.items))
     return Interactions(read_clicks(folder, SEEN, card))
 
 
@@ -342,7 +346,31 @@ def write_interactions(folder: str, log: Interactions) -> None:
     """Write a model's log: its clicks as `SEEN`, and all its rows if it has more than those."""
     write_clicks(folder, SEEN, log.clicks)
     if log.columns:
-        storage.write(storage.join(folder, INTERACTIONS), to_npz(**log.rows()))
+        users = spool.concatenate(rows[USER] for rows in log.blocks())
+        _write_arrays(storage.join(folder, INTERACTIONS), {USER: users, ITEM: log.pairs.indices, **log.columns})
+
+
+def _write_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
+    """Write an .npz file, without holding its content."""
+    with storage.create(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+            spool.release(array)
+
+
+def _read_arrays(path: str) -> dict[str, np.ndarray]:
+    """Return the arrays of an .npz file. Large ones are spooled, so only the parts in use take memory."""
+
+    def read_member(member: IO[bytes]) -> np.ndarray:
+        np.lib.format.read_magic(member)
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(member)
+        lengths = (block.stop - block.start for block in spool.blocks(math.prod(shape)))
+        flat = spool.concatenate(np.frombuffer(bytearray(member.read(n * dtype.itemsize)), dtype, n) for n in lengths)
+        return flat.reshape(shape, order="F" if is_fortran else "C")
+
+    with storage.open_input(path) as file, zipfile.ZipFile(file) as archive:
+        return {name.removesuffix(".npy"): read_member(archive.open(name)) for name in archive.namelist()}
 
 
 @contextlib.contextmanager
@@ -352,4 +380,6 @@ def reading_file(folder: str, name: str) -> Iterator[str]:
     try:
         yield path
     except (OSError, EOFError, ValueError, FloatingPointError, zipfile.BadZipFile) as error:
+        if any(reason in str(error) for reason in DISK_FULL_REASONS):  # of the temporary folder, not this file's
+            raise
         raise UsageError(f"{path} is missing or damaged ({error}). Train the model again.") from error

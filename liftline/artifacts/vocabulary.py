@@ -6,6 +6,9 @@ An id has three forms:
 - Its *key* is a stable 64-bit hash, the same for 7, "7" and 7.0. Jobs shuffle and count keys, never ids.
 - Its *index* is its place among the vocabulary's keys in rising order. Since keys are hashes, the first n indices
   are a random sample of the ids.
+
+An Arrow `string` array holds 2 GiB, which is some 60 million UUIDs. So wherever all ids are gathered, text is held as
+`large_string`. It is `string` again in every batch and file.
 """
 
 import dataclasses
@@ -18,24 +21,54 @@ import pyarrow.compute as pc
 
 from liftline import storage
 from liftline.aggregates import KEY
+from liftline.errors import UsageError
 from liftline.ingest import casts, values
 from liftline.stats.common.hashing import argsort_keys, run_starts
 
 ID, COUNT = "id", "count"
 MAX_UNMERGED_GROWTH = 4  # merging waits until the rows have grown so much, which keeps its total cost linear
+MAX_IDS = 2**30  # Indices are int32, and an incremental model has two rows for each item.
+IDS_PER_PIECE = 1 << 16
+
+
+def widen_ids(ids: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Return ids as one array, in a type that holds any amount of text."""
+    ids = ids.cast(pa.large_string()) if ids.type == pa.string() else ids
+    return ids.combine_chunks() if isinstance(ids, pa.ChunkedArray) else ids
+
+
+def narrow_ids(ids: pa.Array) -> pa.Array:
+    """Return a batch's worth of ids in the type that files have: the inverse of `widen_ids`."""
+    # A slice is copied first, since its offsets may lie past the range of `string`.
+    return pa.concat_arrays([ids]).cast(pa.string()) if ids.type == pa.large_string() else ids
+
+
+def id_pieces(ids: pa.Array) -> list[pa.Array]:
+    """Return any number of ids as arrays of `narrow_ids`. There is at least one."""
+    return [narrow_ids(ids[start : start + IDS_PER_PIECE]) for start in range(0, len(ids) or 1, IDS_PER_PIECE)]
+
+
+def id_keys(ids: pa.Array) -> pa.Array:
+    """Return the keys of any number of ids."""
+    return pa.concat_arrays(list(map(casts.to_keys, id_pieces(ids))))
 
 
 class Vocabulary:
     """Distinct ids, in the order of their keys.
 
     Attributes:
-        ids: The id at each index.
+        ids: The id at each index, as `widen_ids` gives them.
         keys: The key at each index.
     """
 
     def __init__(self, ids: pa.Array | pa.ChunkedArray) -> None:
-        self.ids = ids.combine_chunks() if isinstance(ids, pa.ChunkedArray) else ids
-        self.keys = casts.to_keys(self.ids)
+        if len(ids) > MAX_IDS:
+            raise UsageError(
+                f"The log has {len(ids):,} distinct users or items, and at most {MAX_IDS:,} of either can be numbered. "
+                "Use recent rows, or a sample of the users."
+            )
+        self.ids = widen_ids(ids)
+        self.keys = id_keys(self.ids)
 
     @classmethod
     def read(cls, path: str) -> "Vocabulary":
@@ -44,7 +77,12 @@ class Vocabulary:
 
     def write(self, path: str) -> None:
         """Write the ids as a Parquet file."""
-        storage.write_parquet(path, pa.table({ID: self.ids}))
+        storage.write_parquet(path, pa.table({ID: pa.chunked_array(id_pieces(self.ids))}))
+
+    @property
+    def id_type(self) -> pa.DataType:
+        """The type of the ids in files."""
+        return narrow_ids(self.ids[:0]).type
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -89,7 +127,7 @@ class DistinctKeys:
             return casts.to_text(ids) if id_type == pa.string() else casts.cast_exactly(ids, id_type)
 
         ids = values.convert_column(batch, name, distinct, f"one {id_type} id a row")
-        rows = pa.table({KEY: casts.to_keys(ids), ID: ids}).drop_null()
+        rows = pa.table({KEY: casts.to_keys(ids), ID: widen_ids(ids)}).drop_null()
         return cls(rows.take(argsort_keys(rows[KEY].to_numpy())))
 
     @classmethod

@@ -102,7 +102,7 @@ class TrainerSettings(ExecutionSettings):
         "The type of GPU on Vertex AI. The default is NVIDIA_L4, or NVIDIA_TESLA_T4 on an n1 machine.", "TYPE", None
     )
     vertex_gpus: int = option("The GPUs of each Vertex AI machine; 0 trains on its CPU.", "N", 1, minimum=0, maximum=16)
-    vertex_workers: int = option("The Vertex AI machines that train together.", "N", 1, minimum=1, maximum=256)
+    vertex_workers: int = option("The Vertex AI machines that train uplift together.", "N", 1, minimum=1, maximum=256)
     vertex_image: str | None = option(
         "A container image with Liftline's libraries, which saves installing them on Vertex AI.", "URI", None
     )

@@ -178,7 +178,7 @@ def incremental(
         vertex_machine: The type of each Vertex AI machine. By default it is chosen to suit the GPUs.
         vertex_gpu: The type of GPU on Vertex AI. The default is NVIDIA_L4, or NVIDIA_TESLA_T4 on an n1 machine.
         vertex_gpus: The GPUs of each Vertex AI machine; 0 trains on its CPU.
-        vertex_workers: The Vertex AI machines that train together.
+        vertex_workers: The Vertex AI machines that train uplift together.
         vertex_image: A container image with Liftline's libraries, which saves installing them on Vertex AI.
         vertex_account: The service account to train as, if not Vertex AI's own.
         vertex_endpoint: The address of Vertex AI, if not the region's.
@@ -571,7 +571,7 @@ def run(
         vertex_machine: The type of each Vertex AI machine. By default it is chosen to suit the GPUs.
         vertex_gpu: The type of GPU on Vertex AI. The default is NVIDIA_L4, or NVIDIA_TESLA_T4 on an n1 machine.
         vertex_gpus: The GPUs of each Vertex AI machine; 0 trains on its CPU.
-        vertex_workers: The Vertex AI machines that train together.
+        vertex_workers: The Vertex AI machines that train uplift together.
         vertex_image: A container image with Liftline's libraries, which saves installing them on Vertex AI.
         vertex_account: The service account to train as, if not Vertex AI's own.
         vertex_endpoint: The address of Vertex AI, if not the region's.
@@ -650,7 +650,7 @@ def train(
         vertex_machine: The type of each Vertex AI machine. By default it is chosen to suit the GPUs.
         vertex_gpu: The type of GPU on Vertex AI. The default is NVIDIA_L4, or NVIDIA_TESLA_T4 on an n1 machine.
         vertex_gpus: The GPUs of each Vertex AI machine; 0 trains on its CPU.
-        vertex_workers: The Vertex AI machines that train together.
+        vertex_workers: The Vertex AI machines that train uplift together.
         vertex_image: A container image with Liftline's libraries, which saves installing them on Vertex AI.
         vertex_account: The service account to train as, if not Vertex AI's own.
         vertex_endpoint: The address of Vertex AI, if not the region's.

@@ -20,7 +20,18 @@ import pyarrow as pa
 from liftline.aggregates import KEY
 from liftline.artifacts.click_log import Exposure
 from liftline.stats.common.hashing import run_starts
-from liftline.stats.ranking.interactions import COUNT, FIRST, IMPRESSIONS, ITEM, LAST, USER, WEIGHT, Rows, merge_runs
+from liftline.stats.ranking.interactions import (
+    COUNT,
+    FIRST,
+    IMPRESSIONS,
+    ITEM,
+    LAST,
+    USER,
+    WEIGHT,
+    Rows,
+    merge_runs,
+    select,
+)
 
 TIME, POSITION, NON_CLICKS, SPLIT = "time", "position", "non_clicks", "split"
 SUMMED = (COUNT, NON_CLICKS, WEIGHT)
@@ -53,11 +64,6 @@ def starts_of_runs(*columns: np.ndarray) -> np.ndarray:
     for column in columns:
         is_start[run_starts(column)] = True
     return np.flatnonzero(is_start)
-
-
-def select(columns: Events, rows: np.ndarray) -> Events:
-    """Return some rows, given as a mask or as indices."""
-    return {name: column[rows] for name, column in columns.items()}
 
 
 def clicks_among(events: Events) -> Events:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from liftline import storage
 from liftline.aggregates import KEY, Mergeable
 from liftline.artifacts import click_files
-from liftline.artifacts.vocabulary import COUNT, ID, DistinctKeys, Vocabulary
+from liftline.artifacts.vocabulary import COUNT, ID, DistinctKeys, Vocabulary, id_pieces, narrow_ids, widen_ids
 from liftline.errors import UsageError
 from liftline.ingest import values
 from liftline.ingest.casts import are_whole_ids
@@ -85,7 +85,8 @@ def _build_vocabulary(keys: np.ndarray, collected: DistinctKeys) -> Vocabulary:
     if ids.null_count:
         whole = pa.array(invert_splitmix64(keys), mask=ids.is_valid().to_numpy())
         if not are_whole_ids(whole.drop_null()):  # an id changed when it was given the type of the others
-            raise UsageError(f"Some files hold ids that are not {ids.type}, as the others are. Give all one type.")
+            id_type = narrow_ids(widen_ids(ids[:0])).type
+            raise UsageError(f"Some files hold ids that are not {id_type}, as the others are. Give all one type.")
         ids = pc.coalesce(ids, whole.cast(ids.type))
     return Vocabulary(ids)
 
@@ -128,4 +129,6 @@ def read_item_values(
 def write_item_table(folder: str, table: pa.Table, largest_first: str) -> None:
     """Write an output that has a row for each `item`, sorted by the column `largest_first`."""
     rows = table.sort_by([(largest_first, "descending"), ("item", "ascending")])
+    items = pa.chunked_array(id_pieces(widen_ids(rows["item"])))
+    rows = rows.set_column(rows.schema.get_field_index("item"), "item", items)
     storage.write_parquet(storage.join(folder, "part-00000-of-00001.parquet"), rows)

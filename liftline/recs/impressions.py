@@ -15,10 +15,10 @@ from liftline.artifacts.click_log import Exposure
 from liftline.artifacts.vocabulary import DistinctKeys
 from liftline.errors import UsageError
 from liftline.ingest import values
-from liftline.recs.events import NON_CLICKS, POSITION, Events, select, starts_of_runs
+from liftline.recs.events import NON_CLICKS, POSITION, Events, starts_of_runs
 from liftline.stats.common import disclosure
 from liftline.stats.common.intervals import JACKKNIFE_BUCKETS, jackknife_buckets
-from liftline.stats.ranking.interactions import COUNT, ITEM, USER
+from liftline.stats.ranking.interactions import COUNT, ITEM, USER, select
 from liftline.stats.ranking.position_bias import (
     BIN_STARTS,
     MAX_POSITION,

@@ -1,4 +1,4 @@
-"""Stored recommendation models, and the lists that they serve. This needs NumPy and SciPy, and no TensorFlow.
+"""Stored recommendation models, and the lists that they serve. Only very many lists on a GPU load TensorFlow.
 
 A `ModelFolder` opens the files that `liftline.artifacts.click_files` describes, and gives a `Recommender` for each
 model in them. Serving, evaluation and reports all ask that for lists and scores, by user and item index.
@@ -10,25 +10,23 @@ import threading
 
 import numpy as np
 import pyarrow as pa
-import threadpoolctl
 from scipy.sparse import csr_array
 
-from liftline import storage, threads
+from liftline import devices, storage
 from liftline.artifacts import click_files
 from liftline.artifacts.click_files import StoredFactors, read_recs_card, reading_file
 from liftline.artifacts.serialization import from_npz
-from liftline.artifacts.vocabulary import Vocabulary
+from liftline.artifacts.vocabulary import Vocabulary, id_keys, narrow_ids
 from liftline.errors import UsageError
 from liftline.ingest import values
 from liftline.stats.ranking import csr
+from liftline.stats.ranking.backend import NUMPY, Backend
 from liftline.stats.ranking.topk import MIN_SHORTLIST, TopKIndex, UpliftTopKIndex, top_scored
+from liftline.trainer.recs import cpu, gpu
 
 MAX_SCANNED_PAIRS = 10**9  # past which an incremental model lists from a shortlist
 SHORTLIST_USERS, MAX_SHORTLIST_K = 4096, 200
-
-# Lists are made on threads of our own, and BLAS's limit on its threads holds for the whole process.
-_BLAS = threadpoolctl.ThreadpoolController().select(user_api="blas")
-_BLAS_LOCK = threading.Lock()
+PROBED_USERS = 256  # by whose lists the work of all is estimated
 
 
 class Recommender:
@@ -43,7 +41,8 @@ class Recommender:
 
     def __init__(self, factors: StoredFactors, use_shortlist: bool = False) -> None:
         self.factors, self._use_shortlist = factors, use_shortlist
-        self._indexes: dict[tuple[int | bytes | None, ...], TopKIndex] = {}
+        self._indexes: dict[tuple[object, ...], TopKIndex] = {}
+        self._lock = threading.Lock()
 
     @property
     def known(self) -> np.ndarray:
@@ -58,6 +57,8 @@ class Recommender:
         allowed: np.ndarray | None = None,
         margins: np.ndarray | None = None,
         among: csr_array | None = None,
+        backend: Backend = NUMPY,
+        threads: int | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return each user's best `k` items and their scores, by [user, rank]. Short lists end in item -1.
 
@@ -68,12 +69,14 @@ class Recommender:
             allowed: The indices of the items that may be listed, if not all.
             margins: For a model of uplift, what to multiply each item's by. An item with NaN is left out.
             among: Each user's own candidates, with a row for each of `users`. It does not bind unknown users.
+            backend: Where to search the catalogue.
+            threads: On how many, if not one for each core.
         """
         if among is None:
-            with _BLAS_LOCK, _BLAS.limit(limits=1):
-                index = self._index(k, allowed, margins)
-                sparse = self.factors.sparse and self.factors.sparse.take(users)
-                return index.top(self.factors.user_factors(users), k, seen, sparse=sparse, threads=threads.count())
+            factors, sparse = self.factors.user_factors(users), self.factors.sparse and self.factors.sparse.take(users)
+            with cpu.one_blas_thread():
+                index = self._index(k, allowed, margins, backend)
+                return index.top(factors, k, seen, sparse=sparse, threads=threads or cpu.thread_count())
 
         rows, items = csr.row_indices(among), among.indices
         keep = self._listable(allowed, margins)[items]
@@ -84,6 +87,10 @@ class Recommender:
         unknown = users < 0
         lists[unknown], list_scores[unknown] = self.lists(users[unknown], k, None, allowed, margins)
         return lists, list_scores
+
+    def scores_per_list(self, k: int, allowed: np.ndarray | None, margins: np.ndarray | None) -> float:
+        """Return about how many items' scores `lists` computes for a user."""
+        return self._index(k, allowed, margins, NUMPY).mean_scanned(self.factors.users[:PROBED_USERS], k)
 
     def rank_shown(self, users: np.ndarray, shown: csr_array, k: int) -> np.ndarray:
         """Return the best `k` known items in each user's row of `shown`, which may have more items than the model."""
@@ -104,21 +111,25 @@ class Recommender:
         logits = [np.einsum("pd,pd->p", user_factors, tower[items]) for tower in towers]
         return np.asarray(np.exp(-np.logaddexp(0, -np.stack(logits, axis=1, dtype=np.float64))))
 
-    def _index(self, k: int, allowed: np.ndarray | None, margins: np.ndarray | None) -> TopKIndex:
+    def _index(self, k: int, allowed: np.ndarray | None, margins: np.ndarray | None, backend: Backend) -> TopKIndex:
         """Return the index for such lists, which is built once for all blocks of users."""
-        key = k, *(None if array is None else array.tobytes() for array in (allowed, margins))
-        if key not in self._indexes:
-            index = self._build_index(allowed, margins)
-            if self._use_shortlist and len(index) > MIN_SHORTLIST and k <= MAX_SHORTLIST_K:
-                # Users are numbered by hash, so the first are a random few.
-                index = self._build_index(index.shortlist(self.factors.users[:SHORTLIST_USERS], k), margins)
-            self._indexes[key] = index
-        return self._indexes[key]
+        key = k, backend.on_gpu, *(None if array is None else array.tobytes() for array in (allowed, margins))
+        with self._lock:
+            if key not in self._indexes:
+                index = self._build_index(allowed, margins, backend)
+                if self._use_shortlist and len(index) > MIN_SHORTLIST and k <= MAX_SHORTLIST_K:
+                    # Users are numbered by hash, so the first are a random few.
+                    shortlist = index.shortlist(self.factors.users[:SHORTLIST_USERS], k)
+                    index = self._build_index(shortlist, margins, backend)
+                self._indexes[key] = index
+            return self._indexes[key]
 
-    def _build_index(self, allowed: np.ndarray | None, margins: np.ndarray | None) -> TopKIndex:
+    def _build_index(self, allowed: np.ndarray | None, margins: np.ndarray | None, backend: Backend) -> TopKIndex:
         if self.factors.unshown is None:
-            return TopKIndex(self.factors.items, self.known if allowed is None else allowed)
-        return UpliftTopKIndex(self.factors.items, self.factors.unshown, self._listable(allowed, margins), margins)
+            return TopKIndex(self.factors.items, self.known if allowed is None else allowed, backend)
+        return UpliftTopKIndex(
+            self.factors.items, self.factors.unshown, self._listable(allowed, margins), margins, backend
+        )
 
     def _listable(self, allowed: np.ndarray | None, margins: np.ndarray | None) -> np.ndarray:
         """Return a mask of the items that are known, allowed, and have a margin if any do."""
@@ -243,25 +254,46 @@ class ListMaker:
     """
 
     def __init__(self, request: ListRequest, item_ids: pa.Array | None = None) -> None:
-        self._request, self._folder = request, ModelFolder(request.model)
+        folder = ModelFolder(request.model)
+        self._request, self._users, self._items = request, folder.users, folder.items
+        self._model, self._k = folder.model(click_files.PUBLISHED), min(request.k, folder.card.items)
+        self._seen = None if request.include_seen or folder.card.repeats else folder.seen
+        self._candidates = folder.candidates if folder.card.candidates and not request.any_item else None
         self._allowed = None if item_ids is None else self._known_items(item_ids)
         self._margins = from_npz(storage.read(request.margins))["margin"] if request.margins else None
 
-    def make_lists(self, user_ids: pa.Array) -> ListBatch:
-        """Return the lists of these users, who must be distinct."""
-        request, folder = self._request, self._folder
-        users = folder.users.indices(values.to_keys(user_ids))
-        seen = None if request.include_seen or folder.card.repeats else csr.take_rows(folder.seen, users)
-        among = csr.take_rows(folder.candidates, users) if folder.card.candidates and not request.any_item else None
-        model, k = folder.model(click_files.PUBLISHED), min(request.k, folder.card.items)
-        lists, scores = model.lists(users, k, seen, self._allowed, self._margins, among)
+    def suits_gpu(self, n_users: int) -> bool:
+        """Return whether the lists of so many users are enough work for a GPU."""
+        n_items, n_factors = self._model.factors.items.shape
+        if self._candidates is not None or not gpu.suits_lists(n_users * n_items, n_factors):
+            return False
+        return gpu.suits_lists(n_users * self._scores_per_list, n_factors)
+
+    @functools.cached_property
+    def _scores_per_list(self) -> float:
+        return self._model.scores_per_list(self._k, self._allowed, self._margins)
+
+    def make_lists(self, user_ids: pa.Array, all_users: int = 0, threads: int | None = None) -> ListBatch:
+        """Return the lists of these users, who must be distinct. Several threads may call it at once.
+
+        Args:
+            user_ids: Their ids.
+            all_users: How many users the whole job serves. For very many, any GPU is used.
+            threads: On how many to search, if not one for each core.
+        """
+        users, request = self._users.indices(values.to_keys(user_ids)), self._request
+        seen, among = (
+            None if pairs is None else csr.take_rows(pairs, users) for pairs in (self._seen, self._candidates)
+        )
+        backend = gpu.choose_backend(devices.may_have_gpu() and self.suits_gpu(all_users))
+        lists, scores = self._model.lists(users, self._k, seen, self._allowed, self._margins, among, backend, threads)
 
         filled, unknown = lists >= 0, users < 0
         row, rank = np.nonzero(filled)
         rows = {
             "user": user_ids.take(row),
             "rank": (rank + 1).astype(np.int32),
-            "item": folder.items.ids.take(lists[filled]),
+            "item": narrow_ids(self._items.ids.take(lists[filled])),
             "score": scores[filled],
             "source": pa.DictionaryArray.from_arrays(unknown.astype(np.int8)[row], SOURCES),
         }
@@ -275,9 +307,9 @@ class ListMaker:
 
     def _known_items(self, item_ids: pa.Array) -> np.ndarray:
         """Return the indices of those items that the model knows, or stop if there are none."""
-        indices = self._folder.items.indices(values.to_keys(item_ids))
+        indices = self._items.indices(id_keys(item_ids))
         if not (indices >= 0).any():
-            example = self._folder.items.ids[0].as_py()
+            example = self._items.ids[0].as_py()
             raise UsageError(
                 f"The model knows none of the {len(item_ids):,} items given. Its ids are like {example!r}."
             )

@@ -80,7 +80,7 @@ def most_recommended(model: str, k: int) -> list[TopItem]:
     """
     folder = ModelFolder(model)
     users = np.arange(min(SAMPLED_USERS, folder.card.users))  # indices follow a hash, so the first are random
-    seen = None if folder.card.repeats else folder.seen[users]
+    seen = None if folder.card.repeats else csr.take_rows(folder.seen, users)
     lists, _ = folder.model(PUBLISHED).lists(users, min(k, folder.card.items), seen)
     clickers = csr.column_counts(folder.seen)
     n_lists, in_tail = np.bincount(lists[lists >= 0], minlength=len(clickers)), tail_items(clickers)

@@ -34,7 +34,6 @@ MIN_CORES = 4  # on fewer, threads are as fast, and have no libraries to import 
 MIN_INPUT_BYTES = 128 << 20
 MIN_BYTES_PER_WORKER = 16 << 20
 MEMORY_PER_WORKER = 2 << 30  # about twice what a worker takes, which leaves room for the launcher
-CGROUP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
 
 TaskFunction = contextlib.AbstractContextManager[Callable[[Any], Any]]
@@ -61,7 +60,7 @@ def workers_for(input_bytes: int) -> int:
     """Return how many workers suit an input of this size on this machine. One means the launcher alone."""
     if input_bytes < MIN_INPUT_BYTES or (cores := usable_cores()) < MIN_CORES:
         return 1
-    return max(min(cores, input_bytes // MIN_BYTES_PER_WORKER, _memory_bytes() // MEMORY_PER_WORKER), 1)
+    return max(min(cores, input_bytes // MIN_BYTES_PER_WORKER, devices.memory_bytes() // MEMORY_PER_WORKER), 1)
 
 
 def requested_in(beam_args: Sequence[str]) -> int | None:
@@ -73,15 +72,6 @@ def requested_in(beam_args: Sequence[str]) -> int | None:
     if (given.direct_num_workers or 0) < 0:
         raise UsageError("--direct_num_workers must be a number of processes, or 0 for one on each core.")
     return given.direct_num_workers if given.direct_running_mode == "in_memory" else 1  # else Beam starts its own
-
-
-def _memory_bytes() -> int:
-    """Return the machine's memory, or a container's share of it."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in CGROUP_MEMORY_LIMITS:
-        with contextlib.suppress(OSError, ValueError), open(path) as file:
-            limits.append(int(file.read()))
-    return min(limits)
 
 
 @dataclasses.dataclass

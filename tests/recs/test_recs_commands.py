@@ -132,6 +132,13 @@ def test_lists_keep_to_the_given_items_and_unknown_users_get_the_fallback(run, l
     assert len(everything.lists) == 8
 
 
+def test_lists_in_many_blocks_on_a_gpu_equal_those_of_the_run(run, tmp_path, monkeypatch, cpu_as_gpu):
+    monkeypatch.setattr("liftline.transforms.recs.ROWS_PER_BLOCK", 300)
+    lists = recs.recommend(run.folder, k=5, out=tmp_path).lists
+    pd.testing.assert_frame_equal(lists, run.lists, atol=1e-5)
+    assert cpu_as_gpu
+
+
 def test_each_users_own_candidates_are_refused_not_pooled(run, log, tmp_path):
     own = log[["who", "sku"]][:60].assign(who=np.repeat(log.who.unique()[:20], 3))
     own.to_csv(tmp_path / "own.csv", index=False)
@@ -259,6 +266,7 @@ def test_train_publishes_the_propensities_of_its_own_settings(log, tmp_path):
     assert recs.train(tmp_path, model="popularity", overwrite=True).propensities.propensity.min() == 0.4
 
 
+@pytest.mark.slow
 def test_a_demo_replaces_an_earlier_demo_unasked(log, tmp_path):
     recs.prepare(log, **COLUMNS, time="at", out=tmp_path)
     with pytest.raises(UsageError, match="--overwrite"):

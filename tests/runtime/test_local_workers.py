@@ -150,7 +150,7 @@ def test_workers_end_with_a_killed_launcher():
 )
 def test_the_number_of_workers_suits_the_machine_and_the_input(monkeypatch, tmp_path, cores, memory, size, expected):
     (limit := tmp_path / "memory.max").write_text(f"{memory * GB}\n")
-    monkeypatch.setattr(workers, "CGROUP_MEMORY_LIMITS", [limit])
+    monkeypatch.setattr("liftline.devices.CGROUP_MEMORY_LIMITS", [limit])
     monkeypatch.setattr(os, "sysconf", lambda _: 1 << 20)
     monkeypatch.setattr(workers, "usable_cores", lambda: cores)
     assert workers.workers_for(size) == expected

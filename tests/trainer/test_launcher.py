@@ -25,6 +25,7 @@ from liftline.errors import Failure, UsageError
 from liftline.runtime import engine, training, vertex_client
 from liftline.runtime.vertex_job import VertexJob
 from liftline.trainer import distribution
+from liftline.uplift.settings import UpliftTrainSettings
 
 CLOUD = ("--project=shop", "--region=europe-west4")
 SUCCEEDED = {"state": "JOB_STATE_SUCCEEDED"}
@@ -69,17 +70,26 @@ def test_vertex_gives_what_local_training_does(service, on_vertex, prepared_clic
     assert (far.chosen, far.metric) == (near.chosen, near.metric)
     assert (tmp_path / "out/model/published.npz").read_bytes() == (tmp_path / "near/model/published.npz").read_bytes()
     assert said[0].startswith("Training on this machine, with 1 ")
-    assert said[1] == "Training on Vertex AI, shop in europe-west4: 3 x g2-standard-24 with 2 x NVIDIA_L4."
-    assert said[2].startswith("Vertex AI job 1: https://") and said[3].startswith("Trained on 1 ")
+    assert "--vertex-workers 3 gains nothing" in said[1] and "--vertex-gpus 2 gains nothing" in said[2]
+    assert said[3] == "Training on Vertex AI, shop in europe-west4: 1 x g2-standard-24 with 2 x NVIDIA_L4."
+    assert said[4].startswith("Vertex AI job 1: https://") and said[5].startswith("Trained on 1 ")
 
     (job,) = service.jobs
     assert job["name"] == "projects/shop/locations/europe-west4/customJobs/1" and not service.authorised
     pools = job["jobSpec"]["workerPoolSpecs"]
-    assert [int(pool["replicaCount"]) for pool in pools] == [1, 2]
+    assert [int(pool["replicaCount"]) for pool in pools] == [1]
     machine = {"machineType": "g2-standard-24", "acceleratorType": AcceleratorType.NVIDIA_L4, "acceleratorCount": 2}
     assert all(pool["machineSpec"] == machine and "--seed=7" in pool["containerSpec"]["args"] for pool in pools)
     assert job["jobSpec"]["baseOutputDirectory"]["outputUriPrefix"] == str(tmp_path / "out")
     assert "liftline/trainer/task.py" in zipfile.ZipFile(next(tmp_path.glob("out/work/vertex/*.whl"))).namelist()
+
+
+def test_uplift_gets_all_the_machines_that_it_asks_for(monkeypatch):
+    monkeypatch.setattr(VertexJob, "_stage_wheel", lambda *_: "wheel")
+    options = UpliftTrainSettings(run="gs://b/run", trainer="vertex", beam_args=CLOUD, vertex_workers=3)
+    (line,) = training.check(options.run, options)
+    pools = VertexJob(options).request("prepared", "out", {})["job_spec"]["worker_pool_specs"]
+    assert ": 3 x " in line and [pool["replica_count"] for pool in pools] == [1, 2]
 
 
 @pytest.mark.slow

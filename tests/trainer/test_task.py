@@ -72,3 +72,20 @@ def test_the_task_writes_where_vertex_says_and_explains_a_wrong_folder(prepared_
         with pytest.raises(SystemExit, match="2"):
             task.main(arguments)
         assert message in capsys.readouterr().err
+
+
+def test_in_a_cluster_only_the_chief_trains_a_recommender_and_wmf_needs_no_tensorflow(prepared_clicks, tmp_path):
+    script = f"""
+import json, os, sys
+from liftline.trainer import task
+
+for index in (1, 0):  # The second does not wait for the chief, nor the chief for it.
+    cluster = {{"worker": ["localhost:1", "localhost:2"]}}
+    os.environ["TF_CONFIG"] = json.dumps({{"cluster": cluster, "task": {{"type": "worker", "index": index}}}})
+    task.main([{prepared_clicks!r}, str(index), "--model=wmf"])
+assert not {{"tensorflow", "apache_beam"}} & set(sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("this worker has nothing to do") == 1
+    assert [path.parts[-2] for path in tmp_path.glob("*/trained.json")] == ["0"]

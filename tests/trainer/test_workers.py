@@ -12,16 +12,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from liftline.artifacts import serialization
-from liftline.config.settings import RecsModelSettings
-from liftline.trainer import task
+from liftline.artifacts import prepared
 from liftline.uplift.scorer import Scorer
 from support import free_port
 
 WORKER = """
 import sys
 import tensorflow as tf
-from liftline.config.settings import RecsModelSettings, UpliftModelSettings
+from liftline.config.settings import UpliftModelSettings
 from liftline.trainer import checkpoints, distribution, task
 
 cpu = tf.config.list_physical_devices("CPU")[0]
@@ -65,36 +63,20 @@ def effect_error(model, trial):
     return np.sqrt(np.mean((Scorer(str(model))(batch).scores["uplift"].to_numpy() - np.ravel(trial.uplift)) ** 2))
 
 
-def scores(out):
-    fit = serialization.from_npz((out / "model/published.npz").read_bytes())
-    return fit["users"] @ fit["items"].T
-
-
 def trained(out):
     return json.loads(Path(out, "trained.json").read_text())
 
 
-def test_two_workers_with_three_devices_train_as_well_as_one(finished, trial, prepared_clicks, tmp_path):
+def test_two_workers_with_three_devices_train_as_well_as_one(finished, trial, tmp_path):
     work = f"""
 with distribution.join_cluster():
     task.train({finished.folder + "/prepared"!r}, "uplift", UpliftModelSettings(epochs=6))
-    task.train({prepared_clicks!r}, "recs", RecsModelSettings(model="exposure-mf", factors=4))
 """
     with workers(tmp_path, work, 2, 1) as processes:
         assert exit_codes(processes) == [0, 0]
     assert not list((tmp_path / "1").iterdir())  # only the chief writes
     assert trained(tmp_path / "0/uplift")["devices"] == "3 CPU devices of 2 workers"
     assert effect_error(tmp_path / "0/uplift/model", trial) < 1.2 * effect_error(f"{finished.folder}/model", trial)
-
-    task.train(prepared_clicks, str(tmp_path / "alone"), RecsModelSettings(model="exposure-mf", factors=4))
-    np.testing.assert_allclose(scores(tmp_path / "0/recs"), scores(tmp_path / "alone"), atol=0.01)
-
-
-@pytest.mark.slow
-def test_two_workers_fit_the_incremental_model_of_one(prepared_impressions, tmp_path):
-    with workers(tmp_path, f"task.main([{prepared_impressions!r}])", 1, 1) as processes:
-        assert exit_codes(processes) == [0, 0]
-    np.testing.assert_allclose(scores(tmp_path / "0/out"), scores(Path(prepared_impressions).parent), atol=0.01)
 
 
 @pytest.mark.slow
@@ -110,9 +92,9 @@ def test_virtual_devices_reach_the_loss_of_one(finished, tmp_path, model):
 
 
 @pytest.mark.slow
-def test_a_mistake_that_only_the_chief_finds_ends_every_worker(prepared_clicks, tmp_path):
-    source = shutil.copytree(prepared_clicks, tmp_path / "damaged")
-    (source / "liftline.json").write_text("{}")
+def test_a_mistake_ends_every_worker(finished, tmp_path):
+    source = shutil.copytree(f"{finished.folder}/prepared", tmp_path / "damaged")
+    (source / prepared.MANIFEST).write_text("{}")
     with workers(tmp_path, f"task.main([{str(source)!r}])", 1, 1) as processes:
         chief, other = exit_codes(processes)
     assert chief == 2 and other != 0

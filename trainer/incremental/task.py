@@ -18,9 +18,11 @@ from liftline.trainer.incremental.towers import (
     TowerFactors,
     correspondence_factors,
 )
+from liftline.trainer.recs import memory
 
 STEPS, REFIT_STEPS = 120, 60
 AUDIENCE_FACTORS = 8
+SHARD_COPIES, FACTOR_COPIES = 3, 8  # that are held at the peak of a fit
 
 
 def train(source: str, out: str, options: IncrementalModelSettings) -> None:
@@ -32,6 +34,7 @@ def train(source: str, out: str, options: IncrementalModelSettings) -> None:
         options: The number of factors and the seed.
     """
     card = click_files.read_recs_card(source)
+    _require_memory(source, card, options.factors)
     pairs = ImpressionPairs.concatenate([ImpressionPairs(**shard) for shard in click_files.read_shards(source)])
     keys = from_npz(storage.read(storage.join(source, impression_files.KEYS)))
     shape, held_out = (card.users, card.items), HeldOutPairs.from_keys(keys["users"], keys["items"])
@@ -61,6 +64,14 @@ def train(source: str, out: str, options: IncrementalModelSettings) -> None:
     fit = model.fit(PairLikelihood(pairs, propensity, card.candidates, None), REFIT_STEPS, rng)
     published = _to_stored(fit.users, fit.shown, known, fit.unshown)
     _write_model_folder(source, storage.join(out, MODEL), card, {click_files.PUBLISHED: published}, pairs)
+
+
+def _require_memory(source: str, card: RecsModelCard, factors: int) -> None:
+    """Stop unless the machine can hold all pairs, as this model does, and the factors with their optimizer's state."""
+    pair_bytes = SHARD_COPIES * sum(storage.sizes(storage.join(source, click_files.SHARDS)).values())
+    factor_bytes = FACTOR_COPIES * 4 * (TASTES.start + factors) * (card.users + 2 * card.items)
+    shape = card.users, card.items
+    memory.require_memory("the incremental model", shape, pair_bytes + factor_bytes, "Give fewer --factors")
 
 
 def _estimable_items(pairs: ImpressionPairs, propensity: ImpressionPropensity, card: RecsModelCard) -> np.ndarray:

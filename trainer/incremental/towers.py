@@ -39,8 +39,15 @@ from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, UNSHOWN, HeldOutPa
 from liftline.stats.incremental.propensity import ImpressionPropensity
 from liftline.stats.ranking import csr
 from liftline.trainer.checkpoints import Checkpoint
-from liftline.trainer.recs.gradients import ITEMS, USERS, ShardedGradients, register_gradients, sample_columns
-from liftline.trainer.recs.linalg import BLOCKS, MATRIX, RowBlocks, row_scores, weighted_sum, with_padding_row
+from liftline.trainer.recs.blocks import row_scores, weighted_sum
+from liftline.trainer.recs.gradients import (
+    ITEMS,
+    USERS,
+    PairGradients,
+    RowBlocks,
+    sample_columns,
+    with_padding_row,
+)
 from liftline.trainer.recs.optimizer import (
     FIXED_VARIANCE,
     EmbeddingParams,
@@ -50,6 +57,7 @@ from liftline.trainer.recs.optimizer import (
 )
 
 SAMPLED_ITEMS, SAMPLED_USERS = 256, 512
+GPU_BYTES_PER_ROW = 2000  # of one step's arguments and results. The optimizer's state stays on the host.
 
 
 class PairLikelihood:
@@ -80,7 +88,7 @@ class PairLikelihood:
         counted = pairs.arm != LEFT_OUT
         summed_exactly = counted if candidates_only else pairs.arm == SHOWN
         listed = csr.from_pairs(pairs.user[summed_exactly], tower_row[summed_exactly], stacked_shape)
-        self._gradients = ShardedGradients(_gradients_without_outcomes, listed)
+        self._gradients = PairGradients(_gradients_without_outcomes, listed, GPU_BYTES_PER_ROW * sum(stacked_shape))
 
         self._not_unshown_by_user = pairs.to_matrix(pairs.arm != UNSHOWN, shape)
         self._not_unshown_by_item = self._not_unshown_by_user.T.tocsr()
@@ -88,8 +96,8 @@ class PairLikelihood:
         has_outcome = counted & (pairs.outcome > 0)
         self._user_outcomes = np.bincount(pairs.user[has_outcome], minlength=self._n_users)
         self._item_outcomes = np.bincount(pairs.item[has_outcome], minlength=self._n_items)
-        coordinates = np.c_[pairs.user[has_outcome], tower_row[has_outcome]].astype(np.int64)
-        self._outcomes = tf.SparseTensor(coordinates, pairs.outcome[has_outcome], stacked_shape)
+        coordinates = pairs.user[has_outcome], tower_row[has_outcome]
+        self._outcomes = csr_array((pairs.outcome[has_outcome], coordinates), stacked_shape)
 
     def user_gradients(
         self, users: np.ndarray, towers: np.ndarray, rng: np.random.Generator
@@ -101,12 +109,14 @@ class PairLikelihood:
         is_counted[excluded.indices, csr.row_indices(excluded)] = False
         gradient, curvature = self._gradients(
             USERS,
-            {"own": users, "is_counted": is_counted, "own_times": self._visits},
+            own=users,
+            is_counted=is_counted,
+            own_times=self._visits,
             fixed=towers,
             sampled=towers[sample],
             sampled_times=weights[:, None] * self._seasons[sample],
         )
-        return gradient - tf.sparse.sparse_dense_matmul(self._outcomes, towers).numpy(), curvature
+        return np.asarray(gradient) - self._outcomes @ towers, np.array(curvature)
 
     def tower_gradients(
         self, users: np.ndarray, towers: np.ndarray, rng: np.random.Generator
@@ -118,12 +128,14 @@ class PairLikelihood:
         is_counted[excluded.indices, csr.row_indices(excluded)] = False
         gradient, curvature = self._gradients(
             ITEMS,
-            {"own": towers, "is_counted": is_counted, "own_times": self._seasons},
+            own=towers,
+            is_counted=is_counted,
+            own_times=self._seasons,
             fixed=users,
             sampled=users[sample],
             sampled_times=weights[:, None] * self._visits[sample],
         )
-        return gradient - tf.sparse.sparse_dense_matmul(self._outcomes, users, adjoint_a=True).numpy(), curvature
+        return np.asarray(gradient) - self._outcomes.T @ users, np.array(curvature)
 
     def _sample(self, counts: np.ndarray, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Sample the columns that stand for the unlisted pairs: none, if those do not count."""
@@ -139,10 +151,6 @@ class PairLikelihood:
         return ~self._held_out(user, item)
 
 
-@tf.function(
-    input_signature=[MATRIX, MATRIX, BLOCKS, MATRIX, tf.TensorSpec([None, None], tf.bool), MATRIX, MATRIX],
-    autograph=False,
-)
 def _gradients_without_outcomes(
     own: tf.Tensor,
     fixed: tf.Tensor,
@@ -181,9 +189,6 @@ def _gradients_without_outcomes(
         return tf.cond(tf.reduce_any(counted), lambda: exact + sampled_terms(rows, row, counted), lambda: exact)
 
     return list(tf.split(blocks.map(block_gradients), 2, axis=1))
-
-
-register_gradients("incremental", _gradients_without_outcomes)
 
 
 # A user's embedding is a constant 1, her known activity, a learned bias, and then her tastes. A tower's row holds

@@ -13,5 +13,6 @@
     registry.py        models by name, and from stored settings
     task.py            from prepared shards to model folders
 
-`linalg.py` holds the numerical parts that several models share.
+`linalg.py` and `blocks.py` hold the numerical parts that several models share, `cpu.py` and `gpu.py` run them, and
+`memory.py` refuses what cannot fit.
 """

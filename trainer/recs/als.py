@@ -6,6 +6,9 @@ solves the users and then the items. The models differ only in each pair's targe
 In the formulas, `y[u, i]` is 1 for a click and 0 otherwise, `s[u, i] = users[u] @ items[i]` is the score, sums are
 over all pairs, and `penalty = |users|^2 + |items|^2`. Its weight is given in units of `noise_level`, so one default
 serves any size of log.
+
+The clicks are read block by block, so only the factors must fit in memory. This module loads no TensorFlow, unless
+WMF has enough work for a GPU.
 """
 
 import dataclasses
@@ -13,33 +16,27 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-import tensorflow as tf
 from scipy.sparse import csr_array
 
+from liftline import threads
 from liftline.errors import UsageError
-from liftline.stats.ranking import csr
-from liftline.stats.ranking.interactions import COUNT, IMPRESSIONS, Interactions
+from liftline.stats.ranking import csr, spool
+from liftline.stats.ranking.backend import Array, Backend
+from liftline.stats.ranking.interactions import COUNT, IMPRESSIONS, Interactions, transpose
 from liftline.trainer.checkpoints import Checkpoint
-from liftline.trainer.recs import linalg
+from liftline.trainer.recs import gpu, linalg
+from liftline.trainer.recs.blocks import PaddedBlocks, row_scores, weighted_sum
+from liftline.trainer.recs.cpu import in_parallel, one_blas_thread
 from liftline.trainer.recs.item_biases import relative_click_rates
-from liftline.trainer.recs.linalg import (
-    BLOCKS,
-    INDICES,
-    MATRIX,
-    SCALAR,
-    VECTOR,
-    RowBlocks,
-    row_scores,
-    weighted_sum,
-    with_padding_row,
-)
 from liftline.trainer.recs.model import DebiasedModel, Factors, RelevanceModel, copy_earlier_rows, noise_level
 
 WMF_CG_STEPS, CG_STEPS = 2, 3  # of conjugate gradients, in each half sweep
 MAX_PAIR_IMPRESSIONS = 3.0  # Showing an item to the same user again tells ever less.
 MAX_EXPOMF_PAIRS = 20_000_000
+GPU_BLOCK_SCALE = 64  # A GPU pays for each call, however small.
 
-HalfSweep = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # (one side's factors, the other's) -> the first, solved
+# From one side's factors, which it may overwrite, and the other's, to the first side's solved.
+HalfSweep = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,44 +75,48 @@ class WMF(RelevanceModel):
     ) -> Factors:
         """Fit by ALS with conjugate gradients, ignoring `propensities`. See `RelevanceModel.fit`."""
         clicks = log.clicks
-        by_user, by_item = RowBlocks.from_matrix(clicks), RowBlocks.from_matrix(clicks.T.tocsr())
+        backend = gpu.choose_backend(gpu.suits_als(clicks.nnz, self.factors), self.factor_bytes(log))
+        scale = GPU_BLOCK_SCALE if backend.on_gpu else int(np.clip(64 // self.factors, 1, 4))
+        by_user, by_item = threads.map_ahead(
+            lambda by_item: PaddedBlocks.from_matrix(transpose(clicks) if by_item else clicks, scale), (False, True), 2
+        )
         ridge = self.ridge(clicks)
         return _alternate(
             self,
-            lambda users, items: _solve_wmf(users, items, by_user, self.confidence, ridge),
-            lambda items, users: _solve_wmf(items, users, by_item, self.confidence, ridge),
+            lambda users, items: _solve_wmf(users, items, by_user, self.confidence, ridge, backend),
+            lambda items, users: _solve_wmf(items, users, by_item, self.confidence, ridge, backend),
             clicks,
             start,
             seed,
         )
 
 
-@tf.function(input_signature=[MATRIX, MATRIX, BLOCKS, SCALAR, SCALAR], autograph=False)
 def _solve_wmf(
-    own: tf.Tensor, fixed: tf.Tensor, blocks: RowBlocks, confidence: tf.Tensor, ridge: tf.Tensor
-) -> tf.Tensor:
+    own: np.ndarray, fixed: np.ndarray, blocks: PaddedBlocks, confidence: float, ridge: float, backend: Backend
+) -> np.ndarray:
     """Improve each row `x` of `own` in `(F'F + ridge * I + (confidence - 1) * C'C) x = confidence * C'1`.
 
     `F` is `fixed`, and `C` holds its rows that this row clicked.
     """
     # Whitened by the Gram matrix, each row's system is the identity plus its few clicks: two steps suffice.
-    root = tf.linalg.cholesky(linalg.ridge_gram(fixed, ridge))
-    inverse = tf.cast(tf.linalg.inv(root), tf.float32)
-    whitened = with_padding_row(tf.matmul(fixed, inverse, transpose_b=True))
-    current = own @ tf.cast(root, tf.float32)
-    extra_weight = confidence - 1
+    cholesky = np.linalg.cholesky(linalg.ridge_gram(fixed, ridge))
+    root, inverse = cholesky.astype(np.float32), np.linalg.inv(cholesky).astype(np.float32)
+    padded = np.zeros((len(fixed) + 1, fixed.shape[1]), np.float32)
+    linalg.transform(fixed, inverse.T, out=padded[:-1])
+    whitened, extra_weight = backend.put(padded), confidence - 1
 
-    def solve_block(rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
-        clicked, solution = tf.gather(whitened, columns), tf.gather(current, rows)
+    def solve_block(rows: np.ndarray, columns: np.ndarray) -> Array:
+        clicked, solution = backend.take(whitened, columns), backend.put(rows) @ root
         residual = weighted_sum(clicked, confidence - extra_weight * row_scores(clicked, solution)) - solution
-        return linalg.conjugate_gradient(
+        solution = linalg.conjugate_gradient(
             lambda direction: direction + weighted_sum(clicked, extra_weight * row_scores(clicked, direction)),
             solution,
             residual,
             WMF_CG_STEPS,
         )
+        return solution @ inverse
 
-    return blocks.map(solve_block) @ inverse
+    return blocks.update(own, solve_block)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,43 +155,30 @@ class RelMF(DebiasedModel):
         clicks = log.clicks
         weights = 1 / self.clipped_propensities(clicks, propensities)
         ridge = self.regularization * noise_level(clicks, weights)
-        by_user, by_item = _coordinates(clicks), _coordinates(clicks.T.tocsr())
-        item_weights, one = tf.constant(weights[:, None]), tf.ones([1, 1])
+        by_item, item_weights = transpose(clicks), weights[:, None]
         return _alternate(
             self,
-            lambda users, items: _solve_rel_mf(users, items, *by_user, one, item_weights, ridge),
-            lambda items, users: _solve_rel_mf(items, users, *by_item, item_weights, one, ridge),
+            lambda users, items: _solve_rel_mf(users, items, clicks, item_weights, ridge),
+            lambda items, users: item_weights * _solve_rel_mf(items, users, by_item, None, ridge),
             clicks,
             start,
             seed,
         )
 
 
-def _coordinates(matrix: csr_array) -> tuple[tf.Tensor, tf.Tensor]:
-    """Return the row and the column of each pair, sorted by row."""
-    return tf.constant(csr.row_indices(matrix)), tf.constant(matrix.indices)
-
-
-@tf.function(input_signature=[MATRIX, MATRIX, INDICES, INDICES, MATRIX, MATRIX, SCALAR], autograph=False)
 def _solve_rel_mf(
-    own: tf.Tensor,
-    fixed: tf.Tensor,
-    rows: tf.Tensor,
-    columns: tf.Tensor,
-    row_weights: tf.Tensor,
-    column_weights: tf.Tensor,
-    ridge: tf.Tensor,
-) -> tf.Tensor:
+    own: np.ndarray, fixed: np.ndarray, clicks: csr_array, column_weights: np.ndarray | None, ridge: float
+) -> np.ndarray:
     """Return `targets @ F @ inverse(F'F + ridge * I)`. All pairs weigh the same, so one Gram matrix serves all rows."""
-    weighted, middle = fixed * column_weights, tf.size(rows) // 2
-    # The op uses one core, so it runs as two halves side by side.
-    sums = tf.add_n(
-        [
-            tf.sparse.segment_sum(weighted, columns[half], rows[half], num_segments=tf.shape(own)[0])
-            for half in (slice(None, middle), slice(middle, None))
-        ]
-    )
-    return row_weights * (sums @ tf.cast(tf.linalg.inv(linalg.ridge_gram(fixed, ridge)), tf.float32))
+    weighted = fixed if column_weights is None else fixed * column_weights
+    inverse = np.linalg.inv(linalg.ridge_gram(fixed, ridge)).astype(np.float32)
+
+    def solve_rows(rows: slice) -> None:
+        own[rows] = clicks[rows] @ weighted @ inverse
+        spool.release(clicks.indices, clicks.data)
+
+    in_parallel(solve_rows, csr.row_ranges(clicks.indptr))
+    return own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -241,52 +229,50 @@ class ExpoMF(RelevanceModel):
                 f"{MAX_EXPOMF_PAIRS:,}. Use the model wmf, rel-mf or auto."
             )
         n_users, n_items = clicks.shape
-        by_user = tf.constant(clicks.astype(np.float32).toarray())
-        by_item = tf.transpose(by_user)
+        clicked = clicks.astype(np.float32).toarray()
         ridge = self.regularization * noise_level(clicks)
-        exposure = tf.fill([1, n_items], self.exposure)
+        exposure = np.full((1, n_items), self.exposure, np.float32)
 
-        def solve_users(users: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
-            return _solve_expomf(users, items, by_user, exposure, self.precision, ridge)[0]
+        def solve_users(users: np.ndarray, items: np.ndarray) -> np.ndarray:
+            return _solve_expomf(users, items, clicked, exposure, self.precision, ridge)[0]
 
-        def solve_items(items: tf.Tensor, users: tf.Tensor) -> tf.Tensor:
+        def solve_items(items: np.ndarray, users: np.ndarray) -> np.ndarray:
             nonlocal exposure
-            items, times_seen = _solve_expomf(items, users, by_item, tf.transpose(exposure), self.precision, ridge)
+            items, times_seen = _solve_expomf(items, users, clicked.T, exposure.T, self.precision, ridge)
             exposure = (times_seen[None, :] + 1) / (n_users + 2)
             return items
 
         return _alternate(self, solve_users, solve_items, clicks, start, seed)
 
 
-def exposure_posterior(clicked: tf.Tensor, scores: tf.Tensor, exposure: tf.Tensor, precision: tf.Tensor) -> tf.Tensor:
+def exposure_posterior(clicked: np.ndarray, scores: np.ndarray, exposure: np.ndarray, precision: float) -> np.ndarray:
     """Return the posterior probability that each pair was seen, under ExpoMF.
 
     It is 1 for a click. Otherwise it is `mu * d / (mu * d + 1 - mu)`, where `d` is the normal density of 0 around
     the score.
     """
-    log_odds = tf.math.log(exposure / (1 - exposure) * tf.sqrt(precision / (2 * math.pi)))
-    return tf.maximum(clicked, tf.sigmoid(log_odds - precision / 2 * tf.square(scores)))
+    seen_and_ignored = exposure * math.sqrt(precision / (2 * math.pi)) * np.exp(-precision / 2 * np.square(scores))
+    return np.asarray(np.maximum(clicked, seen_and_ignored / (seen_and_ignored + (1 - exposure))))
 
 
-@tf.function(input_signature=[MATRIX, MATRIX, MATRIX, MATRIX, SCALAR, SCALAR], autograph=False)
 def _solve_expomf(
-    own: tf.Tensor,
-    fixed: tf.Tensor,
-    clicked: tf.Tensor,
-    exposure: tf.Tensor,
-    precision: tf.Tensor,
-    ridge: tf.Tensor,
-) -> tuple[tf.Tensor, tf.Tensor]:
+    own: np.ndarray,
+    fixed: np.ndarray,
+    clicked: np.ndarray,
+    exposure: np.ndarray,
+    precision: float,
+    ridge: float,
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the improved `own` factors, and the expected number of each row's pairs that were seen."""
-    scores = tf.matmul(own, fixed, transpose_b=True)
+    scores = own @ fixed.T
     seen = exposure_posterior(clicked, scores, exposure, precision)
     solution = linalg.conjugate_gradient(
-        lambda direction: (seen * tf.matmul(direction, fixed, transpose_b=True)) @ fixed + ridge * direction,
+        lambda direction: (seen * (direction @ fixed.T)) @ fixed + ridge * direction,
         own,
         (clicked - seen * scores) @ fixed - ridge * own,
         CG_STEPS,
     )
-    return solution, tf.reduce_sum(seen, axis=1)
+    return solution, seen.sum(axis=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -311,6 +297,7 @@ class ImpressionMF(RelevanceModel):
     """
 
     name = "impression-mf"
+    pair_bytes = 60
     factors: int = 16
     regularization: float = 1.1
     sweeps: int = 15
@@ -328,38 +315,36 @@ class ImpressionMF(RelevanceModel):
 
         def half_sweep(rows: np.ndarray, columns: np.ndarray, n_rows: int) -> HalfSweep:
             # The blocks hold the pairs' numbers, by which each pair's column, weight and target are looked up.
-            blocks = RowBlocks.from_matrix(csr.from_pairs(rows, np.arange(shown.nnz), (n_rows, shown.nnz)))
-            by_pair = [tf.constant(np.pad(array.astype(np.float32), (0, 1))) for array in (weights, weighted_targets)]
-            column_of = tf.constant(np.pad(columns, (0, 1)), tf.int32)
+            blocks = PaddedBlocks.from_matrix(csr.from_pairs(rows, np.arange(shown.nnz), (n_rows, shown.nnz)))
+            by_pair = [np.pad(array.astype(np.float32), (0, 1)) for array in (weights, weighted_targets)]
+            column_of = np.pad(columns, (0, 1))
             return lambda own, fixed: _solve_shown(own, fixed, blocks, column_of, *by_pair, ridge)
 
         n_users, n_items = log.shape
         return _alternate(self, half_sweep(user, item, n_users), half_sweep(item, user, n_items), shown, start, seed)
 
 
-@tf.function(input_signature=[MATRIX, MATRIX, BLOCKS, INDICES, VECTOR, VECTOR, SCALAR], autograph=False)
 def _solve_shown(
-    own: tf.Tensor,
-    fixed: tf.Tensor,
-    blocks: RowBlocks,
-    columns: tf.Tensor,
-    weights: tf.Tensor,
-    weighted_targets: tf.Tensor,
-    ridge: tf.Tensor,
-) -> tf.Tensor:
+    own: np.ndarray,
+    fixed: np.ndarray,
+    blocks: PaddedBlocks,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    weighted_targets: np.ndarray,
+    ridge: float,
+) -> np.ndarray:
     """Improve each row `x` of `own` in `(S'WS + ridge * I) x = S'Wt`, where `S` has the `fixed` rows of its pairs."""
 
-    def solve_block(rows: tf.Tensor, pairs: tf.Tensor) -> tf.Tensor:
-        shown, weight = tf.gather(fixed, tf.gather(columns, pairs)), tf.gather(weights, pairs)
+    def solve_block(solution: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+        shown, weight = fixed.take(columns[pairs], axis=0), weights[pairs]
 
-        def matvec(vectors: tf.Tensor) -> tf.Tensor:
+        def matvec(vectors: np.ndarray) -> np.ndarray:
             return weighted_sum(shown, weight * row_scores(shown, vectors)) + ridge * vectors
 
-        solution = tf.gather(own, rows)
-        residual = weighted_sum(shown, tf.gather(weighted_targets, pairs)) - matvec(solution)
-        return linalg.conjugate_gradient(matvec, solution, residual, CG_STEPS)
+        residual = weighted_sum(shown, weighted_targets[pairs]) - matvec(solution)
+        return np.asarray(linalg.conjugate_gradient(matvec, solution, residual, CG_STEPS))
 
-    return blocks.map(solve_block)
+    return blocks.update(own, solve_block)
 
 
 def _initial_factors(
@@ -394,14 +379,13 @@ def _alternate(
     checkpoint, left = Checkpoint(), model.sweeps
     if saved := checkpoint.load():
         users, items, left = saved["users"], saved["items"], int(saved["left"])
-    users, items = tf.constant(users), tf.constant(items)
     while left > 0:
-        before = users.numpy(), items.numpy()
-        users = solve_users(users, items)
-        items = solve_items(items, users)
-        users, items = linalg.balance(users, items)  # Alternating alone takes many sweeps to even out the sides.
-        after = users.numpy(), items.numpy()
-        left = 0 if linalg.relative_change(before, after) < model.tolerance else left - 1
+        before = linalg.compared_users(users), items.copy()
+        with one_blas_thread():
+            users = solve_users(users, items)
+            items = solve_items(items, users)
+            linalg.balance(users, items)  # Alternating alone takes many sweeps to even out the sides.
+            left = 0 if linalg.relative_change(before, (users, items)) < model.tolerance else left - 1
         if checkpoint.is_due(finished=not left):
-            checkpoint.save({"users": after[0], "items": after[1], "left": np.array(left)})
-    return Factors.from_fit(users.numpy(), items.numpy(), clicks)
+            checkpoint.save({"users": users, "items": items, "left": np.array(left)})
+    return Factors.from_fit(users, items, clicks)

@@ -38,6 +38,7 @@ class Blend(RelevanceModel):
     """
 
     name = "blend"
+    factor_copies = 4
     parts: tuple[RelevanceModel, ...]
     weights: tuple[float, ...]
 
@@ -45,6 +46,11 @@ class Blend(RelevanceModel):
     def is_debiased(self) -> bool:
         """Whether any part corrects for exposure."""
         return any(part.is_debiased for part in self.parts)
+
+    def peak_bytes(self, log: Interactions) -> float:
+        """Return the memory of the hungriest part, or that of combining all, whichever is more."""
+        combining = self.factor_copies * sum(part.factor_bytes(log) for part in self.parts)
+        return max(combining, *(part.peak_bytes(log) for part in self.parts))
 
     def fit(
         self, log: Interactions, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0

@@ -7,38 +7,76 @@ probability, so the gradient is unbiased (a Horvitz-Thompson sum).
 A row of parameters is an exposure term, a bias, then the factors. A pair's score is the dot product of the factors
 plus both biases, and its exposure is the sum of both exposure terms.
 
-Rows are independent given the other side, so `ShardedGradients` splits them over devices and workers. Only the chief
-holds a fit and steps it. The other workers serve its requests, so the result is that of one device.
+One device computes them. Sharing the rows among several would send all factors to each at every step, which costs
+more than it saves.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from scipy.sparse import csr_array
 
-from liftline.stats.ranking import csr
-from liftline.trainer import distribution
-from liftline.trainer.recs.linalg import (
-    BLOCKS,
-    INDICES,
-    MATRIX,
-    VECTOR,
-    RowBlocks,
-    row_scores,
-    weighted_sum,
-    with_padding_row,
-)
+from liftline.stats.ranking.backend import NUMPY, Array, Backend
+from liftline.stats.ranking.interactions import transpose
+from liftline.trainer.recs import gpu
+from liftline.trainer.recs.blocks import PaddedBlocks, row_scores, weighted_sum
 
 EXPOSURE, BIAS, FACTORS = 0, 1, slice(2, None)  # the columns of a row of parameters
 USERS, ITEMS = 0, 1  # the two sides
+PARALLEL_BLOCKS = 16
+GPU_BYTES_PER_PAIR = 17  # an int64 on either side, with padding
+GPU_BLOCK_SCALE = 32  # A GPU pays for each call, however small.
 
 # Takes `own` parameters, their `blocks` and more, by keyword. Gives a gradient and a curvature, shaped as `own`.
 GradientFunction = Callable[..., list[tf.Tensor]]
 
-_registry: dict[str, GradientFunction] = {}
+
+class RowBlocks(NamedTuple):
+    """The `PaddedBlocks` of a matrix, as tensors for a graph."""
+
+    order: tf.Tensor
+    row_starts: tf.Tensor
+    columns: tf.Tensor
+    column_starts: tf.Tensor
+
+    @classmethod
+    def from_matrix(cls, matrix: csr_array, backend: Backend = NUMPY) -> "RowBlocks":
+        """Cut the matrix into blocks. On the CPU, the tensors share the arrays' memory, or their file."""
+        with tf.device("CPU"):
+            blocks = cls(
+                *map(_shared_tensor, PaddedBlocks.from_matrix(matrix, GPU_BLOCK_SCALE if backend.on_gpu else 1))
+            )
+            # TensorFlow keeps int32 tensors on the host, and would copy all of them to a GPU at every step.
+            return blocks._replace(columns=backend.put(tf.cast(blocks.columns, tf.int64))) if backend.on_gpu else blocks
+
+    def map(self, function: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        """Apply `function(rows, block)` to every block, and return its result rows in the matrix's own order."""
+        count = tf.size(self.row_starts) - 1
+
+        def step(block: tf.Tensor, results: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
+            rows = self.order[self.row_starts[block] : self.row_starts[block + 1]]
+            columns = self.columns[self.column_starts[block] : self.column_starts[block + 1]]
+            return block + 1, results.write(block, function(rows, tf.reshape(columns, [tf.size(rows), -1])))
+
+        results = tf.TensorArray(tf.float32, count, infer_shape=False, element_shape=[None, None])
+        _, results = tf.while_loop(
+            lambda block, _: block < count, step, (0, results), parallel_iterations=PARALLEL_BLOCKS
+        )
+        return tf.gather(results.concat(), tf.math.invert_permutation(self.order))
+
+
+def _shared_tensor(array: np.ndarray) -> tf.Tensor:
+    """Return an array as a tensor, without a copy if it is aligned as TensorFlow needs, as a mapped file is."""
+    return tf.constant(array) if array.ctypes.data % 64 else tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+
+def with_padding_row(factors: tf.Tensor) -> tf.Tensor:
+    """Append a row of zeros, which a block's padding gathers."""
+    return tf.pad(factors, [[0, 1], [0, 0]])
 
 
 class PairLoss(NamedTuple):
@@ -68,13 +106,12 @@ def sample_columns(counts: np.ndarray, size: int, rng: np.random.Generator) -> t
 
 @functools.cache
 def gradient_function(loss: PairLoss) -> GradientFunction:
-    """Compile the sum of `loss` over all pairs into a function that gives its gradient and curvature for one side.
+    """Return a function that gives one side's gradient and curvature of the sum of `loss` over all pairs.
 
     That function takes the side's `own` parameters, the other side's `fixed` ones, the `blocks` of its clicks, and
     the `sample` and `weights` of `sample_columns`.
     """
 
-    @tf.function(input_signature=[MATRIX, MATRIX, BLOCKS, INDICES, VECTOR], autograph=False)
     def gradients(
         own: tf.Tensor, fixed: tf.Tensor, blocks: RowBlocks, sample: tf.Tensor, weights: tf.Tensor
     ) -> list[tf.Tensor]:
@@ -84,7 +121,7 @@ def gradient_function(loss: PairLoss) -> GradientFunction:
         scoring = with_padding_row(tf.concat([ones, fixed[:, FACTORS], fixed[:, BIAS, None]], axis=1))
         own_exposures, exposures = own[:, EXPOSURE, None], tf.pad(fixed[:, EXPOSURE], [[0, 1]])
         sampled, sampled_exposures = tf.gather(scoring, sample), tf.gather(exposures, sample)
-        weights = weights[:, None]
+        weights, padding = weights[:, None], tf.shape(fixed, blocks.columns.dtype)[0]
         weighted = weights * sampled[:, :-1]
         weighted_squares = weighted * sampled[:, :-1]
 
@@ -93,7 +130,7 @@ def gradient_function(loss: PairLoss) -> GradientFunction:
             by_score, by_exposure, score_curvature, exposure_curvature = loss.unclicked(
                 tf.matmul(row, sampled, transpose_b=True), exposure + sampled_exposures
             )
-            clicked, not_padding = tf.gather(scoring, columns), tf.cast(columns < tf.shape(fixed)[0], tf.float32)
+            clicked, not_padding = tf.gather(scoring, columns), tf.cast(columns < padding, tf.float32)
             off_score, off_exposure = loss.click(row_scores(clicked, row), exposure + tf.gather(exposures, columns))
             return tf.concat(
                 [
@@ -110,84 +147,33 @@ def gradient_function(loss: PairLoss) -> GradientFunction:
     return gradients
 
 
-def register_gradients(name: str, function: GradientFunction) -> None:
-    """Let `ShardedGradients` use a function. Call it as a module is imported, so that all workers know the name."""
-    _registry[name] = function
+class PairGradients:
+    """Applies a `GradientFunction` to either side of a set of pairs: on a GPU if they are many, and else on the CPU.
 
+    Args:
+        function: It is compiled once for logs of all sizes.
+        pairs: Those that it sums exactly.
+        state_bytes: The memory that the parameters and their optimizer would take on a GPU.
 
-class _Shard(NamedTuple):
-    """One replica's rows of a side, and their clicks."""
-
-    rows: np.ndarray | slice
-    blocks: RowBlocks
-
-
-class ShardedGradients:
-    """Computes factor gradients with the rows sharded over replicas.
-
-    A new instance replaces the workers' copy of the clicks, so only the newest may be called.
+    Attributes:
+        backend: That of the results. Arguments that it holds are not copied.
     """
 
-    def __init__(self, function: GradientFunction, clicks: csr_array) -> None:
-        self._group, self._function = distribution.current_group(), function
-        if self._group.is_chief and self._group.workers > 1:
-            (name,) = (name for name, registered in _registry.items() if registered is function)
-            self._send(function=name, indptr=clicks.indptr, indices=clicks.indices, n_items=clicks.shape[1])
-        self._shards = [
-            self._group.map(functools.partial(self._shard, matrix), self._group.replicas)
-            for matrix in (clicks, clicks.T.tocsr())
-        ]
+    def __init__(self, function: GradientFunction, pairs: csr_array, state_bytes: float) -> None:
+        self.backend = gpu.choose_backend(gpu.suits_steps(pairs.nnz), state_bytes + GPU_BYTES_PER_PAIR * pairs.nnz)
+        self._function = function
+        self._blocks = [RowBlocks.from_matrix(matrix, self.backend) for matrix in (pairs, transpose(pairs))]
 
-    def __call__(self, side: int, by_row: Mapping[str, np.ndarray], **shared: np.ndarray) -> list[np.ndarray]:
-        """Return the gradient and the curvature of one side's parameters.
-
-        Args:
-            side: `USERS` or `ITEMS`.
-            by_row: The function's arguments that have a row for each row of that side, `own` among them. A replica
-                gets only its own rows.
-            **shared: The function's other arguments, which every replica gets whole.
-        """
-        if self._group.is_chief:
-            self._send(side=side, by_row=list(by_row), **by_row, **shared)
-
-        def shard_gradients(shard: _Shard | None) -> list[np.ndarray]:
-            if shard is None:
-                return []
-            arguments = {name: values[shard.rows] for name, values in by_row.items()} | shared
-            return [tensor.numpy() for tensor in self._function(blocks=shard.blocks, **arguments)]
-
-        results = self._group.map(shard_gradients, self._shards[side])
-        if self._group.size == 1:
-            return results[0]
-        joined = np.zeros((2, *by_row["own"].shape), np.float32)
-        for shard, result in zip(self._shards[side], results, strict=True):
-            if shard:
-                joined[:, shard.rows] = result
-        return list(self._group.all_reduce(joined))
-
-    def _shard(self, matrix: csr_array, replica: int) -> _Shard | None:
-        """Deal the rows out in turn, and return those of one replica, or None if it gets none."""
-        if self._group.size == 1:
-            return _Shard(slice(None), RowBlocks.from_matrix(matrix))
-        rows = np.arange(replica, matrix.shape[0], self._group.size)
-        return _Shard(rows, RowBlocks.from_matrix(matrix[rows])) if len(rows) else None
-
-    def _send(self, **request: object) -> None:
-        """Broadcast a request from the chief to `serve_gradient_requests`."""
-        self._group.broadcast({name: np.asarray(value) for name, value in request.items()})
+    def __call__(self, side: int, **arguments: Array) -> list[Array]:
+        """Return the gradient and the curvature of the parameters of `USERS` or of `ITEMS`."""
+        with contextlib.nullcontext() if self.backend.on_gpu else tf.device("CPU"):
+            tensors = tf.nest.map_structure(tf.convert_to_tensor, arguments | {"blocks": self._blocks[side]})
+            specs = tf.nest.map_structure(lambda array: tf.TensorSpec([None] * array.ndim, array.dtype), tensors)
+            results = _compiled(self._function, **specs)(**tensors)
+        return results if self.backend.on_gpu else [tensor.numpy() for tensor in results]
 
 
-def serve_gradient_requests() -> None:
-    """On a worker other than the chief, mirror its use of `ShardedGradients` until it calls `dismiss_workers`."""
-    while request := distribution.current_group().broadcast({}):
-        if "function" in request:
-            clicks = csr.from_indices(request["indptr"], request["indices"], int(request["n_items"]))
-            gradients = ShardedGradients(_registry[str(request["function"])], clicks)
-        else:
-            by_row = {name: request.pop(name) for name in request.pop("by_row").tolist()}
-            gradients(int(request.pop("side")), by_row, **request)
-
-
-def dismiss_workers() -> None:
-    """On the chief, end the other workers' `serve_gradient_requests`."""
-    distribution.current_group().broadcast({})
+@functools.cache
+def _compiled(function: GradientFunction, **specs: object) -> GradientFunction:
+    """Return a function as a graph for arguments of these types. No size is fixed, so no other log traces it again."""
+    return tf.function(function, autograph=False).get_concrete_function(**specs)  # type: ignore[no-any-return]

@@ -5,11 +5,13 @@ This module loads no TensorFlow.
 
 import abc
 import dataclasses
+import functools
+from collections.abc import Iterable
 
 import numpy as np
 
 from liftline.stats.ranking import csr
-from liftline.stats.ranking.interactions import COUNT, IMPRESSIONS, LAST, Interactions
+from liftline.stats.ranking.interactions import COUNT, IMPRESSIONS, ITEM, LAST, USER, Interactions
 from liftline.trainer.recs.model import Factors, RelevanceModel
 
 SMOOTHING_CLICKERS = 20
@@ -65,8 +67,9 @@ class PopularityCorrection(ItemBias):
         clickers = csr.column_counts(log.clicks)
         if IMPRESSIONS in log.columns:
             # An eta that is fitted to impressions says nothing of items that have few, so those count as typical.
-            shown, item = csr.column_counts(log.pairs), log.pairs.indices
-            clickers = np.where(shown < np.quantile(shown[item], 0.05) / 2, np.median(clickers[item]), clickers)
+            shown = csr.column_counts(log.pairs)
+            over_pairs = functools.partial(np.quantile, weights=shown, method="inverted_cdf")
+            clickers = np.where(shown < over_pairs(shown, 0.05) / 2, over_pairs(clickers, 0.5), clickers)
         exposure = clickers + clickers.mean() + SMOOTHING_CLICKERS if propensities is None else propensities
         in_tail = np.minimum(exposure / np.quantile(exposure, 0.9), 1)
         theta = np.maximum((exposure / exposure.max()) ** self.eta * in_tail**self.tail_eta, max(self.clip, 1e-30))
@@ -91,12 +94,10 @@ class Trend(ItemBias):
 
     def biases(self, log: Interactions, propensities: np.ndarray | None) -> np.ndarray:
         """Return each item's trend as of the log's latest clicks."""
-        clicks = log.clicks
-        decayed = 0.5 ** (log.ages(LAST) / self.half_life)
-        recent, expected = (
-            np.bincount(clicks.indices, decayed, log.shape[1]),
-            csr.column_counts(clicks) * decayed.mean(),
-        )
+        recent = np.zeros(log.shape[1])
+        for rows in log.clicked.blocks():
+            np.add.at(recent, rows[ITEM], 0.5 ** (np.maximum(log.end - rows[LAST], 0) / self.half_life))
+        expected = csr.column_counts(log.clicks) * recent.sum() / log.clicks.nnz
         return np.asarray(np.log((recent + 1) / (expected + 1)))
 
 
@@ -117,26 +118,38 @@ def relative_click_rates(log: Interactions) -> tuple[np.ndarray, np.ndarray]:
     The model is `E[clicks[u, i]] = impressions[u, i] * user_rate[u] * item_factor[i]`. Impressions count by the
     examination probability of their positions, so position bias is taken out. The two sides are fitted in turn.
     """
-    rows, (n_users, n_items) = log.rows(), log.shape
-    user, item, clicks, impressions = csr.row_indices(log.pairs), log.pairs.indices, rows[COUNT], rows[IMPRESSIONS]
-    overall, items = clicks.sum() / impressions.sum(dtype=np.float64), np.ones(n_items)
+    clicks, impressions = sum(
+        np.array([rows[COUNT].sum(), rows[IMPRESSIONS].sum(dtype=float)]) for rows in log.blocks()
+    )
+    overall, (n_users, n_items) = clicks / impressions, log.shape
+
+    def ratios(side: str, other: str, other_factors: np.ndarray, n_groups: int) -> np.ndarray:
+        counts = ((rows[side], rows[COUNT], rows[IMPRESSIONS] * other_factors[rows[other]]) for rows in log.blocks())
+        return smoothed_ratios(counts, n_groups)
+
+    items = np.ones(n_items)
     for _ in range(3):
-        users = overall * smoothed_ratios(user, clicks, overall * impressions * items[item], n_users)
-        items = smoothed_ratios(item, clicks, impressions * users[user], n_items)
+        users = overall * ratios(USER, ITEM, overall * items, n_users)
+        items = ratios(ITEM, USER, users, n_items)
     return users, items
 
 
-def smoothed_ratios(groups: np.ndarray, observed: np.ndarray, expected: np.ndarray, n_groups: int) -> np.ndarray:
+def smoothed_ratios(blocks: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]], n_groups: int) -> np.ndarray:
     """Return each group's ratio of observed to expected counts, shrunk toward 1 by empirical Bayes.
 
     It is the posterior mean `(observed + a) / (expected + a)` under a gamma prior of variance `1 / a`. That variance
     is what the groups' squared residuals have beyond the rows' own, so counts need not be Poisson.
+
+    Args:
+        blocks: For some rows each: their groups, their observed counts and their expected ones.
+        n_groups: The number of groups.
     """
-    residuals = observed - expected
-    totals = np.bincount(groups, expected, n_groups)
-    excess = np.square(np.bincount(groups, residuals, n_groups)) - np.bincount(groups, np.square(residuals), n_groups)
-    pairs = np.square(totals) - np.bincount(groups, np.square(expected), n_groups)
+    observed_totals, totals, squared_residuals, squared_expected = sums = np.zeros((4, n_groups))
+    for groups, observed, expected in blocks:
+        for total, term in zip(sums, (observed, expected, (observed - expected) ** 2, expected**2), strict=True):
+            np.add.at(total, groups, term.astype(float, copy=False))
+    excess, pairs = np.square(observed_totals - totals) - squared_residuals, np.square(totals) - squared_expected
     weights = 1 / np.square(totals + 10)  # so that a few large groups do not decide
     variance = float(weights @ excess) / max(float(weights @ pairs), 1e-12)
     prior = 1 / np.clip(variance, 1 / MAX_PRIOR_CLICKS, 1 / MIN_PRIOR_CLICKS)
-    return np.asarray((np.bincount(groups, observed, n_groups) + prior) / (totals + prior))
+    return np.asarray((observed_totals + prior) / (totals + prior))

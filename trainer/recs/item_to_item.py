@@ -12,18 +12,17 @@ This module loads no TensorFlow.
 import abc
 import dataclasses
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from scipy.linalg import lapack
 from scipy.sparse import csr_array, csr_matrix, vstack
 from sparse_dot_topn import sp_matmul_topn
 
-from liftline import threads
 from liftline.stats.common.hashing import run_starts
-from liftline.stats.ranking import csr
+from liftline.stats.ranking import csr, spool
 from liftline.stats.ranking.factorization import SparseFactors
-from liftline.stats.ranking.interactions import LAST, WEIGHT, Interactions
+from liftline.stats.ranking.interactions import LAST, USER, WEIGHT, Interactions, Rows, transpose
+from liftline.trainer.recs.cpu import in_parallel, thread_count
 from liftline.trainer.recs.model import Factors, RelevanceModel, noise_level
 
 RECENT_CLICKS = 3  # about as many of a user's latest clicks count alike, whatever the recency
@@ -33,6 +32,7 @@ MIN_EASE_ITEMS, MAX_EASE_ITEMS = 4000, 8000
 MAX_WALKED_CLICKS = 1000  # of one user. Her work grows with their square
 FULLY_WALKED_ITEMS, MAX_TAIL_SIMILARITIES, MIN_TAIL_NEIGHBOURS = 20_000, 5_000_000, 10
 ROWS_PER_BLOCK = 512
+HELD_CLICKS = 16_000_000  # in one product of sparse matrices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,32 +72,38 @@ class ItemToItemModel(RelevanceModel):
         """
         history, is_active = self.history(log), csr.row_counts(log.clicks) > 0
         average = (history.sum(axis=0) / max(is_active.sum(), 1)).astype(np.float32) @ similarities
+        spool.release(history.data, history.indices)
         users = np.where(is_active, TIE_BREAK, 1).astype(np.float32)[:, None]
         return Factors(users, average[:, None], np.ones(1, np.float32), sparse=SparseFactors(history, similarities))
 
     def history(self, log: Interactions) -> csr_array:
         """Return the weight of each click in its user's history."""
-        clicks, columns = log.clicks, log.clicked.columns
-        user, counts = csr.row_indices(clicks), np.maximum(csr.row_counts(clicks), 1)
-        values = np.ones(clicks.nnz, np.float32)
-        if self.recency and LAST in columns:
-            values *= (1 + later_clicks(clicks, columns[LAST]) / RECENT_CLICKS) ** -self.recency
-        if self.strength and WEIGHT in columns:
-            log_weights, limit = np.log(columns[WEIGHT]), math.log(MAX_WEIGHT_RATIO)
-            log_ratios = log_weights - (np.bincount(user, log_weights, len(counts)) / counts)[user]
+        return csr.with_values(log.clicks, spool.concatenate(map(self._history_weights, log.clicked.blocks())))
+
+    def _history_weights(self, clicks: Rows) -> np.ndarray:
+        """Return the weights of all clicks of some users."""
+        user = clicks[USER] - clicks[USER][:1]
+        values, counts = np.ones(len(user), np.float32), np.maximum(np.bincount(user), 1)
+        if self.recency and LAST in clicks:
+            values *= (1 + later_clicks(user, clicks[LAST]) / RECENT_CLICKS) ** -self.recency
+        if self.strength and WEIGHT in clicks:
+            log_weights, limit = np.log(clicks[WEIGHT]), math.log(MAX_WEIGHT_RATIO)
+            log_ratios = log_weights - (np.bincount(user, log_weights) / counts)[user]
             values *= np.exp(self.strength * log_ratios.clip(-limit, limit))
-        mean_squares = np.bincount(user, np.square(values), len(counts)) / counts
-        return csr.with_values(clicks, values / np.sqrt(mean_squares.astype(np.float32))[user])
+        mean_squares = np.bincount(user, np.square(values)) / counts
+        return np.asarray(values / np.sqrt(mean_squares.astype(np.float32))[user])
 
 
-def later_clicks(clicks: csr_array, times: np.ndarray) -> np.ndarray:
-    """Return how many of its user's clicks came after each click. Simultaneous ones get the mean of their places."""
-    user = csr.row_indices(clicks)
+def later_clicks(user: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Return how many of its `user`'s clicks came after each click. Simultaneous ones get the mean of their places.
+
+    The clicks must be sorted by user.
+    """
     order = np.lexsort((-times, user))
     starts = np.union1d(run_starts(times[order]), run_starts(user))
-    lengths = np.diff(starts, append=clicks.nnz)
-    later = np.empty(clicks.nnz, np.float32)
-    later[order] = np.repeat(starts - clicks.indptr[user[starts]] + (lengths - 1) / 2, lengths)
+    lengths = np.diff(starts, append=len(user))
+    later = np.empty(len(user), np.float32)
+    later[order] = np.repeat(starts - np.searchsorted(user, user[starts]) + (lengths - 1) / 2, lengths)
     return later
 
 
@@ -156,16 +162,21 @@ class EASE(ItemToItemModel):
         """Return `Y' W Y` for the `head` items, with `w` scaled to average 1 over the clicks."""
         counts = np.maximum(csr.row_counts(clicks), 1)
         weights = counts**-self.activity
-        by_user = clicks[:, head]
-        weighted = csr.with_values(by_user, (weights / np.average(weights, weights=counts))[csr.row_indices(by_user)])
-        by_item, gram = by_user.T.tocsr().astype(np.float32), np.zeros((len(head), len(head)), np.float32)
+        weights /= np.average(weights, weights=counts)
+        gram = np.zeros((len(head), len(head)), np.float32)
 
-        def fill_block(start: int) -> None:
-            rows = slice(start, start + ROWS_PER_BLOCK)
-            (by_item[rows] @ weighted).toarray(out=gram[rows])
+        def add_users(by_user: csr_array, user_weights: np.ndarray) -> None:
+            weighted = csr.with_values(by_user, user_weights[csr.row_indices(by_user)])
+            by_item = by_user.T.tocsr().astype(np.float32)
 
-        with ThreadPoolExecutor(threads.count()) as pool:
-            list(pool.map(fill_block, range(0, len(head), ROWS_PER_BLOCK)))
+            def add_block(start: int) -> None:
+                rows = slice(start, start + ROWS_PER_BLOCK)
+                gram[rows] += (by_item[rows] @ weighted).toarray()
+
+            in_parallel(add_block, range(0, len(head), ROWS_PER_BLOCK))
+
+        for users, _ in csr.row_blocks(clicks, at_least=HELD_CLICKS):
+            add_users(clicks[users][:, head], weights[users])
         return gram
 
 
@@ -196,20 +207,32 @@ class RP3Beta(ItemToItemModel):
         """Return the likeliest ends of the walks from each item."""
         of_user, of_item = (np.maximum(counts, 1) for counts in (csr.row_counts(clicks), csr.column_counts(clicks)))
         if of_user.max() > MAX_WALKED_CLICKS:
-            draws = np.random.default_rng(seed).random(clicks.nnz, np.float32)
-            clicks = csr.filter_pairs(clicks, draws * of_user[csr.row_indices(clicks)] < MAX_WALKED_CLICKS)
-        to_users = csr.with_values(clicks, (of_item**-self.alpha)[clicks.indices]).T.tocsr()
-        to_items = csr.with_values(
-            clicks, (of_user**-self.alpha)[csr.row_indices(clicks)] * (of_item**-self.beta)[clicks.indices]
-        )
+            rng = np.random.default_rng(seed)
+
+            def is_walked(rows: Rows) -> np.ndarray:
+                return rng.random(len(rows[USER]), np.float32) * of_user[rows[USER]] < MAX_WALKED_CLICKS
+
+            clicks = Interactions(clicks).where(is_walked).pairs
+        from_item, from_user, discount = of_item**-self.alpha, of_user**-self.alpha, of_item**-self.beta
+        by_item = transpose(clicks)
+        to_items = csr_matrix(csr.map_values(clicks, lambda user, item: from_user[user] * discount[item]))
+
+        def walk(items: np.ndarray, kept: int) -> csr_matrix:
+            clickers = by_item[items]
+            spool.release(by_item.indices, by_item.data)
+            to_users = csr_matrix(csr.with_values(clickers, from_item[items][csr.row_indices(clickers)]))
+            return sp_matmul_topn(to_users, to_items, kept + 1, n_threads=thread_count())
+
         by_popularity = np.argsort(-of_item, stable=True)
         head, tail = by_popularity[:FULLY_WALKED_ITEMS], by_popularity[FULLY_WALKED_ITEMS:]
         tail_neighbours = min(max(MAX_TAIL_SIMILARITIES // max(len(tail), 1), MIN_TAIL_NEIGHBOURS), self.neighbours)
         parts = [
-            sp_matmul_topn(csr_matrix(to_users[items]), csr_matrix(to_items), kept + 1, n_threads=threads.count())
+            walk(items[some], kept)
             for items, kept in ((head, self.neighbours), (tail, tail_neighbours))
+            for some in csr.row_ranges(np.cumulative_sum(of_item[items], include_initial=True), HELD_CLICKS)
             if len(items)
         ]
+        spool.release(clicks.indices)
         walks = csr_array(vstack(parts, "csr"))[np.argsort(by_popularity)]
         walks.data[walks.indices == csr.row_indices(walks)] = 0  # those that return to their start
         walks.eliminate_zeros()

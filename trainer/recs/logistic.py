@@ -17,10 +17,10 @@ from scipy.sparse import csr_array
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.interactions import Interactions
 from liftline.trainer.recs.als import RelMF
-from liftline.trainer.recs.gradients import BIAS, EXPOSURE, FACTORS, PairLoss, gradient_function, register_gradients
+from liftline.trainer.recs.gradients import BIAS, EXPOSURE, FACTORS, PairLoss
 from liftline.trainer.recs.linalg import compact
 from liftline.trainer.recs.model import DebiasedModel, Factors, noise_level
-from liftline.trainer.recs.optimizer import EmbeddingParams, minimize
+from liftline.trainer.recs.optimizer import STEP_COPIES, EmbeddingParams, minimize
 
 # The standard deviations of exposure-mf's priors, in log odds.
 USER_BIAS_STD, ITEM_BIAS_STD, EXPOSURE_STD = 0.3, 0.7, 1.0
@@ -65,6 +65,7 @@ class ExposureMF(DebiasedModel):
     """
 
     name = "exposure-mf"
+    factor_copies = STEP_COPIES
     clip: float = 0.0
     factors: int = 32
     level: float = -2.5
@@ -159,7 +160,6 @@ def _likelihood_click(score: tf.Tensor, exposure: tf.Tensor) -> tuple[tf.Tensor,
 
 
 EXPOSURE_LIKELIHOOD = PairLoss(_likelihood_unclicked, _likelihood_click)
-register_gradients(ExposureMF.name, gradient_function(EXPOSURE_LIKELIHOOD))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,6 +186,7 @@ class RelMFLog(DebiasedModel):
     """
 
     name = "rel-mf-log"
+    factor_copies = STEP_COPIES
     factors: int = 32
     regularization: float = 0.9
     steps: int = 80
@@ -258,7 +259,6 @@ def _log_loss_click(score: tf.Tensor, log_theta: tf.Tensor) -> tuple[tf.Tensor, 
 
 
 UNBIASED_LOG_LOSS = PairLoss(_log_loss_unclicked, _log_loss_click)
-register_gradients(RelMFLog.name, gradient_function(UNBIASED_LOG_LOSS))
 
 
 def _spectral_start(clicks: csr_array, factors: int, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -17,10 +17,11 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from liftline.artifacts.click_files import ModelSettings
-from liftline.stats.ranking import csr
+from liftline.stats.ranking import csr, spool
 from liftline.stats.ranking.factorization import Factorization
 from liftline.stats.ranking.interactions import Interactions
 from liftline.stats.ranking.propensities import item_propensities
+from liftline.trainer.recs import memory
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,9 +39,12 @@ class Factors(Factorization):
 
     @classmethod
     def from_fit(cls, users: np.ndarray, items: np.ndarray, clicks: csr_array, state: Any = None) -> Self:
-        """Check that a trained fit is finite, and give each user without `clicks` the mean factors of the others."""
-        users, items = np.array(users, np.float32), np.asarray(items, np.float32)
-        if not (np.isfinite(users).all() and np.isfinite(items).all()):
+        """Check that a trained fit is finite, and give each user without `clicks` the mean factors of the others.
+
+        It takes over the arrays, which are too large to copy.
+        """
+        users, items = np.asarray(users, np.float32), np.asarray(items, np.float32)
+        if not (spool.is_finite(users) and spool.is_finite(items)):
             raise FloatingPointError("Training diverged: some factors are not finite.")
         active = csr.row_counts(clicks) > 0
         fallback = (active / max(active.sum(), 1)).astype(np.float32) @ users
@@ -66,11 +70,15 @@ class RelevanceModel(abc.ABC):
         name: What `--model` and stored settings call it.
         can_truncate: Whether a fit's leading columns are nearly a fit with fewer `factors`.
         is_logit: Whether its scores are log odds or log ratios, which a blend need not standardise.
+        factor_copies: How many arrays of the size of all factors are held at the peak of training.
+        pair_bytes: The memory that it holds for each pair. Most models read the pairs block by block, and hold none.
     """
 
     name: ClassVar[str]
     can_truncate: ClassVar[bool] = False
     is_logit: ClassVar[bool] = False
+    factor_copies: ClassVar[float] = 2.5
+    pair_bytes: ClassVar[int] = 0
 
     @abc.abstractmethod
     def fit(
@@ -98,6 +106,19 @@ class RelevanceModel(abc.ABC):
     def parameters(self) -> dict[str, Any]:
         """The hyperparameters by name."""
         return dict(vars(self))
+
+    def factor_bytes(self, log: Interactions) -> int:
+        """Return the size of the dense factors of a fit to this log."""
+        return int(4 * self.parameters.get("factors", 1) * sum(log.shape))
+
+    def peak_bytes(self, log: Interactions) -> float:
+        """Return about the most memory that its own arrays take while it is trained on this log."""
+        return float(self.factor_copies * self.factor_bytes(log) + self.pair_bytes * log.pairs.nnz)
+
+    def require_memory(self, log: Interactions) -> None:
+        """Raise a `UsageError` if this machine is too small to train it on this log."""
+        advice = "Give fewer --factors" if self.name == "wmf" else "Give --model wmf or fewer --factors"
+        memory.require_memory(self.name, log.shape, self.peak_bytes(log), advice)
 
     def with_parameters(self, **overrides: Any) -> Self:
         """Return a copy with the overrides, skipping those that are None and those that this model lacks."""

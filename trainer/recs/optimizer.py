@@ -18,6 +18,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from liftline.stats.ranking import csr
+from liftline.stats.ranking.backend import NUMPY, Array, Backend
 from liftline.trainer.checkpoints import Checkpoint, decode_list, decode_metadata, encode_list, encode_metadata
 from liftline.trainer.recs.gradients import (
     BIAS,
@@ -25,8 +26,8 @@ from liftline.trainer.recs.gradients import (
     FACTORS,
     ITEMS,
     USERS,
+    PairGradients,
     PairLoss,
-    ShardedGradients,
     gradient_function,
     sample_columns,
 )
@@ -37,6 +38,7 @@ LEARNING_RATE, MOMENTUM = 0.1, 0.8
 SAMPLED_COLUMNS = 256
 HYPERPRIOR_ROWS = 100  # A learned variance leans toward its start as if that had this many rows behind it.
 WINDOW_STEPS = 10  # Steps are noisy, so the fit is updated, and convergence tested, after this many.
+STEP_COPIES = 14  # of the parameters, at the peak: with their priors, momentum, gradients, curvatures and means
 FIXED_VARIANCE = 1e-8  # a prior variance that holds a parameter at its prior mean
 
 
@@ -92,14 +94,19 @@ class EmbeddingParams:
 class OptimizerState:
     """One table of parameters while it is being fitted.
 
+    Its arrays with a row for each user or item, `params.mean` among them, are those of the `backend`. So on a GPU a
+    step copies nothing to or from the host but a few numbers for each column.
+
     Attributes:
         params: The table, which `step` updates.
         draw: Where to take the next gradient: a draw from the posterior, or the mean if the fit is not variational.
         velocity: The last step, for momentum.
     """
 
-    def __init__(self, params: EmbeddingParams) -> None:
-        self.params, self.draw, self.velocity = params, params.mean, np.zeros_like(params.mean)
+    def __init__(self, params: EmbeddingParams, backend: Backend = NUMPY) -> None:
+        self.params, self._backend, self._prior_mean = params, backend, backend.put(params.prior_mean)
+        self.velocity = backend.put(np.zeros_like(params.mean))
+        self.draw = params.mean = backend.put(params.mean)
 
     @property
     def arrays(self) -> list[np.ndarray]:
@@ -110,11 +117,10 @@ class OptimizerState:
     @arrays.setter
     def arrays(self, arrays: list[np.ndarray]) -> None:
         params = self.params
-        params.mean, params.prior_variance, params.initial_variance, self.draw, self.velocity = arrays
+        mean, params.prior_variance, params.initial_variance, draw, velocity = arrays
+        params.mean, self.draw, self.velocity = map(self._backend.put, (mean, draw, velocity))
 
-    def step(
-        self, gradient: np.ndarray, curvature: np.ndarray, prior_weight: float, rng: np.random.Generator | None
-    ) -> None:
+    def step(self, gradient: Array, curvature: Array, prior_weight: float, rng: np.random.Generator | None) -> None:
         """Take one Newton step with momentum on the loss plus `prior_weight` times the negative log prior.
 
         Args:
@@ -123,22 +129,22 @@ class OptimizerState:
             prior_weight: 1 is Bayes' rule.
             rng: Makes the step variational: it draws the next point, and updates any learned prior variances.
         """
-        params, prior_precision = self.params, prior_weight / self.params.prior_variance
+        params, backend, prior_precision = self.params, self._backend, prior_weight / self.params.prior_variance
         curvature += prior_precision
-        gradient += prior_precision * (params.mean - params.prior_mean)
+        gradient += (params.mean - self._prior_mean) * prior_precision
         gradient /= curvature
         self.velocity *= MOMENTUM
         # Where the loss is flat a Newton step is far too long, so none is longer than 1.
-        self.velocity -= LEARNING_RATE * gradient.clip(-1, 1, out=gradient)
+        self.velocity -= LEARNING_RATE * backend.clip(gradient, 1)
         self.draw = params.mean = params.mean + self.velocity
         if rng is None:
             return
         posterior_variance = prior_weight / curvature
-        self.draw = params.mean + np.sqrt(posterior_variance) * rng.standard_normal(params.mean.shape, np.float32)
+        self.draw = params.mean + posterior_variance**0.5 * backend.normal(rng, params.mean.shape)
         if params.learns_variance.any():
-            variance = (np.square(params.mean - params.prior_mean) + posterior_variance).mean(axis=0)
-            variance += (params.initial_variance - variance) * HYPERPRIOR_ROWS / (HYPERPRIOR_ROWS + len(params.mean))
-            params.prior_variance = np.where(params.learns_variance, variance, params.prior_variance)
+            variance = backend.column_means((params.mean - self._prior_mean) ** 2 + posterior_variance)
+            pull = (params.initial_variance - variance) * HYPERPRIOR_ROWS / (HYPERPRIOR_ROWS + len(params.mean))
+            params.prior_variance = np.where(params.learns_variance, variance + pull, params.prior_variance)
 
 
 def minimize(
@@ -167,28 +173,26 @@ def minimize(
         seed: Of the sampled columns and the draws.
     """
     rng, checkpoint = np.random.default_rng(seed), Checkpoint()
-    states = OptimizerState(users), OptimizerState(items)
     counts = csr.row_counts(clicks), csr.column_counts(clicks)
     window, last_window = 0, max(steps // WINDOW_STEPS, 1)
     average = [users.mean, items.mean]
+    gradients = PairGradients(gradient_function(loss), clicks, STEP_COPIES * sum(mean.nbytes for mean in average))
+    states = OptimizerState(users, gradients.backend), OptimizerState(items, gradients.backend)
     recent_means: list[list[np.ndarray]] = []  # by window, then by side
     if saved := restore_progress(checkpoint, states, rng):
         (window, last_window), average, *recent_means = saved
-    gradients = ShardedGradients(gradient_function(loss), clicks)
 
     while window < last_window:
-        means = [np.zeros_like(state.draw) for state in states]
+        means: list[Array] = [0, 0]
         for _ in range(WINDOW_STEPS):
             for side, other_side in ((USERS, ITEMS), (ITEMS, USERS)):
                 own, fixed = states[side], states[other_side]
                 sample, weights = sample_columns(counts[other_side], SAMPLED_COLUMNS, rng)
-                gradient, curvature = gradients(
-                    side, {"own": own.draw}, fixed=fixed.draw, sample=sample, weights=weights
-                )
+                gradient, curvature = gradients(side, own=own.draw, fixed=fixed.draw, sample=sample, weights=weights)
                 own.step(gradient, curvature, prior_weight, rng if variational else None)
                 means[side] += own.params.mean / WINDOW_STEPS
         window += 1
-        recent_means = [*recent_means, means][-((window + 1) // 2) :]
+        recent_means = [*recent_means, list(map(np.asarray, means))][-((window + 1) // 2) :]
         previous, average = average, [np.mean(side_means, axis=0) for side_means in zip(*recent_means, strict=True)]
         if relative_change(_factor_columns(previous), _factor_columns(average)) < tolerance:
             last_window = window

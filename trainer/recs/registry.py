@@ -17,7 +17,7 @@ BLEND_PARTS = {
     "repurchase": "liftline.trainer.recs.repeats:Repurchase",
 }
 PATHS = RECS_MODELS | BLEND_PARTS
-TENSORFLOW_MODULES = ("liftline.trainer.recs.als:", "liftline.trainer.recs.logistic:")
+TRAINED_MODULES = ("liftline.trainer.recs.als:", "liftline.trainer.recs.logistic:")
 
 
 def model_from_settings(settings: ModelSettings) -> RelevanceModel:
@@ -35,7 +35,7 @@ def direct_part(settings: ModelSettings) -> RelevanceModel | None:
     """Return the part of a stored model that is computed directly, without training, or None if it has none."""
     if settings.name != Blend.name:
         path = PATHS.get(settings.name)
-        return None if path is None or path.startswith(TENSORFLOW_MODULES) else model_from_settings(settings)
+        return None if path is None or path.startswith(TRAINED_MODULES) else model_from_settings(settings)
     parts = [(direct_part(part), weight) for part, weight in zip(settings.parts, settings.weights, strict=True)]
     direct = [(part, weight) for part, weight in parts if part]
     return Blend(*zip(*direct, strict=True)) if direct else None

@@ -65,6 +65,7 @@ class Repurchase(RelevanceModel):
 
     name = "repurchase"
     is_logit = True
+    pair_bytes = 100
     horizon: float = 14.0
     intercept: float = -2.5
     frequency: float = 1.5
@@ -124,10 +125,10 @@ class Repurchase(RelevanceModel):
 
         repeats = np.minimum(count - 1, MAX_COUNTED_REPEATS)
         expected = since_first * (repeats.sum() + 1) / since_first.sum()
-        item_rate = np.log(smoothed_ratios(item, repeats, expected, n_items))[item]
+        item_rate = np.log(smoothed_ratios([(item, repeats, expected)], n_items))[item]
         yield "item_rate", item_rate
         yield "item_habit", item_rate * frequency
-        yield "user_rate", np.log(smoothed_ratios(user, repeats, expected, n_users))[user]
+        yield "user_rate", np.log(smoothed_ratios([(user, repeats, expected)], n_users))[user]
         yield "item_clicks", np.log1p(np.bincount(item, 0.5**since_last))[item]
 
 

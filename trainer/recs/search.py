@@ -30,21 +30,20 @@ from liftline.trainer.recs.als import WMF, ImpressionMF
 from liftline.trainer.recs.blend import Blend, top_spread
 from liftline.trainer.recs.item_biases import ClickRate, PopularityCorrection, Trend
 from liftline.trainer.recs.item_to_item import EASE, ItemToItemModel, RP3Beta
-from liftline.trainer.recs.logistic import ExposureMF
 from liftline.trainer.recs.model import DebiasedModel, Factors, Popularity, RelevanceModel
 from liftline.trainer.recs.registry import model_from_settings
 from liftline.trainer.recs.repeats import OwnCounts, Repurchase
 from liftline.trainer.recs.selection import VALIDATION_K, Holdout, Validation, is_gain
 
 # The parts that learn from clicks. Each has its weight before validation has a say, and the largest log that it is
-# fitted to, as measured by `_log_size`.
+# fitted to, as measured by `_log_size`. Those that need TensorFlow are given as settings, so that only a fit loads it.
 SMALL, LARGE = 500_000, 3_000_000
-CLICK_PARTS: tuple[tuple[RelevanceModel, float, float], ...] = (
+CLICK_PARTS: tuple[tuple[RelevanceModel | ModelSettings, float, float], ...] = (
     (Popularity(), 0.02, math.inf),
     (WMF(tolerance=0.07), 0.14, math.inf),
     (WMF(factors=128, confidence=10, regularization=0.35, tolerance=0.07), 0.1, LARGE),
-    (ExposureMF(eta=0), 0.3, LARGE),
-    (ExposureMF(eta=0, level=-1.5, taste=1.5, prune=False), 0.09, SMALL),
+    (ModelSettings("exposure-mf", {"eta": 0}), 0.3, LARGE),
+    (ModelSettings("exposure-mf", {"eta": 0, "level": -1.5, "taste": 1.5, "prune": False}), 0.09, SMALL),
     (EASE(regularization=0.7), 0.06, math.inf),
     (EASE(regularization=4), 0.19, math.inf),
     (RP3Beta(beta=0.15), 0.05, math.inf),
@@ -166,6 +165,7 @@ class _Search:
 
     def single(self, model: RelevanceModel, may_truncate: bool) -> SearchResult:
         """Return a named model, with only the factors or the weighting of histories chosen."""
+        model.require_memory(self._log)
         candidate = self._try(model, propensities=self._propensities)
         (candidate,) = self._weight_histories([self._drop_weak_factors(candidate) if may_truncate else candidate])
         if self._log.columns and not isinstance(model, ItemToItemModel):
@@ -236,8 +236,9 @@ class _Search:
     def _fit_parts(self, factors: int | None) -> tuple[list[_Candidate], np.ndarray]:
         """Fit the parts that suit the log, and return them with their prior weights."""
         size, period, prior = _log_size(self._log), self._holdout.period, {}
-        for model, weight, largest in CLICK_PARTS:
+        for part, weight, largest in CLICK_PARTS:
             if size <= largest:
+                model = model_from_settings(part) if isinstance(part, ModelSettings) else part
                 # The time to make lists grows with the neighbours.
                 fewer = model.neighbours // 2 if isinstance(model, ItemToItemModel) and size > LARGE else None
                 prior[model.with_parameters(factors=factors, neighbours=fewer)] = weight
@@ -249,6 +250,7 @@ class _Search:
             self._signals["repeats"] = False
         elif self._holdout.repeats:
             repurchase = Repurchase().with_parameters(horizon=period)
+            repurchase.require_memory(self._log)
             if period:
                 repurchase = repurchase.learn(self._log, self._holdout.validation.clicks, self._seed)
             prior[repurchase] = REPURCHASE_WEIGHT
@@ -257,6 +259,7 @@ class _Search:
                 ClickRate(): CLICK_RATE_WEIGHT,
                 ImpressionMF().with_parameters(factors=factors): IMPRESSION_MF_WEIGHT,
             }
+        Blend(tuple(prior), tuple(prior.values())).require_memory(self._log)
         parts = [self._try(model) for model in prior]
         if size > LARGE and not factors:  # WMF is then the only factor model
             parts = [self._drop_weak_factors(part) for part in parts]

@@ -8,13 +8,12 @@ This module knows no particular model. Which to try, and which to prefer, is up 
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import numpy as np
-import threadpoolctl
 from scipy.sparse import csr_array
 
-from liftline import threads
 from liftline.stats.common.intervals import (
     JACKKNIFE_BUCKETS,
     Estimate,
@@ -24,10 +23,11 @@ from liftline.stats.common.intervals import (
 )
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.factorization import Factorization
-from liftline.stats.ranking.interactions import COUNT, FIRST, IMPRESSIONS, LAST, WEIGHT, Interactions
+from liftline.stats.ranking.interactions import COUNT, FIRST, IMPRESSIONS, LAST, USER, WEIGHT, Interactions, Rows
 from liftline.stats.ranking.metrics import WEIGHT_CLIP, Hits, find_hits, ndcg, recall, tail_items
 from liftline.stats.ranking.propensities import item_propensities
 from liftline.stats.ranking.topk import TopKIndex, top_scored
+from liftline.trainer.recs.cpu import one_blas_thread, thread_count
 from liftline.trainer.recs.item_to_item import later_clicks
 from liftline.trainer.recs.stacking import Choices
 
@@ -65,9 +65,10 @@ class Holdout:
         per impression. Those count by their examination, so a click at a poor position is worth more, and a model
         gains nothing by predicting what was put on top.
         """
-        columns, gains = log.clicked.columns, np.ones(log.clicks.nnz)
-        if self.graded or IMPRESSIONS in columns:
-            gains = columns[WEIGHT if self.graded else COUNT] / np.maximum(columns.get(IMPRESSIONS, 1.0), 1e-3)
+        if not (self.graded or IMPRESSIONS in log.columns):
+            return log.clicks
+        columns = log.clicked.columns
+        gains = columns[WEIGHT if self.graded else COUNT] / np.maximum(columns.get(IMPRESSIONS, 1.0), 1e-3)
         if not len(gains) or not np.ptp(gains):
             return log.clicks
         gains = np.minimum(gains, MAX_GAIN_RATIO * np.median(gains))
@@ -90,12 +91,17 @@ class Holdout:
             period = validation.end - train.end
             return cls(train, new, repeats, period if period > 0 else None)
         log = train + validation
-        user, counts = csr.row_indices(log.clicks), csr.row_counts(log.clicks)
-        # The jitter breaks ties, and rounds each user's share up or down at random.
-        rng = np.random.default_rng(0)
-        places = later_clicks(log.clicks, later_clicks(log.clicks, log.columns[FIRST]) * -2.0 + rng.random(len(user)))
-        is_latest = places < np.minimum(np.floor(VALIDATION_SHARE * counts + rng.random(len(counts))), counts - 1)[user]
-        return cls(log.filter(~is_latest), log.filter(is_latest))
+        latest = log.where(functools.partial(_is_among_latest, rng=np.random.default_rng(0)))
+        return cls(log.without(latest.pairs), latest)
+
+
+def _is_among_latest(rows: Rows, rng: np.random.Generator) -> np.ndarray:
+    """Return whether each click is in the last `VALIDATION_SHARE` of its user's, and is not her first."""
+    user = rows[USER] - rows[USER][:1]
+    counts = np.bincount(user)
+    # The jitter breaks ties, and rounds each user's share up or down at random.
+    places = later_clicks(user, later_clicks(user, rows[FIRST]) * -2.0 + rng.random(len(user)))
+    return places < np.minimum(np.floor(VALIDATION_SHARE * counts + rng.random(len(counts))), counts - 1)[user]
 
 
 class Validation:
@@ -126,7 +132,8 @@ class Validation:
         if shown is not None:
             users = users[: np.searchsorted(np.cumsum(csr.row_counts(shown)[users]), MAX_SHOWN_PAIRS) + 1]
         self.users, self._relevant = users, relevant[users]
-        self._seen, self._shown = None if holdout.repeats else clicks[users], None if shown is None else shown[users]
+        self._seen = None if holdout.repeats else csr.take_rows(clicks, users)
+        self._shown = None if shown is None else csr.take_rows(shown, users)
         clickers = csr.column_counts(clicks)
         self._tail = tail_items(clickers)
         self._weights = 1 / item_propensities(clickers, propensities if shown is None else None, 0, WEIGHT_CLIP)
@@ -166,8 +173,8 @@ class Validation:
 
     def _catalogue_lists(self, fit: Factorization, k: int) -> np.ndarray:
         users, sparse = fit.users[self.users], fit.sparse and fit.sparse.take(self.users)
-        with threadpoolctl.threadpool_limits(1, "blas"):
-            return TopKIndex(fit.items).top(users, k, self._seen, sparse=sparse, threads=threads.count())[0]
+        with one_blas_thread():
+            return TopKIndex(fit.items).top(users, k, self._seen, sparse=sparse, threads=thread_count())[0]
 
 
 def is_gain(replicates: np.ndarray, baseline: np.ndarray, standard_errors: float) -> bool:

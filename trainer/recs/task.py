@@ -1,11 +1,12 @@
 """Train a relevance model: from a prepared folder to the two model folders of a run."""
 
 import dataclasses
+import functools
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from liftline import progress, storage
+from liftline import progress, storage, threads
 from liftline.artifacts import click_files
 from liftline.artifacts.click_files import RecsModelCard, SearchRecord, StoredFactors
 from liftline.artifacts.record import HELD_OUT, MODEL
@@ -15,7 +16,7 @@ from liftline.config.settings import RecsModelSettings
 from liftline.errors import UsageError
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.factorization import SparseFactors
-from liftline.stats.ranking.interactions import IMPRESSIONS, Interactions
+from liftline.stats.ranking.interactions import IMPRESSIONS, Interactions, select
 from liftline.trainer.recs.blend import Blend
 from liftline.trainer.recs.model import Factors
 from liftline.trainer.recs.search import select_model
@@ -36,20 +37,21 @@ def train(source: str, out: str, options: RecsModelSettings) -> SearchRecord:
         How the model was chosen.
     """
     card = click_files.read_recs_card(source)
-    training, validation, test = _read_splits(source, card)
+    training, validation, test = threads.map_ahead(functools.partial(_read_split, source, card), Split, len(Split))
     holdout = dataclasses.replace(Holdout.from_splits(training, validation, card.repeats), graded=bool(card.event))
-    log = training + validation + test
     if (n_clicks := holdout.train.clicks.nnz) < MIN_TRAINING_CLICKS:
         raise UsageError(
             f"Only {n_clicks} distinct clicks are left for training, and a model needs {MIN_TRAINING_CLICKS}. "
             "Give a log of 1,000 clicks or more."
         )
     folder = storage.join(out, HELD_OUT)
-    _write_test(folder, holdout, training.clicks + validation.clicks, test)
+    before_test = training + validation
+    _write_test(folder, holdout, before_test.clicks, test)
+    log = before_test + test
 
     order = _TrainingOrder(holdout.train.pairs)
     holdout = dataclasses.replace(holdout, train=order.known(holdout.train), validation=order.known(holdout.validation))
-    del training, validation, test
+    del training, validation, test, before_test
     given, sample = click_files.read_given_propensities(source), click_files.read_sample_half(source, Split.VALIDATION)
     propensities = None if given is None else given[order.items]
     result = select_model(
@@ -78,16 +80,10 @@ def train(source: str, out: str, options: RecsModelSettings) -> SearchRecord:
     return record
 
 
-def _read_splits(source: str, card: RecsModelCard) -> list[Interactions]:
-    """Return the training, the validation and the test part of a prepared log."""
-    shards = click_files.read_shards(source)
-    return [
-        Interactions.from_rows(
-            [{name: column[shard["split"] == split] for name, column in shard.items()} for shard in shards],
-            (card.users, card.items),
-        )
-        for split in Split
-    ]
+def _read_split(source: str, card: RecsModelCard, split: Split) -> Interactions:
+    """Return one part of a prepared log, read shard by shard."""
+    parts = (select(shard, np.flatnonzero(shard["split"] == split)) for shard in click_files.read_shards(source))
+    return Interactions.from_rows(parts, (card.users, card.items))
 
 
 def _write_test(folder: str, holdout: Holdout, seen: csr_array, test: Interactions) -> None:

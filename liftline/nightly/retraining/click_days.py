@@ -264,7 +264,7 @@ class _IdColumn(NamedTuple):
 def _id_columns(clicks: ClickCounts, model: ModelFolder) -> list[_IdColumn]:
     sides = (model.card.user, clicks.users, model.users), (model.card.item, clicks.items, model.items)
     return [
-        _IdColumn(name, len(ids), ids.ids.filter(known.indices(ids.keys) < 0), known.ids.type)
+        _IdColumn(name, len(ids), ids.ids.filter(known.indices(ids.keys) < 0), known.id_type)
         for name, ids, known in sides
     ]
 

@@ -21,11 +21,11 @@ from liftline.ingest.features import Kind
 from liftline.nightly import fingerprints
 from liftline.nightly.retraining.model_update import NumberedClicks
 from liftline.recs.click_counts import ClickCounts
-from liftline.recs.events import NON_CLICKS, POSITION, TIME, Events, clicks_among, select, to_interactions
+from liftline.recs.events import NON_CLICKS, POSITION, TIME, Events, clicks_among, to_interactions
 from liftline.recs.ids import write_vocabularies
 from liftline.stats.common.hashing import pair_keys
 from liftline.stats.ranking import csr
-from liftline.stats.ranking.interactions import COUNT, ITEM, LAST, USER, WEIGHT, Interactions
+from liftline.stats.ranking.interactions import COUNT, ITEM, LAST, USER, WEIGHT, Interactions, select
 
 PAIRS = "pairs.parquet"
 FILES = (click_files.USERS, click_files.ITEMS, PAIRS)

@@ -7,6 +7,7 @@ fitted anew with its stored settings.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,7 +17,7 @@ from liftline import progress, storage
 from liftline.artifacts import click_files
 from liftline.artifacts.click_files import ModelSettings, StoredFactors, read_recs_card
 from liftline.artifacts.record import PREPARED, read_record, run_of
-from liftline.artifacts.vocabulary import Vocabulary
+from liftline.artifacts.vocabulary import Vocabulary, id_keys, id_pieces, widen_ids
 from liftline.errors import UsageError
 from liftline.ingest import values
 from liftline.recs.recommender import ModelFolder
@@ -68,7 +69,7 @@ class ModelUpdate:
         self.items = _extend_vocabulary(model.items, [items for _, items, _ in days])
         held = self._renumber(model.users, model.items, click_files.read_interactions(model.folder, model.card))
         rows = [_with_times(self._renumber(*day), held) for day in days]
-        self._log = Interactions.from_rows([held.rows(), *rows], held.shape)
+        self._log = Interactions.from_rows(itertools.chain(held.blocks(), rows), held.shape)
         self.before, self.clicks = held.clicks, self._log.clicks
         self.added = self.clicks > self.before  # of booleans: the set difference
         self._propensities = self._given_propensities(model)
@@ -128,7 +129,9 @@ class ModelUpdate:
             prepared = ModelFolder(storage.join(run, PREPARED))
             if (propensities := self._given_propensities(prepared)) is None:
                 raise UsageError(f"{prepared.folder} lacks the propensities that the run was given")
-        return model_from_settings(settings).fit(self._log, propensities=propensities, seed=options.get("seed", 0))
+        model = model_from_settings(settings)
+        model.require_memory(self._log)
+        return model.fit(self._log, propensities=propensities, seed=options.get("seed", 0))
 
     def _given_propensities(self, folder: ModelFolder) -> np.ndarray | None:
         """Return any propensities that the user gave, with their median for each new item."""
@@ -164,13 +167,18 @@ def _with_times(day: Interactions, held: Interactions) -> Rows:
 
 def ids_fit_type(ids: pa.Array, id_type: pa.DataType) -> bool:
     """Return whether all the ids can be stored as `id_type` without changing."""
-    return not len(ids) or values.is_convertible(ids, lambda column: values.cast_exactly(column, id_type))
+    return not len(ids) or values.is_convertible(ids, lambda column: _cast_ids(column, id_type))
+
+
+def _cast_ids(ids: pa.Array, id_type: pa.DataType) -> pa.Array:
+    """Return any number of ids as `id_type`, widened, or raise if one would change."""
+    return widen_ids(pa.chunked_array([values.cast_exactly(piece, id_type) for piece in id_pieces(ids)]))
 
 
 def _extend_vocabulary(old: Vocabulary, others: Sequence[Vocabulary]) -> Vocabulary:
     """Return the union of vocabularies. Ids keep the old type, or all become text if a new one does not fit it."""
     parts = [old.ids, *(other.ids.filter(old.indices(other.keys) < 0) for other in others)]
-    id_type = old.ids.type if all(ids_fit_type(part, old.ids.type) for part in parts) else pa.string()
-    ids = pa.concat_arrays([values.cast_exactly(part, id_type) for part in parts if len(part)])
-    _, first_of_key = np.unique(values.to_keys(ids).to_numpy(), return_index=True)
+    id_type = old.id_type if all(ids_fit_type(part, old.id_type) for part in parts) else pa.string()
+    ids = pa.concat_arrays([_cast_ids(part, id_type) for part in parts if len(part)])
+    _, first_of_key = np.unique(id_keys(ids).to_numpy(), return_index=True)
     return Vocabulary(ids.take(first_of_key))

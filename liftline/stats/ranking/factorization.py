@@ -9,7 +9,7 @@ import dataclasses
 import numpy as np
 from scipy.sparse import csr_array
 
-from liftline.stats.ranking import csr
+from liftline.stats.ranking import csr, spool
 
 USERS_PER_BLOCK, PAIRS_PER_BLOCK = 512, 8192
 
@@ -64,7 +64,10 @@ class Factorization:
 
     def user_factors(self, users: np.ndarray) -> np.ndarray:
         """Return the dense factors of these users."""
-        return np.where(users[:, np.newaxis] < 0, self.fallback, self.users[users])
+        factors = self.users[users]
+        spool.release(self.users)
+        factors[users < 0] = self.fallback
+        return np.asarray(factors)
 
     def scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Return the score of each pair `(users[p], items[p])`."""

@@ -13,9 +13,11 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from liftline.stats.ranking import csr
-from liftline.stats.ranking.factorization import USERS_PER_BLOCK, SparseFactors, dot_products
+from liftline.stats.ranking.backend import NUMPY, Array, Backend
+from liftline.stats.ranking.factorization import SparseFactors, dot_products
 
-FIRST_CHUNK_ITEMS, MAX_CHUNK_ITEMS = 512, 2048
+USERS_PER_BLOCK, FIRST_CHUNK_ITEMS, MAX_CHUNK_ITEMS = 1024, 512, 1024
+GPU_USERS_SCALE, GPU_ITEMS_SCALE = 4, 16  # A GPU pays for each call, however small.
 MIN_SHORTLIST = 4096
 SHORTLIST_RECALL = 0.99  # the share of the entries of exact lists that a shortlist must hold
 _NORM_SLACK = 1 + 1e-4  # A float32 dot product can pass the product of the norms by a little.
@@ -31,9 +33,10 @@ class TopKIndex:
     Args:
         item_factors: By [item, factor].
         allowed: The items that may be listed, as a mask or as indices, which may repeat. None allows all.
+        backend: Scores each chunk, and finds the entries that may enter a list. The lists stay on the host.
     """
 
-    def __init__(self, item_factors: np.ndarray, allowed: np.ndarray | None = None) -> None:
+    def __init__(self, item_factors: np.ndarray, allowed: np.ndarray | None = None, backend: Backend = NUMPY) -> None:
         factors = _checked_float32(item_factors, "item")
         items = np.arange(len(factors))
         if allowed is not None:
@@ -42,6 +45,7 @@ class TopKIndex:
         order = np.argsort(-norms, kind="stable")
         self._items, self._norms = items[order], (norms[order] * _NORM_SLACK).astype(np.float32)
         self._factors = factors[self._items]
+        self._backend, self._columns = backend, backend.put(self._factors.T)
         self._position = np.full(len(factors), len(items), np.int32)  # of each item in the scan, or past its end
         self._position[self._items] = np.arange(len(items))
 
@@ -73,10 +77,10 @@ class TopKIndex:
         if seen.shape[0] != len(users):
             raise ValueError(f"There are {len(users)} users, but seen items for {seen.shape[0]}.")
         items, scores = _empty_lists(len(users), k)
-        length = min(k, len(self))
+        length, block_users = min(k, len(self)), USERS_PER_BLOCK * (GPU_USERS_SCALE if self._backend.on_gpu else 1)
 
         def fill_block(start: int) -> None:
-            rows = slice(start, start + USERS_PER_BLOCK)
+            rows = slice(start, start + block_users)
             left_out = seen[rows]
             offsets = csr.with_values(left_out, np.full(left_out.nnz, -np.inf))
             if sparse:
@@ -85,8 +89,13 @@ class TopKIndex:
             items[rows, :length], scores[rows, :length] = _unpack(best[:, ::-1])
 
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(fill_block, range(0, len(users) if length else 0, USERS_PER_BLOCK)))
+            list(pool.map(fill_block, range(0, len(users) if length else 0, block_users)))
         return items, scores
+
+    def mean_scanned(self, sample: np.ndarray, k: int) -> float:
+        """Return about how many items the norms do not rule out for a user, going by a `sample` of user factors."""
+        thresholds = self.top(sample, k)[1][:, -1] / (_row_norms(sample) + 1e-30)
+        return float(np.searchsorted(-self._norms, -thresholds, "right").mean())
 
     def shortlist(self, sample: np.ndarray, k: int) -> np.ndarray:
         """Return the indices of enough items for nearly exact lists, going by a `sample` of user factors.
@@ -98,14 +107,14 @@ class TopKIndex:
         half = len(sample) // 2
         users, threshold = _checked_float32(sample[:half], "user"), scores[:half, -1:]
         chunks = (slice(start, start + MAX_CHUNK_ITEMS) for start in range(0, len(self), MAX_CHUNK_ITEMS))
-        nearness = np.concatenate([(self._scores(users, chunk) - threshold).max(axis=0) for chunk in chunks])
+        nearness = np.concatenate([np.max(np.asarray(self._scores(users, chunk)) - threshold, 0) for chunk in chunks])
         order = np.argsort(-nearness, stable=True)
         needed = np.quantile(np.argsort(order)[self._position[items[half:]]], SHORTLIST_RECALL)
         return np.asarray(self._items[order[: max(int(needed) + 1, MIN_SHORTLIST)]])
 
-    def _scores(self, users: np.ndarray, positions: slice) -> np.ndarray:
+    def _scores(self, users: np.ndarray, positions: slice) -> Array:
         """Return the scores by [user, item], for the items at these positions of the scan."""
-        return np.asarray(users @ self._factors[positions].T)
+        return self._backend.put(users) @ self._columns[:, positions]
 
     def _scan(self, users: np.ndarray, k: int, offsets: csr_array) -> np.ndarray:
         """Return the packed entries of each user's list, worst first. `offsets` are added to the scores."""
@@ -119,7 +128,8 @@ class TopKIndex:
         rows_of, values = by_position.indices, by_position.data
         positions = np.repeat(np.arange(len(self) + 1, dtype=np.int32), np.diff(by_position.indptr))
 
-        start, stop = 0, min(max(FIRST_CHUNK_ITEMS, 2 * k), len(self))
+        backend, scale = self._backend, GPU_ITEMS_SCALE if self._backend.on_gpu else 1
+        start, stop = 0, min(max(scale * FIRST_CHUNK_ITEMS, 2 * k), len(self))
         while start < len(self):
             is_active = user_norms * self._norms[start] >= threshold
             active = np.flatnonzero(is_active)
@@ -131,16 +141,17 @@ class TopKIndex:
             if len(active) < len(users):
                 chunk = by_position.indptr[start] + np.flatnonzero(is_active[rows_of[chunk]])
             row_starts = (np.cumsum(is_active) - 1) * scores.shape[1] - start
-            np.add.at(scores.reshape(-1), row_starts[rows_of[chunk]] + positions[chunk], values[chunk])
+            scores = backend.add_at(scores, row_starts[rows_of[chunk]] + positions[chunk], values[chunk])
 
             if start == 0:
-                threshold = np.maximum(np.partition(scores, -k)[:, -k], _LOWEST)
-            rows, columns = np.divmod(np.flatnonzero(scores >= threshold[active, None]), scores.shape[1])
+                threshold = np.maximum(backend.kth_largest(scores, k), _LOWEST)
+            places, contenders = backend.at_least(scores, threshold[active])
+            rows, columns = np.divmod(places, stop - start)
             if len(rows):
-                entries = _pack(self._items[start + columns], scores[rows, columns])
+                entries = _pack(self._items[start + columns], contenders)
                 changed = _merge(best, active[rows], entries)
                 threshold[changed] = np.maximum(_unpack(best[changed, 0])[1], _LOWEST)
-            start, stop = stop, min(stop + min(stop, MAX_CHUNK_ITEMS), len(self))
+            start, stop = stop, min(stop + min(stop, scale * MAX_CHUNK_ITEMS), len(self))
 
         # Past the point at which a user left the scan, only a positive offset can lift an item into her list.
         rest = slice(by_position.indptr[scanned.min()], by_position.indptr[-2])
@@ -166,20 +177,31 @@ class UpliftTopKIndex(TopKIndex):
         unshown: Those of the tower that predicts one without.
         allowed: As for `TopKIndex`.
         margins: What an outcome of each item is worth. None is 1 for all.
+        backend: As for `TopKIndex`.
     """
 
-    def __init__(self, shown: np.ndarray, unshown: np.ndarray, allowed: np.ndarray, margins: np.ndarray | None) -> None:
-        super().__init__(shown, allowed)
+    def __init__(
+        self,
+        shown: np.ndarray,
+        unshown: np.ndarray,
+        allowed: np.ndarray,
+        margins: np.ndarray | None,
+        backend: Backend = NUMPY,
+    ) -> None:
+        super().__init__(shown, allowed, backend)
         self._norms = np.full(len(self), np.inf)
         # `sigmoid(x) = (tanh(x / 2) + 1) / 2`, and tanh is the quicker.
-        self._half_towers = self._factors / 2, _checked_float32(unshown, "item")[self._items] / 2
-        self._half_margins = (np.ones(len(self)) if margins is None else margins[self._items]).astype(np.float32) / 2
+        towers = self._factors, _checked_float32(unshown, "item")[self._items]
+        self._half_towers = [backend.put(tower.T / 2) for tower in towers]
+        margins = np.ones(len(self)) if margins is None else margins[self._items]
+        self._half_margins = backend.put(margins.astype(np.float32) / 2)
 
-    def _scores(self, users: np.ndarray, positions: slice) -> np.ndarray:
-        shown, unshown = (users @ tower[positions].T for tower in self._half_towers)
-        np.tanh(shown, out=shown)
-        shown -= np.tanh(unshown, out=unshown)
-        return np.asarray(np.multiply(shown, self._half_margins[positions], out=shown))
+    def _scores(self, users: np.ndarray, positions: slice) -> Array:
+        factors = self._backend.put(users)
+        scores, unshown = (self._backend.tanh(factors @ tower[:, positions]) for tower in self._half_towers)
+        scores -= unshown
+        scores *= self._half_margins[positions]
+        return scores
 
 
 def top_scored(candidates: csr_array, scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:

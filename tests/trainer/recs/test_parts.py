@@ -127,7 +127,7 @@ def test_smoothed_ratios_are_nearly_the_posterior_means_under_the_true_prior(see
     expected = rng.uniform(0, 0.5, len(groups))
     observed = rng.poisson(expected * truth[groups])
     best = (np.bincount(groups, observed) + 4) / (np.bincount(groups, expected) + 4)
-    np.testing.assert_allclose(smoothed_ratios(groups, observed, expected, 3000), best, rtol=0.12)
+    np.testing.assert_allclose(smoothed_ratios([(groups, observed, expected)], 3000), best, rtol=0.12)
 
 
 @SEEDS

@@ -42,6 +42,20 @@ def promoted(seed):
     return log, holdout_of(SHAPE, log.table["user"], log.table["item"])
 
 
+@pytest.fixture(autouse=True, scope="module")
+def fits_are_shared():
+    """Let the many searches of one log share their slowest fits, which only the model, log and seed decide."""
+    with pytest.MonkeyPatch.context() as patch:
+        for model in (ExposureMF, WMF):
+            patch.setattr(model, "fit", cached_without_arrays(model.fit))
+        yield
+
+
+def cached_without_arrays(fit):
+    cached = functools.cache(fit)
+    return lambda *given, **options: (cached if options.get("propensities") is None else fit)(*given, **options)
+
+
 @functools.cache
 def searched(seed, **options):
     return select_model(promoted(seed)[1], **options)
@@ -178,6 +192,7 @@ def test_weights_that_mark_real_interest_are_kept(few_parts, seed):
     assert share_in_genre(result, holdout, liked) > 0.85
 
 
+@pytest.mark.slow
 def test_weights_and_times_that_are_noise_are_seldom_kept(few_parts):
     kept = []
     for seed in range(6):
@@ -337,10 +352,11 @@ def stored_and_read(model):
     return model_from_settings(from_json(ModelSettings, to_json(model.to_settings()), "liftline.json"))
 
 
+CLICK_MODELS = [model_from_settings(part) if isinstance(part, ModelSettings) else part for part, _, _ in CLICK_PARTS]
 OTHER_PARTS = [model_from_settings(ModelSettings(name)) for name in BLEND_PARTS]
 
 
-@pytest.mark.parametrize("model", [*(part[0] for part in CLICK_PARTS), *OTHER_PARTS, RelMF(eta=1 / 3)], ids=str)
+@pytest.mark.parametrize("model", [*CLICK_MODELS, *OTHER_PARTS, RelMF(eta=1 / 3)], ids=str)
 def test_stored_settings_give_back_the_model_with_the_types_of_its_parameters(model):
     read = stored_and_read(model)
     assert read == model

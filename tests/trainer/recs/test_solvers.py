@@ -13,9 +13,9 @@ from liftline.stats.ranking import csr
 from liftline.stats.ranking.interactions import Interactions
 from liftline.stats.ranking.propensities import popularity_propensities
 from liftline.trainer.incremental.towers import PairLikelihood
-from liftline.trainer.recs import als, linalg
+from liftline.trainer.recs import als, blocks, linalg
 from liftline.trainer.recs.als import WMF, ExpoMF, RelMF
-from liftline.trainer.recs.gradients import gradient_function, sample_columns
+from liftline.trainer.recs.gradients import RowBlocks, gradient_function, sample_columns
 from liftline.trainer.recs.logistic import EXPOSURE_LIKELIHOOD, UNBIASED_LOG_LOSS, RelMFLog, bounded_logit
 
 
@@ -75,14 +75,14 @@ def test_conjugate_gradients_solve_each_system_in_as_many_steps_as_it_has_unknow
     targets[0] = start[0] = 0  # a system that is solved already
 
     def matvec(rows):
-        return tf.linalg.matvec(matrices, rows)
+        return np.matvec(matrices, rows)
 
-    solution = linalg.conjugate_gradient(matvec, tf.constant(start), targets - matvec(start), 4)
+    solution = linalg.conjugate_gradient(matvec, start.copy(), targets - matvec(start), 4)
     np.testing.assert_allclose(solution, np.linalg.solve(matrices, targets[..., None])[..., 0], atol=1e-9)
 
 
 def test_wmf_converges_to_the_scores_of_exact_alternating_least_squares(clicks, monkeypatch):
-    monkeypatch.setattr(linalg, "CELLS_PER_BLOCK", 30)
+    monkeypatch.setattr(blocks, "CELLS_PER_BLOCK", 30)
     model = WMF(factors=2, regularization=0.2, sweeps=150, tolerance=-1)
     assert_scores(
         model.fit(Interactions(clicks)),
@@ -133,12 +133,14 @@ def test_gradients_equal_autodiff_over_all_pairs(clicks, loss, formula):
         score = users[:, 2:] @ tf.transpose(items[:, 2:]) + users[:, 1:2] + items[:, 1]
         total = tf.reduce_sum(formula(np.float32(clicks.toarray()), score, users[:, :1] + items[:, 0]))
     every_column = sample_columns(csr.column_counts(clicks), 40, rng)
-    gradient, _ = gradient_function(loss)(users, items, linalg.RowBlocks.from_matrix(clicks), *every_column)
+    gradient, _ = gradient_function(loss)(users, items, RowBlocks.from_matrix(clicks), *map(tf.constant, every_column))
     np.testing.assert_allclose(gradient, tape.gradient(total, users), rtol=5e-3, atol=1e-2)
 
 
-@pytest.mark.parametrize("candidates_only", [False, True])
-def test_incremental_gradients_equal_those_of_the_log_loss_on_each_pairs_own_tower(candidates_only):
+@pytest.mark.parametrize(("candidates_only", "on_gpu"), [(False, False), (True, False), (False, True)])
+def test_incremental_gradients_equal_those_of_the_log_loss_on_each_pairs_own_tower(candidates_only, on_gpu, request):
+    if on_gpu:
+        request.getfixturevalue("cpu_as_gpu")
     rng, shape = np.random.default_rng(0), (30, 20)  # so few that every column is sampled
     held_out = HeldOutPairs.from_keys(np.arange(30), np.arange(20))
     in_training = ~held_out(np.arange(30)[:, None], np.arange(20))
