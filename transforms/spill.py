@@ -1,11 +1,14 @@
 """Bring rows with equal keys together: an external sort whose rows travel in files.
 
 Beam's GroupByKey would encode every row as an element of its own. Here each worker sorts a few million packed rows,
-and spills them to an Arrow file with one batch for each range of keys. Only the files' paths are shuffled. A worker
-then gathers one range from all the files, and sorts that.
+and cuts them into a piece for each range of keys. The pieces are spilled to a file, and only their places are shuffled.
+A worker then gathers one range from all the files, and sorts that.
+
+The pieces get smaller as the input grows, and their number grows with its square. So on a cluster, where each would
+cost a request, the small ones go through the runner's own shuffle instead. The local runner's shuffle is in memory.
 """
 
-import itertools
+import contextlib
 import uuid
 from collections.abc import Callable
 
@@ -16,13 +19,15 @@ import pyarrow as pa
 from liftline import storage
 from liftline.aggregates import KEY
 from liftline.stats.common.hashing import argsort_keys
-from liftline.transforms.parallel import LargeElement, MapBatches
+from liftline.transforms.parallel import LargeElement, MapBatches, is_local
 
 SPILLED_ROWS = 2_000_000
 PARTITION_BYTES = 16 << 20  # of input files
 MAX_PARTITIONS = 4096
+MAX_SHUFFLED_BYTES = 1 << 19  # of a piece
 
 Reduce = Callable[[pa.RecordBatch], pa.RecordBatch]
+Piece = bytes | tuple[str, int, int]  # an Arrow stream of one batch, or a file with the range of bytes that holds one
 
 
 class GroupByKeyRange(beam.PTransform):
@@ -41,43 +46,60 @@ class GroupByKeyRange(beam.PTransform):
 
     def expand(self, sources: beam.PCollection | tuple[beam.PCollection, ...]) -> beam.PCollection:
         """Return the ranges' batches, from one collection or from a tuple of them with one schema."""
+        sources = sources if isinstance(sources, tuple) else (sources,)
+        shuffled_bytes = 0 if is_local(sources[0].pipeline) else MAX_SHUFFLED_BYTES
         spilled = [
             batches
             | f"Gather {number}"
             >> beam.BatchElements(SPILLED_ROWS, SPILLED_ROWS, element_size_fn=len).with_output_types(LargeElement())
-            | f"Spill {number}" >> MapBatches(_spill, self._folder, self._partitions, self._reduce)
+            | f"Spill {number}" >> MapBatches(_spill, self._folder, self._partitions, self._reduce, shuffled_bytes)
             | f"Places {number}" >> beam.FlatMap(iter)
-            for number, batches in enumerate(sources if isinstance(sources, tuple) else (sources,))
+            for number, batches in enumerate(sources)
         ]
         return (
             spilled
             | beam.Flatten()
             | beam.GroupByKey()
-            | beam.MapTuple(lambda partition, paths: (partition, list(paths)))
+            | beam.MapTuple(lambda _, pieces: list(pieces)).with_output_types(LargeElement())
             | "Merge" >> MapBatches(_gather, self._reduce)
         )
 
 
-def _spill(batches: list[pa.RecordBatch], folder: str, partitions: int, reduce: Reduce | None) -> list[tuple[int, str]]:
-    """Write the rows to a file, and return its path with each partition that has rows in it."""
+def _spill(
+    batches: list[pa.RecordBatch], folder: str, partitions: int, reduce: Reduce | None, shuffled_bytes: int
+) -> list[tuple[int, Piece]]:
+    """Return each partition that has rows with its piece. Those of more than `shuffled_bytes` go to one file."""
     rows = _sort(batches, reduce)
     bounds = np.array([partition * 2**64 // partitions for partition in range(partitions)], np.uint64)
     cuts = [*np.searchsorted(rows[KEY].to_numpy(), bounds), len(rows)]
-    path = storage.join(folder, f"{uuid.uuid4().hex}.arrow")  # a retry writes another, and only one is heard of
-    with storage.create(path) as file, pa.ipc.new_file(file, rows.schema) as writer:
-        for start, stop in itertools.pairwise(cuts):
-            writer.write_batch(rows[start:stop])
-    return [(partition, path) for partition in np.flatnonzero(np.diff(cuts)).tolist()]
+    path = storage.join(folder, f"{uuid.uuid4().hex}.arrows")  # a retry writes another, and only one is heard of
+    pieces: list[tuple[int, Piece]] = []
+    with contextlib.ExitStack() as stack:
+        file, written = None, 0
+        for partition in np.flatnonzero(np.diff(cuts)).tolist():
+            encoded = _encode(rows[cuts[partition] : cuts[partition + 1]])
+            if len(encoded) <= shuffled_bytes:
+                pieces.append((partition, encoded.to_pybytes()))
+                continue
+            file = file or stack.enter_context(storage.create(path))
+            file.write(memoryview(encoded))
+            pieces.append((partition, (path, written, written + len(encoded))))
+            written += len(encoded)
+    return pieces
 
 
-def _gather(spilled: tuple[int, list[str]], reduce: Reduce | None) -> pa.RecordBatch:
-    """Read one partition from all the files that have rows in it."""
-    partition, paths = spilled
-    batches = []
-    for path in paths:
-        with storage.open_input(path) as file:
-            batches.append(pa.ipc.open_file(file).get_batch(partition))
-    return _sort(batches, reduce)
+def _encode(rows: pa.RecordBatch) -> pa.Buffer:
+    stream = pa.BufferOutputStream()
+    with pa.ipc.new_stream(stream, rows.schema) as writer:
+        writer.write_batch(rows)
+    return stream.getvalue()
+
+
+def _gather(pieces: list[Piece], reduce: Reduce | None) -> pa.RecordBatch:
+    """Join the pieces of one partition."""
+    spilled = storage.read_ranges([piece for piece in pieces if not isinstance(piece, bytes)])
+    streams = (piece if isinstance(piece, bytes) else next(spilled) for piece in pieces)
+    return _sort([pa.ipc.open_stream(stream).read_next_batch() for stream in streams], reduce)
 
 
 def _sort(batches: list[pa.RecordBatch], reduce: Reduce | None) -> pa.RecordBatch:

@@ -5,6 +5,7 @@ first row, and the table's `ReadPlan`. Whatever must hold for the whole table, s
 decided before and stands in the plan. So splits can be read in any order and any process, and read again.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from liftline import storage
 from liftline.config.read_options import ReadOptions
 from liftline.errors import UsageError
 from liftline.ingest import typed_copy
-from liftline.ingest.formats import FileFormat, detect_format
+from liftline.ingest.formats import CountingFormat, FileFormat, detect_format
 from liftline.ingest.formats.base import (
     FileHeader,
     FileSource,
@@ -106,7 +107,10 @@ class FileSplit:
         return {name: value for name, value in in_path.items() if normalize_column_name(name) not in own}
 
     def cut(self, size: int) -> Iterator["FileSplit"]:
-        """Yield splits of about `size` bytes, or one for each part of the copy. `number_rows` must follow."""
+        """Yield splits of about `size` bytes, or one for each part of the copy, without reading the file.
+
+        `number_rows` must follow, since only a count of its rows confirms that a split ends between two of them.
+        """
         if self.copy is not None:
             for number, path in enumerate(self.copy):
                 yield dataclasses.replace(self, span=FileSpan(number), copy=(path,))
@@ -115,9 +119,21 @@ class FileSplit:
             yield from (dataclasses.replace(self, span=span) for span in self.format.cut(self.source, size))
 
     def count_rows(self) -> "FileSplit":
+        """Return the split with its rows counted, as `number_rows` would. Workers can do this for one split each.
+
+        A split that cannot be read is returned as it is, since it may only have been cut within a row.
+        """
+        with contextlib.suppress(UsageError):
+            return self._counted()
+        return self
+
+    def _counted(self) -> "FileSplit":
         """Return the split with its number of rows, malformed ones included, if a later split needs to know that."""
         if self.span.rows is not None or self.span.stop is None:
             return self
+        if isinstance(file_format := self.format, CountingFormat):
+            with explain_read_errors(self.file):
+                return dataclasses.replace(self, span=file_format.count(self.source, self.span))
         blocks = self._parse([]) if self.header().names else ()
         rows = sum(len(block.batch) + len(block.malformed) for block in blocks)
         return dataclasses.replace(self, span=dataclasses.replace(self.span, rows=rows))
@@ -224,8 +240,16 @@ class FileSplit:
 
 
 def number_rows(splits: Iterable[FileSplit]) -> Iterator[FileSplit]:
-    """Yield all the splits of one file in order, each with its `first_row`. Their rows must have been counted."""
-    row = 0
+    """Yield all the splits of one file in order, each with its `first_row`.
+
+    A split that was cut within a row is made to start where the one before it ends, and is counted again.
+    """
+    row, start = 0, None
     for split in sorted(splits, key=lambda split: split.span.start):
+        if start is not None and split.span.start != start:
+            if split.span.stop is not None and split.span.stop <= start:
+                continue
+            split = dataclasses.replace(split, span=FileSpan(start, split.span.stop))
+        split = split._counted()
         yield dataclasses.replace(split, first_row=row)
-        row += split.span.rows or 0
+        row, start = row + (split.span.rows or 0), split.span.stop

@@ -24,6 +24,7 @@ from liftline.errors import UsageError, quote_names
 from liftline.ingest import inference, values
 from liftline.ingest.features import ColumnFormat, Feature, Kind
 from liftline.ingest.formats import data_bytes, find_files
+from liftline.ingest.formats.base import FileSpan
 from liftline.ingest.formats.names import normalize_column_name, partition_values, varying_partition_columns
 from liftline.ingest.inference import FirstRows
 from liftline.ingest.rejects import RejectLog
@@ -236,4 +237,5 @@ def _for_first_look(plan: ReadPlan) -> ReadPlan:
 
 
 def _first_batch(split: FileSplit, columns: Sequence[str], optional: Sequence[str] = ()) -> pa.RecordBatch | None:
+    split = dataclasses.replace(split, span=FileSpan(is_preview=True))
     return next((batch for batch, _ in split.read_stored(columns, optional) if len(batch)), None)

@@ -8,6 +8,7 @@ and no atomic rename, and each function says what it promises there.
 from liftline.storage.arrow_files import BatchFiles, batch_files, read_parquet, sample_parquet, write_parquet
 from liftline.storage.changes import await_next_timestamp, current, digest, require_unchanged
 from liftline.storage.files import (
+    concurrency,
     copy_file,
     copy_folder,
     create,
@@ -16,6 +17,7 @@ from liftline.storage.files import (
     open_input,
     opened_with,
     read,
+    read_ranges,
     remove,
     remove_if_empty,
     replace,
@@ -27,14 +29,17 @@ from liftline.storage.files import (
 from liftline.storage.listing import exists, files_in, files_under, find, is_file, matching, sizes
 from liftline.storage.lock import locked
 from liftline.storage.paths import File, Offline, absolute, is_local, is_pattern, join, resolved
+from liftline.storage.ranges import ByteRange, read_ahead
 
 __all__ = [
     "BatchFiles",
+    "ByteRange",
     "File",
     "Offline",
     "absolute",
     "await_next_timestamp",
     "batch_files",
+    "concurrency",
     "copy_file",
     "copy_folder",
     "create",
@@ -55,7 +60,9 @@ __all__ = [
     "open_input",
     "opened_with",
     "read",
+    "read_ahead",
     "read_parquet",
+    "read_ranges",
     "remove",
     "remove_if_empty",
     "replace",

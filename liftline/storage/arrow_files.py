@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.fs
 import pyarrow.parquet as pq
 
-from liftline.storage.files import create, open_input, read
+from liftline.storage.files import concurrency, create, open_input, read
 from liftline.storage.listing import files_under, find
 from liftline.storage.paths import File, is_local
+from liftline.threads import map_ahead
 
 SAMPLED_ROW_GROUPS = 16
 MAX_OPEN_FILES = 128
@@ -23,7 +24,8 @@ HELD_BYTES = 1 << 30  # remote files that fit in this are read whole, once
 
 def read_parquet(path: str) -> pa.Table:
     """Read a Parquet file, or a folder of them, that fits in memory."""
-    return pa.concat_tables(pq.read_table(pa.BufferReader(read(file.path))) for file in find(path))
+    contents = map_ahead(read, [file.path for file in find(path)], concurrency(path))
+    return pa.concat_tables(pq.read_table(pa.BufferReader(content)) for content in contents)
 
 
 def write_parquet(path: str, table: pa.Table) -> None:
@@ -36,7 +38,7 @@ def sample_parquet(files: Sequence[File], columns: Sequence[str], rows: int) -> 
     """Return about `rows` rows of Parquet files, from the starts of row groups spread evenly over them."""
     parts, chosen = [], files[:: len(files) // SAMPLED_ROW_GROUPS + 1]
     for file in chosen:
-        with open_input(file.path) as raw:
+        with open_input(file.path, file.size) as raw:
             reader = pq.ParquetFile(raw, pre_buffer=False)
             groups = range(0, reader.num_row_groups, reader.num_row_groups * len(chosen) // SAMPLED_ROW_GROUPS + 1)
             size = rows // (len(chosen) * len(groups)) + 1
@@ -82,8 +84,7 @@ def _open_ipc(path: str) -> pa.ipc.RecordBatchFileReader:
 class RemoteBatchFiles:
     """`BatchFiles` in an object store. A batch is small and a request slow, so many are made at once.
 
-    This alone goes through Arrow's file systems, which fetch just a batch's bytes and serve many threads from one
-    file. Beam's readers serve one thread at a time, and read ahead.
+    This alone goes through Arrow's file systems, whose requests leave the GIL to the training loop.
     """
 
     def __init__(self, folders: Sequence[str]) -> None:

@@ -9,11 +9,15 @@ import functools
 import glob
 import importlib.util
 import io
+import os
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from http import HTTPStatus
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import pyarrow as pa
+import requests
 from apache_beam.internal.gcp import auth
 from apache_beam.io.aws import s3io
 from apache_beam.io.aws.clients.s3.messages import S3ClientError
@@ -22,17 +26,17 @@ from apache_beam.io.filesystemio import UploaderStream
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.io.gcp import gcsio
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
-from google.api_core.exceptions import NotFound, PreconditionFailed
+from apache_beam.utils import retry as beam_retry
+from google.api_core.exceptions import NotFound, PreconditionFailed, RequestRangeNotSatisfiable
 from google.auth.credentials import AnonymousCredentials
 
 from liftline.errors import AccessDenied, StorageFault, UsageError
 from liftline.storage.paths import File, Offline, absolute, is_local, join
-
-# By default Beam fetches 16 MB from gs:// after every seek, and Parquet and spilled files are read by seeking.
-GCS_READ_BUFFER_BYTES = 1 << 20
+from liftline.storage.ranges import CONCURRENT_REQUESTS, RangeReader, RemoteInput
 
 _options: PipelineOptions | None = None  # as `opened_with` last gave them to Beam
 _offline = False
+_s3_lock = threading.Lock()
 
 
 class _CachedOptions(PipelineOptions):
@@ -41,9 +45,31 @@ class _CachedOptions(PipelineOptions):
     view_as = functools.lru_cache(64)(PipelineOptions.view_as)
 
 
+_new_gcs_client = gcsio.create_storage_client
+_gcs_clients: dict[tuple[Any, ...], Any] = {}
+
+
+def _shared_gcs_client(options: PipelineOptions, use_credentials: bool = True) -> Any:
+    """Return this process's client for the options. Beam would make one, and a connection, for each file operation."""
+    cloud = options.view_as(GoogleCloudOptions)
+    credentials = auth.get_service_credentials(options) if use_credentials else None
+    headers = cloud.job_name, str(cloud.gcs_custom_audit_entries)
+    key = os.getpid(), os.environ.get("STORAGE_EMULATOR_HOST"), credentials, cloud.project, headers
+    if (client := _gcs_clients.get(key)) is None:
+        client = _new_gcs_client(options, use_credentials)
+        for adapter in client._http.adapters.values():  # private; by default it keeps only ten connections
+            adapter.init_poolmanager(requests.adapters.DEFAULT_POOLSIZE, 2 * CONCURRENT_REQUESTS)
+        _gcs_clients.clear()  # each job has a name of its own
+        _gcs_clients[key] = client
+    return client
+
+
+gcsio.create_storage_client = _shared_gcs_client
+
+
 def beam_options(beam_args: Sequence[str]) -> PipelineOptions:
-    """Parse the user's options for Beam, over Liftline's defaults."""
-    return _CachedOptions([f"--gcs_read_buffer_size_bytes={GCS_READ_BUFFER_BYTES}", *beam_args])
+    """Parse the user's options for Beam."""
+    return _CachedOptions(list(beam_args))
 
 
 @contextlib.contextmanager
@@ -100,26 +126,93 @@ def is_object(path: str) -> bool:
         raise StorageFault(f"Cannot look for {path}: {_root_cause(error)}") from error
 
 
-def open_object(path: str) -> BinaryIO:
-    """Open an object for reading, without decompressing it."""
-    return FileSystems.open(_reachable(path), compression_type=CompressionTypes.UNCOMPRESSED)
+def open_input(path: str, size: int | None) -> pa.NativeFile:
+    """Open an object for reading, without decompressing it. Without its `size`, that takes a request."""
+    if _reachable(path).startswith("gs://"):
+        reader = RangeReader(functools.partial(_download, path), _gcs_size(path) if size is None else size)
+    elif path.startswith("s3://"):
+        reader = _s3_reader(path, size)
+    else:
+        return pa.PythonFile(FileSystems.open(path, compression_type=CompressionTypes.UNCOMPRESSED), "r")
+    return RemoteInput(reader, "r")
 
 
 def read(path: str) -> bytes:
     """Return an object's content, or raise `FileNotFoundError`."""
+    if _reachable(path).startswith("gs://"):
+        return _download(path)
+    with open_input(path, None) as file:
+        return bytes(file.read())
+
+
+def _download(path: str, start: int | None = None, stop: int | None = None) -> bytes:
+    with _gcs_blob(path) as (blob, retry), contextlib.suppress(RequestRangeNotSatisfiable):
+        return bytes(blob.download_as_bytes(start=start, end=stop and stop - 1, raw_download=True, retry=retry))
+    return b""  # the object has shrunk since it was listed
+
+
+def _gcs_size(path: str) -> int:
+    with _gcs_blob(path) as (blob, retry):
+        blob.reload(retry=retry)
+        return int(blob.size)
+
+
+@contextlib.contextmanager
+def _gcs_blob(path: str) -> Iterator[tuple[Any, Any]]:
+    """Yield an object's handle in Google's client, and Beam's policy for retries."""
+    bucket, name = gcsio.parse_gcs_path(path)
+    system = gcsio.GcsIO(pipeline_options=_job_options(path))
     try:
-        with open_object(path) as file:
-            return file.read()
+        yield system.client.bucket(bucket).blob(name), system._storage_client_retry  # private
     except NotFound as error:
         raise FileNotFoundError(path) from error
+
+
+def _s3_reader(path: str, size: int | None) -> RangeReader:
+    client, (bucket, key) = _s3_client(_job_options(path)), s3io.parse_s3_path(path)
+
+    @beam_retry.with_exponential_backoff(num_retries=3, initial_delay_secs=1, retry_filter=_is_broken_stream)
+    def fetch(start: int, stop: int) -> bytes:
+        try:
+            answer = client.client.get_object(Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}")
+        except client.client.exceptions.NoSuchKey as error:
+            raise FileNotFoundError(path) from error
+        return bytes(answer["Body"].read())
+
+    return RangeReader(fetch, s3io.S3Downloader(client, path, 0).size if size is None else size)
+
+
+def _is_broken_stream(error: Exception) -> bool:
+    """Return whether a download broke off midway, which is the one fault that boto3 does not retry."""
+    from botocore import exceptions
+
+    return isinstance(
+        error, exceptions.ResponseStreamingError | exceptions.ReadTimeoutError | exceptions.IncompleteReadError
+    )
+
+
+def _s3_client(options: PipelineOptions) -> Any:
+    """Return Beam's client, which is slow to make. Threads may share it once it is made."""
+    with _s3_lock:
+        return _cached_s3_client(options, os.getpid(), os.environ.get("AWS_ENDPOINT_URL"))
+
+
+@functools.lru_cache(1)
+def _cached_s3_client(options: PipelineOptions, *_identity: object) -> Any:
+    return s3io.S3IO(options=options).client
+
+
+def _job_options(path: str) -> PipelineOptions:
+    """Return the options with which Beam opens a path. On a worker, only its file systems know them."""
+    system = FileSystems.get_filesystem(path)
+    return system._pipeline_options if path.startswith("gs://") else system._options  # private
 
 
 def create(path: str) -> BinaryIO:
     """Open an object for writing. It appears, whole, when the file is closed."""
     if FileSystems.get_scheme(_reachable(path)) != "s3":
         return FileSystems.create(path, compression_type=CompressionTypes.UNCOMPRESSED)
-    # Private: on a worker, only the file system knows the job's options.
-    client = s3io.S3IO(options=FileSystems.get_filesystem(path)._options).client
+    client = _s3_client(_job_options(path))
     try:
         return io.BufferedWriter(UploaderStream(_S3Uploader(client, path), mode="wb"))
     except S3ClientError as error:

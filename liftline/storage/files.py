@@ -14,8 +14,11 @@ import pyarrow as pa
 
 from liftline.storage.listing import exists, files_under, sizes
 from liftline.storage.paths import absolute, is_local, join
+from liftline.storage.ranges import CONCURRENT_REQUESTS
+from liftline.threads import map_ahead
 
 COPY_BUFFER_BYTES = 1 << 24
+CONCURRENT_COPIES = 8  # each holds a buffer
 
 
 def opened_with(beam_args: Sequence[str], offline: bool = False) -> contextlib.AbstractContextManager[None]:
@@ -28,13 +31,30 @@ def opened_with(beam_args: Sequence[str], offline: bool = False) -> contextlib.A
     return beam_filesystems.opened_with(beam_args, offline)
 
 
-def open_input(path: str) -> pa.NativeFile:
-    """Open a file for random access to its bytes as they are stored, compressed or not."""
+def open_input(path: str, size: int | None = None) -> pa.NativeFile:
+    """Open a file for random access to its bytes as they are stored. Its `size`, if known, saves a request."""
     if is_local(path):
         return pa.OSFile(path)
     from liftline.storage import beam_filesystems
 
-    return pa.PythonFile(beam_filesystems.open_object(path), "r")
+    return beam_filesystems.open_input(path, size)
+
+
+def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
+    """Yield the bytes of each path from a start up to a stop. Remote ones take one request each, many at a time."""
+
+    def read_range(place: tuple[str, int, int]) -> pa.Buffer:
+        path, start, stop = place
+        with open_input(path, stop) as file:  # as if it ended there, so that nothing is read ahead
+            file.seek(start)
+            return file.read_buffer(stop - start)
+
+    return map_ahead(read_range, ranges, concurrency(ranges[0][0]) if ranges else 0)
+
+
+def concurrency(path: str) -> int:
+    """Return how many threads should share many small reads of files like this one: none on a disk."""
+    return 0 if is_local(path) else CONCURRENT_REQUESTS
 
 
 def read(path: str) -> bytes:
@@ -151,8 +171,9 @@ def copy_file(source: str, target: str) -> None:
 
 def copy_folder(source: str, target: str) -> None:
     """Copy every file below a folder, between any two file systems."""
-    for name in sizes(source):
-        copy_file(join(source, name), join(target, name))
+    threads = min(max(concurrency(source), concurrency(target)), CONCURRENT_COPIES)
+    for _ in map_ahead(lambda name: copy_file(join(source, name), join(target, name)), sizes(source), threads):
+        pass
 
 
 @contextlib.contextmanager

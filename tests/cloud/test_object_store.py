@@ -3,11 +3,19 @@ import gzip
 import pandas as pd
 import pytest
 
+import clouds
 import liftline
 from liftline import storage
 
 
-def test_files_are_found_moved_and_removed_without_touching_their_neighbours(bucket):
+@pytest.fixture(params=[clouds.bucket, clouds.third_party_bucket])
+def any_bucket(request, monkeypatch):
+    with request.param(monkeypatch) as path:
+        yield path
+
+
+def test_files_are_found_moved_and_removed_without_touching_their_neighbours(any_bucket):
+    bucket = any_bucket
     for name in ("run/a", "run/in/b", "run2/c", "run.txt"):
         storage.write(f"{bucket}/{name}", name)
     storage.move(f"{bucket}/run", f"{bucket}/moved")
@@ -16,6 +24,10 @@ def test_files_are_found_moved_and_removed_without_touching_their_neighbours(buc
     assert [file.path.removeprefix(bucket) for file in storage.find(bucket)] == ["/moved/a", "/run.txt", "/run2/c"]
     with pytest.raises(liftline.UsageError, match="No file matches"):
         storage.find(f"{bucket}/ru")
+    assert list(map(bytes, storage.read_ranges([(f"{bucket}/run.txt", 1, 5)]))) == [b"un.t"]
+    for read in (storage.read, storage.open_input):
+        with pytest.raises(FileNotFoundError):
+            read(f"{bucket}/run/a")
 
 
 def test_an_uplift_run_goes_from_a_bucket_to_a_bucket(bucket, tmp_path):

@@ -11,7 +11,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.portability import python_urns
 from apache_beam.portability.api import beam_runner_api_pb2
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
-from gcp_storage_emulator.server import create_server
+from cloud_storage import CloudStorage
 
 from liftline import storage
 from support import free_port
@@ -107,8 +107,27 @@ def serving(server):
 
 
 @contextlib.contextmanager
+def cloud_storage(patch, delay=0.0):
+    """An emulator of Cloud Storage, in which every bucket exists."""
+    with serving(CloudStorage(delay)) as server:
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        with storage.opened_with(["--no_auth"]):
+            yield server
+
+
+@contextlib.contextmanager
 def bucket(patch):
-    """The path of an empty bucket in a storage emulator."""
+    """The path of an empty bucket in that emulator."""
+    with cloud_storage(patch):
+        yield "gs://shop"
+
+
+@contextlib.contextmanager
+def third_party_bucket(patch):
+    """The same in a slower emulator, which others wrote."""
+    from gcp_storage_emulator.server import create_server
+
     port = free_port()
     server = create_server("127.0.0.1", port, in_memory=True, default_bucket="shop")
     server.start()

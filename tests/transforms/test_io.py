@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from liftline import UsageError
 from liftline.ingest.rejects import RejectLog
+from liftline.ingest.splits import number_rows
 from liftline.ingest.table import Table
 from liftline.ingest.values import FILE, ROW
 from liftline.pipelines import pipeline
@@ -31,7 +32,7 @@ def values(rows, *columns):
 
 
 def in_splits(path, columns, size):
-    splits = list(Table.from_path(str(path)).splits(columns)[0].cut(size))
+    splits = list(number_rows(split.count_rows() for split in Table.from_path(str(path)).splits(columns)[0].cut(size)))
     return len(splits), [row for split in splits for batch in split.batches(columns) for row in batch.to_pylist()]
 
 

@@ -16,7 +16,7 @@ The modules that are no format hold what several formats share:
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from liftline import storage
 from liftline.config.read_options import ReadOptions
@@ -62,10 +62,21 @@ class FileFormat(Protocol):
         """Return the names of the columns, of which an empty file has none."""
 
     def cut(self, source: FileSource, size: int) -> Iterator[FileSpan]:
-        """Yield spans of about `size` bytes that can be read apart and together hold every row once."""
+        """Yield spans of about `size` bytes that together hold every row once. It must read little of the file."""
 
     def read(self, source: FileSource, span: FileSpan, columns: Sequence[str]) -> Iterator[ParsedBatch]:
         """Yield the span's rows in order. With no `columns`, the batches still have their lengths."""
+
+
+@runtime_checkable
+class CountingFormat(Protocol):
+    """A format that counts a span's rows for less than it takes to read them.
+
+    Its `cut` may then guess where rows start, since `count` shows where the span before truly ends.
+    """
+
+    def count(self, source: FileSource, span: FileSpan) -> FileSpan:
+        """Return the span with its `rows`, malformed ones included, and extended to the end of the last of them."""
 
 
 class ListedFormat(FileFormat, Protocol):

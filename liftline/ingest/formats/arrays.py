@@ -19,7 +19,7 @@ from liftline.ingest.formats.base import BATCH_BYTES
 MAX_BATCH_ROWS = 1 << 18
 UUID_BYTES = 16
 
-_CELL_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
+CELL_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
 _BINARY_TYPES = frozenset(kind.id for kind in (pa.binary(), pa.large_binary(), pa.binary_view(), pa.binary(1)))
 # All extension types have the id of UUIDs.
 _CONVERTED_TYPES = _BINARY_TYPES | {pa.struct([]).id, pa.uuid().id, pa.string_view().id}
@@ -155,7 +155,7 @@ def cells_to_array(cells: Sequence[Any]) -> pa.Array:
             return pa.array(cells, pa.map_(pa.string(), pa.float64()))
         if kinds in ({list}, {int, float}, set()):
             return pa.array(cells)
-        if len(kinds) == 1 and (kind := _CELL_TYPES.get(kinds.pop())):
+        if len(kinds) == 1 and (kind := CELL_TYPES.get(kinds.pop())):
             return pa.array(cells, kind)
     return pa.array([None if cell is None else cell_to_text(cell) for cell in cells], pa.string())
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,8 +16,9 @@ from liftline.ingest.formats.base import (
     FileSource,
     FileSpan,
     ParsedBatch,
+    cut_bytes,
     describe_error,
-    group_parts,
+    is_compressed,
     open_seekable,
 )
 
@@ -27,6 +27,7 @@ SIGNATURE = rb"Obj\x01"
 TYPED = True
 
 READ_BUFFER_BYTES = 1 << 20
+SYNC_BYTES = 16
 
 _PRIMITIVE_TYPES = {
     "null": pa.null(),
@@ -60,15 +61,19 @@ def header(source: FileSource) -> FileHeader:
 
 
 def cut(source: FileSource, size: int) -> Iterator[FileSpan]:
-    """Yield spans of bytes that hold whole blocks."""
-    if source.file.size <= size:
-        yield FileSpan()
-        return
-    with _open_blocks(source) as (blocks, _):
-        parts = [(block.offset, block.size, block.num_records) for block in blocks]
-    offsets = [0, *(offset for offset, _, _ in parts[1:])]
-    for span in group_parts((part[1:] for part in parts), size):
-        yield FileSpan(offsets[span.start], span.stop and offsets[span.stop], span.rows)
+    """Yield spans of bytes that hold whole blocks. Each block ends with the same marker, and so does the file."""
+    if source.file.size <= max(size, SYNC_BYTES) or is_compressed(source):
+        return iter([FileSpan()])
+    with open_seekable(source) as stored:
+        marker = stored.read_at(SYNC_BYTES, source.file.size - SYNC_BYTES)
+    return cut_bytes(source, size, lambda data: data.find(marker) + SYNC_BYTES if marker in data else None, SYNC_BYTES)
+
+
+def count(source: FileSource, span: FileSpan) -> FileSpan:
+    """Return the span with its rows counted, which each block states."""
+    with _open_blocks(source) as (blocks, stream):
+        rows = sum(block.num_records for block in _blocks_in(span, blocks, stream))
+        return FileSpan(span.start, stream.tell(), rows)
 
 
 def read(source: FileSource, span: FileSpan, columns: Sequence[str]) -> Iterator[ParsedBatch]:
@@ -76,11 +81,17 @@ def read(source: FileSource, span: FileSpan, columns: Sequence[str]) -> Iterator
     with _open_blocks(source) as (blocks, stream):
         schema = _schema(source, blocks)
         fields = [schema.field(name) for name in arrays.root_names(schema, columns)]
-        if span.start:
-            stream.seek(span.start)
-        own_blocks = itertools.takewhile(lambda block: span.stop is None or block.offset < span.stop, blocks)
+        own_blocks = _blocks_in(span, blocks, stream)
         for batch in arrays.rebatch(_to_batch(list(block), fields) for block in own_blocks):
             yield ParsedBatch(arrays.select_leaves(batch, columns))
+
+
+def _blocks_in(span: FileSpan, blocks: fastavro.block_reader, stream: io.BufferedReader) -> Iterator[Any]:
+    if span.start:
+        stream.seek(span.start)
+    remaining = iter(blocks)
+    while (span.stop is None or stream.tell() < span.stop) and (block := next(remaining, None)):
+        yield block
 
 
 @contextlib.contextmanager

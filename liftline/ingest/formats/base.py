@@ -6,13 +6,14 @@ so any worker can read it by itself. The limits are far above real use, and keep
 
 import contextlib
 import dataclasses
+import itertools
 import lzma
 import re
 import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 
 import numpy as np
 import pyarrow as pa
@@ -20,11 +21,13 @@ import pyarrow as pa
 from liftline import storage
 from liftline.config.read_options import ReadOptions
 from liftline.errors import UsageError
+from liftline.threads import map_ahead
 
 BATCH_BYTES = 8 << 20
 MAX_COLUMNS = 20_000
 MAX_FIELD_BYTES = 1 << 20
 MAX_ROW_BYTES = 8 << 20
+PROBE_BYTES = 1 << 16  # that are read at a time to find where a row starts
 
 LITTER = re.compile(r"/(~\$[^/]*|thumbs\.db|desktop\.ini|[^/]*_\$folder\$|)$", re.IGNORECASE)
 COMPRESSION_SUFFIX = r"\.(?:gz|gzip|zst|zstd|bz2|xz|lz4)"
@@ -63,11 +66,13 @@ class FileSpan:
         start: In the format's own unit, such as bytes or row groups.
         stop: None for the end of the file.
         rows: How many rows it has, if that is known without reading them.
+        is_preview: Whether only its first batch will be read, so that little should be fetched ahead.
     """
 
     start: int = 0
     stop: int | None = None
     rows: int | None = None
+    is_preview: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,6 +133,32 @@ def group_parts(parts: Iterable[tuple[int, int | None]], size: int) -> Iterator[
     yield FileSpan(start, None, span_rows)
 
 
+def cut_bytes(
+    source: FileSource, size: int, find_start: Callable[[bytes], int | None], overlap: int = 0, least_last: int = 1
+) -> Iterator[FileSpan]:
+    """Yield spans of about `size` bytes of an uncompressed file, reading only a little at each cut.
+
+    Args:
+        source: The file.
+        size: The distance between the places at which to look.
+        find_start: Gives the offset at which a row starts within some of the file's bytes, or None.
+        overlap: The length of the mark that it looks for, which may lie across two reads.
+        least_last: The least bytes of the last span.
+    """
+    last_start = source.file.size - least_last
+
+    def next_start(offset: int) -> int:
+        with _open_stored(source) as stored:
+            for position in range(offset, min(offset + size, offset + MAX_ROW_BYTES, last_start), PROBE_BYTES):
+                if (start := find_start(stored.read_at(PROBE_BYTES + overlap, position))) is not None:
+                    return position + start
+        return 0
+
+    found = set(map_ahead(next_start, range(size, last_start, size), storage.concurrency(source.file.path)))
+    starts = sorted(start for start in found if 0 < start <= last_start)
+    return itertools.starmap(FileSpan, zip([0, *starts], [*starts, None], strict=True))
+
+
 @contextlib.contextmanager
 def open_span(source: FileSource, span: FileSpan) -> Iterator[pa.NativeFile]:
     """Open a span of bytes as a stream. A whole file is decompressed, if its first bytes show that it needs to be."""
@@ -145,7 +176,7 @@ def open_span(source: FileSource, span: FileSpan) -> Iterator[pa.NativeFile]:
 def open_seekable(source: FileSource) -> Iterator[pa.NativeFile]:
     """Open a file for random access. One that is compressed as a whole is first unpacked to a temporary file."""
     if not source.member and not (re.search(f"{COMPRESSION_SUFFIX}$", source.file.path) and is_compressed(source)):
-        with storage.open_input(source.file.path) as stored:
+        with storage.open_input(source.file.path, source.file.size) as stored:
             yield stored
         return
     with open_span(source, FileSpan()) as stream, tempfile.TemporaryFile() as copy:
@@ -164,7 +195,7 @@ def is_compressed(source: FileSource) -> bool:
 
 @contextlib.contextmanager
 def _open_stored(source: FileSource) -> Iterator[pa.NativeFile]:
-    with storage.open_input(source.file.path) as stored:
+    with storage.open_input(source.file.path, source.file.size) as stored:
         if not source.member:
             yield stored
             return

@@ -4,6 +4,7 @@ Every column is read as text: what it means is decided once for the whole table,
 finds the layout, `quotes` gives blocks of whole rows, Arrow parses those, and `non_data_rows` drops what is no data.
 """
 
+import codecs
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -16,11 +17,13 @@ from liftline.errors import UsageError
 from liftline.ingest.formats.arrays import make_batch
 from liftline.ingest.formats.base import (
     BATCH_BYTES,
+    MAX_FIELD_BYTES,
     FileHeader,
     FileSource,
     FileSpan,
     MalformedRow,
     ParsedBatch,
+    cut_bytes,
     damaged_file_error,
     open_span,
 )
@@ -32,7 +35,7 @@ from liftline.ingest.formats.dialect import (
     single_byte,
     unnamed_field_error,
 )
-from liftline.ingest.formats.non_data_rows import drop_non_data_rows
+from liftline.ingest.formats.non_data_rows import count_plain_lines, count_rows, drop_non_data_rows
 from liftline.ingest.formats.text import can_cut, encoding_of, open_text
 
 SUFFIXES = ("csv", "tsv", "txt", "tab", "psv", "dat", "data", "inter")
@@ -53,18 +56,27 @@ def header(source: FileSource) -> FileHeader:
 
 
 def cut(source: FileSource, size: int) -> Iterator[FileSpan]:
-    """Yield spans of bytes. Only a pass over the file tells which line breaks are within quotes."""
-    start = 0
-    if can_cut(source, size) and (layout := detect_layout(source)) and layout.separator.isascii():
-        block_bytes = min(max(size // 4, 1), BATCH_BYTES)
-        preamble_bytes = len(layout.preamble if encoding_of(source) == "utf-8" else layout.preamble.decode())
-        last_start = source.file.size - min(size // 2, BATCH_BYTES)  # totals are found by the rows above them
-        with open_span(source, FileSpan()) as stream:
-            for block in layout.quoting.blocks(stream, block_bytes, preamble_bytes):
-                if start + size <= block.end < last_start:
-                    yield FileSpan(start, block.end)
-                    start = block.end
-    yield FileSpan(start)
+    """Yield spans of bytes that end with a line. `count` tells whether that was within quotes."""
+    if not (can_cut(source, size) and (layout := detect_layout(source)) and layout.separator.isascii()):
+        return iter([FileSpan()])
+    least_last = max(min(size // 2, BATCH_BYTES), 1)  # totals are found by the rows above them
+    return cut_bytes(source, max(size, len(layout.preamble)), layout.quoting.guess_row_start, least_last=least_last)
+
+
+def count(source: FileSource, span: FileSpan) -> FileSpan:
+    """Return the span with its rows counted, and extended if its last line break is within quotes."""
+    layout, encoding = detect_layout(source), encoding_of(source)
+    assert layout and span.stop
+    preamble = 0 if span.start else len(layout.preamble if encoding == "utf-8" else layout.preamble.decode())
+    rows, stop, length = 0, span.stop, span.stop - span.start
+    # How a quote is meant can depend on whether a later one closes it.
+    with open_span(source, FileSpan(span.start, min(span.stop + 2 * MAX_FIELD_BYTES, source.file.size))) as stream:
+        for block in layout.quoting.blocks(stream, BATCH_BYTES, preamble, until=length):
+            text = bytes(block.text) if encoding == "utf-8" else codecs.decode(block.text, encoding).encode()
+            lines = count_plain_lines(text, layout) if block.is_regular else None
+            rows += count_rows(iter([_parse_block(text, layout)]), layout, source.file) if lines is None else lines
+            stop = span.start + max(block.end, length)
+    return FileSpan(span.start, stop, rows)
 
 
 def read(source: FileSource, span: FileSpan, columns: Sequence[str]) -> Iterator[ParsedBatch]:

@@ -1,21 +1,25 @@
 """JSON Lines: one object a line, cut between lines.
 
-Arrow's own reader would guess types block by block, and round long ids.
+Left to guess types, Arrow's reader would round long ids and turn text into dates. So it is told the types that a sample
+of each block has. Where it refuses a block, or might read it otherwise, the lines are parsed one by one.
 """
 
 import codecs
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
 import pydantic_core
 
 from liftline.errors import UsageError, quote_names
-from liftline.ingest.formats.arrays import cells_to_array, make_batch
+from liftline.ingest.formats.arrays import CELL_TYPES, cells_to_array, make_batch
 from liftline.ingest.formats.base import (
     BATCH_BYTES,
-    MAX_FIELD_BYTES,
     MAX_ROW_BYTES,
     FileHeader,
     FileSource,
@@ -23,11 +27,12 @@ from liftline.ingest.formats.base import (
     MalformedRow,
     ParsedBatch,
     check_width,
+    cut_bytes,
     damaged_file_error,
     long_row_error,
-    open_span,
 )
 from liftline.ingest.formats.names import normalize_column_name
+from liftline.ingest.formats.quotes import line_starts_in
 from liftline.ingest.formats.text import can_cut, open_text
 
 SUFFIXES = ("jsonl", "ndjson", "json")
@@ -35,6 +40,15 @@ SIGNATURE = None
 TYPED = False
 
 USUAL_START = rb'(\xef\xbb\xbf)?\s*\{\s*"[^"]*"\s*:'  # no signature, since a CSV file may start so too
+
+SAMPLED_LINES = 200
+MAX_FLAT_KEYS = 2000  # Arrow stores a null for every key that a row lacks
+MAX_EXACT_FLOAT = 2.0**53
+_PLAIN_TYPES: dict[frozenset[type], pa.DataType] = {
+    frozenset(): pa.null(),
+    frozenset({int, float}): pa.float64(),
+    **{frozenset({kind}): arrow_type for kind, arrow_type in CELL_TYPES.items()},
+}
 
 JsonObject = dict[str, Any]
 
@@ -48,7 +62,12 @@ def header(source: FileSource) -> FileHeader:
     expected_paths = {name for name in source.expected_columns if "." in name}
     names: dict[str, None] = {}
     first_malformed = None
-    for objects, malformed in _parse_span(source, FileSpan()):
+    for block in _line_blocks(source, FileSpan()):
+        objects, malformed = _parse_lines(block.partition(b"\n")[:1])
+        if (table := _parse_flat(block)) is None or [table.schema.names] != list(
+            map(list, objects)
+        ):  # the first lacks a key
+            objects, malformed = _parse_lines(block.split(b"\n"))
         names |= dict.fromkeys(itertools.chain.from_iterable(objects))
         if not expected_paths <= set(map(normalize_column_name, names)):
             paths = dict.fromkeys(itertools.chain.from_iterable(map(_nested_values, objects)))
@@ -67,21 +86,29 @@ def header(source: FileSource) -> FileHeader:
 
 def cut(source: FileSource, size: int) -> Iterator[FileSpan]:
     """Yield spans of bytes. JSON escapes the line breaks within a value, so any other ends a row."""
-    start = 0
-    while can_cut(source, start + size):
-        with open_span(source, FileSpan(start + size)) as stream:
-            line_end = stream.read(MAX_FIELD_BYTES).find(b"\n")
-        if line_end < 0 or (stop := start + size + line_end + 1) >= source.file.size:
-            break
-        yield FileSpan(start, stop)
-        start = stop
-    yield FileSpan(start)
+    return (
+        cut_bytes(source, size, lambda data: data.find(b"\n") + 1 or None)
+        if can_cut(source, size)
+        else iter([FileSpan()])
+    )
+
+
+def count(source: FileSource, span: FileSpan) -> FileSpan:
+    """Return the span with its rows counted, which are the lines that are not blank."""
+    lines = itertools.chain.from_iterable(block.split(b"\n") for block in _line_blocks(source, span))
+    return FileSpan(span.start, span.stop, sum(map(bool, map(bytes.strip, lines))))
 
 
 def read(source: FileSource, span: FileSpan, columns: Sequence[str]) -> Iterator[ParsedBatch]:
     """Yield the span's rows, with null for a missing key."""
     by_normal_form = {normalize_column_name(name): name for name in columns}
-    for objects, malformed in _parse_span(source, span):
+    for block in _line_blocks(source, span):
+        table = _parse_flat(block)
+        others = set(table.schema.names).difference(columns) if table else set()
+        if table and by_normal_form.keys().isdisjoint(map(normalize_column_name, others)):
+            yield ParsedBatch(make_batch({name: _column(table, name) for name in columns}, len(table)))
+            continue
+        objects, malformed = _parse_lines(block.split(b"\n"))
         keys = set().union(*objects)
         if any("." in name and name not in keys for name in columns):
             objects = [_nested_values(row) | row for row in objects]
@@ -103,21 +130,66 @@ def _nested_values(row: JsonObject) -> JsonObject:
     return nested
 
 
-def _parse_span(source: FileSource, span: FileSpan) -> Iterator[tuple[list[JsonObject], list[MalformedRow]]]:
+def _line_blocks(source: FileSource, span: FileSpan) -> Iterator[bytes]:
+    """Yield whole lines, about `BATCH_BYTES` at a time, with only line feeds between them and none at the end."""
     with open_text(source, span) as stream:
         rest = stream.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
         while block := stream.read(BATCH_BYTES):
-            *lines, rest = (rest + block).replace(b"\r", b"\n").split(b"\n")
+            text = rest + block
+            lines, _, rest = (text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text).rpartition(
+                b"\n"
+            )
             if len(rest) >= MAX_ROW_BYTES:
                 raise long_row_error(source.file)
-            yield _parse_lines(lines)
-    objects, malformed = _parse_lines([rest])
-    if malformed and rest.lstrip().startswith(b"{"):
+            yield lines
+    if rest.lstrip().startswith(b"{") and (malformed := _parse_lines([rest])[1]):
         raise damaged_file_error(source.file, f"it ends within the row {malformed[0].text[:80]!r}")
-    yield objects, malformed
+    yield rest
 
 
-def _parse_lines(lines: list[bytes]) -> tuple[list[JsonObject], list[MalformedRow]]:
+def _parse_flat(block: bytes) -> pa.Table | None:
+    """Return lines that are all objects of plain values as `cells_to_array` would type them, or else None."""
+    data = np.frombuffer(block, np.uint8)
+    starts = line_starts_in(data, b"\n")
+    stops = np.append(starts[1:] - 1, len(data))
+    # No object then spans two lines, and the number of rows will show whether two share one.
+    if (starts == stops).any() or (data[starts] != ord("{")).any() or (data[stops - 1] != ord("}")).any():
+        return None
+    step = len(starts) // SAMPLED_LINES + 1
+    sample, _ = _parse_lines([block[start:stop] for start, stop in zip(starts[::step], stops[::step], strict=True)])
+    if not (schema := _flat_schema(sample)):
+        return None
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(block),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+        )
+        table.validate(full=True)  # the reader does not check UTF-8
+    except pa.ArrowInvalid:
+        return None
+    floats = (column for column in table.columns if pa.types.is_floating(column.type))
+    # A long id among fractions would be rounded. And Arrow takes more spellings of NaN and infinity than Python does.
+    is_exact = all(pc.all(pc.less(pc.abs(column), MAX_EXACT_FLOAT)).as_py() for column in floats)
+    return table if is_exact and len(table) == len(starts) else None
+
+
+def _flat_schema(objects: Sequence[JsonObject]) -> pa.Schema | None:
+    """Return the type of each key, or None unless each has values of one plain type."""
+    fields = {}
+    for key in dict.fromkeys(itertools.chain.from_iterable(objects)):
+        kinds = frozenset(type(row.get(key)) for row in objects) - {type(None)}
+        if kinds not in _PLAIN_TYPES or len(fields) == MAX_FLAT_KEYS:
+            return None
+        fields[key] = _PLAIN_TYPES[kinds]
+    return pa.schema(fields)
+
+
+def _column(table: pa.Table, name: str) -> pa.Array:
+    return table[name].combine_chunks() if table.schema.get_field_index(name) >= 0 else pa.nulls(len(table))
+
+
+def _parse_lines(lines: Iterable[bytes]) -> tuple[list[JsonObject], list[MalformedRow]]:
     objects: list[JsonObject] = []
     malformed = []
     for line in filter(bytes.strip, lines):

@@ -18,7 +18,8 @@ import pyarrow.compute as pc
 from liftline.errors import UsageError
 from liftline.ingest import parsing
 from liftline.ingest.formats.base import FileSpan, MalformedRow, ParsedBatch
-from liftline.ingest.formats.dialect import CsvLayout
+from liftline.ingest.formats.dialect import COMMON_SEPARATORS, UNIT_SEPARATOR, CsvLayout
+from liftline.ingest.formats.quotes import CARRIAGE_RETURN, LINE_FEED, QUOTE, line_starts_in
 from liftline.storage import File
 
 SHORT_BLOCK_BYTES = 1 << 20
@@ -99,6 +100,25 @@ def drop_non_data_rows(
             totals = find_totals(positions, take, table, (is_first, is_last), len(footer), file.name, layout.separator)
             block = block.rejecting(footer + totals)
         yield block.remaining()
+
+
+def count_rows(batches: Iterator[ParsedBatch], layout: CsvLayout, file: File) -> int:
+    """Return how many rows `drop_non_data_rows` would give, sound or malformed."""
+    blocks = _mark_dropped(batches, layout, file)
+    return sum(int((~block.is_dropped).sum()) + len(block.parsed.malformed) for block in blocks)
+
+
+def count_plain_lines(text: bytes, layout: CsvLayout) -> int | None:
+    """Return `count_rows` of some rows of one line each, unparsed, or None if one may be empty or a header."""
+    pieces = (piece for name in layout.names for piece in re.split(r'["\\]', name))
+    if max(pieces, key=len).encode() in text:
+        return None
+    data = np.frombuffer(text, np.uint8)
+    starts = line_starts_in(data[:-1], b"\r\n" if b"\r" in text else b"\n")
+    starts = starts[(data[starts] != LINE_FEED) & (data[starts] != CARRIAGE_RETURN)]
+    marks = f"{COMMON_SEPARATORS}{UNIT_SEPARATOR}{layout.separator} \ufeff".encode()
+    starts_blank = (data[starts] == QUOTE) & (data.take(starts + 1, mode="clip") == QUOTE)
+    return None if starts_blank.any() or np.isin(data[starts], list(marks)).any() else len(starts)
 
 
 def _mark_dropped(batches: Iterator[ParsedBatch], layout: CsvLayout, file: File) -> Iterator[_Block]:

@@ -15,6 +15,7 @@ import contextlib
 import functools
 import itertools
 import re
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -30,15 +31,19 @@ QUOTE, BACKSLASH, TAB, LINE_FEED, CARRIAGE_RETURN = b'"\\\t\n\r'
 MIN_SHARE_OF_ROWS = 0.8  # among a field's lines, for it to have swallowed rows
 MIN_CERTAIN_ROWS = 3  # fewer lines with a row's number of separators may be a coincidence
 MAX_SAMPLED_ROWS = 10_000
+MASK_BYTES = 1 << 18
+MAX_GUESSED_LINES, CONFIRMING_ROWS = 200, 3
 
+_LINE_BREAKS = re.compile(rb"[\r\n]+")
 _SPARK_ESCAPE, _R_ESCAPE = re.compile(rb'\\(["\\])|""'), re.compile(rb'\\(")|""')
 
 
 class RowBlock(NamedTuple):
-    """Whole rows in standard quoting, and the offset in the stream at which they end."""
+    """Whole rows in standard quoting."""
 
     text: bytes | memoryview
-    end: int
+    end: int  # the offset in the stream at which they end
+    is_regular: bool  # whether none was rewritten, in which case each is one line
 
 
 class _Row(NamedTuple):
@@ -132,37 +137,64 @@ class QuoteNormalizer:
         contents = (content.replace(b"\\\\", b"") for content in re.findall(rb'"((?:[^"]++|"")*+)"', self._sample))
         return any(b'""' in content or b"\\" in content for content in contents)
 
-    def blocks(self, stream: pa.NativeFile, size: int, skip: int = 0) -> Iterator[RowBlock]:
-        """Yield the rows of a stream, about `size` bytes at a time, apart from its first `skip` bytes."""
+    def guess_row_start(self, text: bytes) -> int | None:
+        """Return where a row probably starts in some bytes from the middle of the file, or None if no line does.
+
+        Only the text before them could tell for sure whether a line break is within quotes.
+        """
+        starts = [match.end() for match in itertools.islice(_LINE_BREAKS.finditer(text), MAX_GUESSED_LINES)]
+        likely = (start for start in starts if b'"' not in text or self._starts_rows(text, start))
+        return next(likely, starts[0]) if starts else None
+
+    def _starts_rows(self, text: bytes, start: int) -> bool:
+        for _ in range(CONFIRMING_ROWS):
+            rows = (style.split(text, start, len(text)) for style in self._styles)
+            if not (row := next((row for row in rows if row and len(row.fields) == self._width), None)):
+                return False
+            if not (line_break := _LINE_BREAKS.match(text, row.end)) or (start := line_break.end()) == len(text):
+                break
+        return True
+
+    def blocks(self, stream: pa.NativeFile, size: int, skip: int = 0, until: int = sys.maxsize) -> Iterator[RowBlock]:
+        """Yield the rows of a stream, about `size` bytes at a time.
+
+        Args:
+            stream: It starts with a row.
+            size: How many bytes to read at a time.
+            skip: How many of its first bytes to leave out.
+            until: The start of a line. Rows that start there or later are left out.
+        """
         pending, offset, chunk = b"", 0, stream.read(size)
-        while chunk:
+        while chunk and offset - len(pending) < until:
             following = stream.read(size)
             text = pending + (chunk[skip - offset :] if offset < skip else chunk)
             offset += len(chunk)
-            rows, consumed = self._normalize(text, is_last=not following)
-            pending, chunk = text[consumed:], following
-            if len(pending) > MAX_ROW_BYTES:
+            block = self._normalize(text, not following, max(until - offset + len(text), 0))
+            pending, chunk = text[block.end :], following
+            if len(pending) > MAX_ROW_BYTES and offset - len(pending) < until:
                 raise long_row_error(self._file)
-            if rows:
-                yield RowBlock(rows, offset - len(pending))
+            if block.text:
+                yield block._replace(end=offset - len(pending))
 
-    def _normalize(self, text: bytes, is_last: bool) -> tuple[bytes | memoryview, int]:
-        """Return the whole rows with which `text` starts, rewritten, and how many of its bytes they took."""
+    def _normalize(self, text: bytes, is_last: bool, until: int) -> RowBlock:
+        """Return the whole rows of `text` that start before `until`, rewritten."""
         stop = len(text) if is_last else text.rfind(b"\n") + 1 or text.rfind(b"\r") + 1
-        parts, position = [], 0
-        for start, row in self._irregular_rows(text, stop, is_last):
+        parts, position, end = [], 0, min(stop, until)
+        for start, row in self._irregular_rows(text, stop, is_last, until):
             if not row:
-                stop = start
+                end = start
                 break
             parts += [text[position:start], self._separator.join(row.fields)]
-            position = row.end
-        rest = memoryview(text)[position:stop]
-        return b"".join([*parts, rest]) if parts else rest, stop
+            position, end = row.end, max(end, min(row.end + 1, stop))
+        rest = memoryview(text)[position:end]
+        return RowBlock(b"".join([*parts, rest]) if parts else rest, end, is_regular=not parts)
 
-    def _irregular_rows(self, text: bytes, stop: int, is_last: bool) -> Iterator[tuple[int, _Row | None]]:
-        """Yield the start of each row that may need rewriting, with the result of `_split`."""
-        position = 0
-        for start in self._irregular_lines(text, stop) if text.find(b'"', 0, stop) >= 0 else ():
+    def _irregular_rows(
+        self, text: bytes, stop: int, is_last: bool, until: int = sys.maxsize
+    ) -> Iterator[tuple[int, _Row | None]]:
+        """Yield the start of each row before `until` that may need rewriting, with the result of `_split`."""
+        position, until = 0, min(stop, until)
+        for start in self._irregular_lines(text, until) if text.find(b'"', 0, until) >= 0 else ():
             if start >= position:  # and so not within the last row, which may have had several lines
                 row = self._split(text, start, stop, is_last)
                 yield start, row
@@ -171,13 +203,12 @@ class QuoteNormalizer:
     def _irregular_lines(self, text: bytes, stop: int) -> list[int]:
         """Return the starts of the lines whose quotes do not simply open and close their fields."""
         data = np.frombuffer(text, np.uint8, stop)
-        is_break = (data == LINE_FEED) | (data == CARRIAGE_RETURN) if b"\r" in text else data == LINE_FEED
-        is_quote = data == QUOTE
+        breaks = b"\r\n" if b"\r" in text else b"\n"
         if b"\\" not in text and len(self._separator) == 1:
-            is_separator = data == self._separator[0]
-            if _all_quotes_enclose(is_quote, is_break, is_separator, may_hold_separator=self._separator != b"\t"):
+            marks = (_bits_of(data, mark) for mark in (b'"', breaks, self._separator))
+            if _all_quotes_enclose(*marks, may_hold_separator=self._separator != b"\t"):
                 return []
-        line_starts, quotes = np.append(0, np.flatnonzero(is_break) + 1), np.flatnonzero(is_quote)
+        line_starts, quotes = line_starts_in(data, breaks), np.flatnonzero(data == QUOTE)
         counts = np.diff(np.searchsorted(quotes, line_starts), append=len(quotes))
         is_irregular = counts % 2 == 1
         if is_irregular.any():
@@ -280,13 +311,12 @@ class QuoteNormalizer:
 
 
 def _all_quotes_enclose(
-    is_quote: np.ndarray, is_break: np.ndarray, is_separator: np.ndarray, may_hold_separator: bool
+    quotes: np.ndarray, breaks: np.ndarray, separators: np.ndarray, may_hold_separator: bool
 ) -> bool:
     """Return whether every pair of quotes encloses a field within one line, as in nearly all blocks.
 
-    A file that quotes every field has too many quotes to look at each, so this works on 64 bytes at a time.
+    A file that quotes every field has too many quotes to look at each, so this works on `_bits_of`, 64 bytes at a time.
     """
-    quotes, breaks, separators = map(_to_bits, (is_quote, is_break, is_separator))
     inside = quotes.copy()  # by a running XOR, the bits from each opening quote up to its closing one
     for shift in (1, 2, 4, 8, 16, 32):
         inside ^= inside << shift
@@ -300,8 +330,19 @@ def _all_quotes_enclose(
     return not (misplaced.any() or enclosed.any() or inside[-1] >> 63)
 
 
-def _to_bits(mask: np.ndarray) -> np.ndarray:
-    packed = np.packbits(mask, bitorder="little")
+def line_starts_in(data: np.ndarray, breaks: bytes) -> np.ndarray:
+    """Return 0, and the offset after each of the `breaks` in some bytes."""
+    return np.concatenate([[0], *(np.flatnonzero(mask) + start + 1 for start, mask in _masks(data, breaks))])
+
+
+def _masks(data: np.ndarray, marks: bytes) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield which bytes are among the `marks`, with the offset of each part. A part fits in the processor's cache."""
+    for start in range(0, len(data), MASK_BYTES):
+        yield start, functools.reduce(np.logical_or, (data[start : start + MASK_BYTES] == mark for mark in marks))
+
+
+def _bits_of(data: np.ndarray, marks: bytes) -> np.ndarray:
+    packed = np.concatenate([np.packbits(mask, bitorder="little") for _, mask in _masks(data, marks)])
     return np.pad(packed, (0, -len(packed) % 8)).view("<u8")
 
 

@@ -11,6 +11,7 @@ from liftline import UsageError, storage
 from liftline.config.read_options import ReadOptions
 from liftline.ingest.formats import csv as csv_format
 from liftline.ingest.formats.base import FileSource, FileSpan
+from liftline.ingest.splits import FileSplit, ReadPlan, number_rows
 from liftline.ingest.table import Table
 
 
@@ -55,7 +56,11 @@ def test_any_style_of_quoting_gives_the_values_wherever_the_file_is_cut(tmp_path
     (tmp_path / "a.csv").write_bytes("".join(separator.join(line) + ending for line in lines).encode())
 
     source = FileSource(storage.find(str(tmp_path))[0], expected_columns=frozenset(order))
-    for spans in ([FileSpan()], csv_format.cut(source, 300)):
+    splits = [*number_rows(FileSplit(source.file, 0, plan=ReadPlan().naming(order)).cut(300))]
+    assert [split.first_row for split in splits[1:]] == [
+        int(next(split.batches(["user"]))["user"][0].as_py()[1:]) for split in splits[1:]
+    ]
+    for spans in ([FileSpan()], [split.span for split in splits]):
         batches = [parsed for span in spans for parsed in csv_format.read(source, span, order)]
         assert [row for parsed in batches for row in parsed.batch.to_pylist()] == rows
 
