@@ -7,6 +7,7 @@ its row instead of turning the column into thousands of categories.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -202,7 +203,9 @@ def _guess_feature(name: str, column: pa.ChunkedArray, column_format: ColumnForm
         decimal=column_format.decimal if any(shows.values()) else "",
         grouped=column_format.grouped and shows["," if column_format.decimal == "." else "."],
     )
-    return Feature(name, kind, spelling=None if seen == UNKNOWN_FORMAT else seen, may_be_code=may_be_code)
+    written = pc.is_in(pa.array(casts.FLAGS), pc.utf8_lower(tokens)).to_pylist() if kind is Kind.NUMBER else ()
+    spelling, flag_words = None if seen == UNKNOWN_FORMAT else seen, tuple(itertools.compress(casts.FLAGS, written))
+    return Feature(name, kind, spelling=spelling, may_be_code=may_be_code, flag_words=flag_words)
 
 
 def _list_feature(name: str, lists: list[pa.Array], categorical: bool) -> Feature:

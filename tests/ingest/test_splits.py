@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import clouds
 from liftline import UsageError
+from liftline.config.read_options import ReadOptions
 from liftline.ingest.formats import json_lines, parquet
 from liftline.ingest.formats.base import FileSpan
 from liftline.ingest.rejects import RejectLog
@@ -23,8 +24,8 @@ from liftline.ingest.table import Table
 from liftline.ingest.values import ROW
 
 
-def whole_file(path, columns):
-    return Table.from_path(str(path)).with_plan(rejects=RejectLog()).splits(columns)[0]
+def whole_file(path, columns, **options):
+    return Table.from_path(str(path), ReadOptions(**options)).with_plan(rejects=RejectLog()).splits(columns)[0]
 
 
 def rows_of(splits, columns):
@@ -72,12 +73,12 @@ LINES = ["1,a,b", '2,"a,b",c', '3,"a\nb",c', '"",4,', ",,", "", "  ", "n,text,ot
     st.lists(st.sampled_from([*LINES, '8,"a, b\nc, d, e\nf, g\nh\ni",c', r'9,"a\"b",c']), max_size=40),
     st.sampled_from(["\n", "\r\n"]),
     st.sampled_from(["utf-8", "cp1252"]),
-    st.integers(5, 80),
+    st.integers(25, 120),
 )
 def test_splits_of_a_messy_csv_file_give_the_whole_files_rows(tmp_path_factory, lines, ending, encoding, size):
     path = tmp_path_factory.mktemp("csv") / "a.csv"
-    path.write_bytes(ending.join(["n,text,other", *["0,café,b"] * 20, *lines, *["0,a,b"] * 20, ""]).encode(encoding))
-    file = whole_file(path, columns := ["n", "text", "other"])
+    path.write_bytes(ending.join(["n,text,other", *["0,café,b"] * 5, *lines, *["0,a,b"] * 5, ""]).encode(encoding))
+    file = whole_file(path, columns := ["n", "text", "other"], encoding=encoding)
     assert rows_of(shared_out(file, size), columns) == rows_of([file], columns)
 
 

@@ -45,12 +45,14 @@ from liftline.uplift.commands.trial_inputs import declare_trial_types
 from liftline.uplift.drift_gates import STOP_SIGMAS
 from liftline.uplift.drift_profile import PROFILE_ROWS, inherit_training_profile
 from liftline.uplift.retraining_window import WindowLog, WindowSummary
+from liftline.uplift.score_ranges import SCORE_RANGES
 from liftline.uplift.settings import UpliftRunSettings
 
 EVALUATION_FILES = (*REPORT_FILES, "curve.csv", CHECKS_FILE, HELD_OUT)  # what `uplift run` says of the new model
 OUTPUTS = (MODEL, *EVALUATION_FILES)
 # The options that do not change what a window's files give.
 UNHASHED_OPTIONS = {"every"} | option_names(TrainerSettings)
+FORMAT_FIELDS = "spelling", "may_be_code", "flag_words"  # of a `Feature`
 CURRENT_MODEL_SERVES = "The current model serves."
 
 WindowFiles = Mapping[storage.File, datetime.date]  # each with its day
@@ -117,7 +119,7 @@ def _retrain(
         keeps_report = not (recalibrates or window.uncovered or log.offered)
         job.record.verdict = f"{decision.reason}\n{job.record.verdict}" if keeps_report else decision.reason
         for name in [
-            *(() if keeps_report else EVALUATION_FILES),
+            *(() if keeps_report else (*EVALUATION_FILES, storage.join(MODEL, SCORE_RANGES))),
             *(() if decision.state == "promoted" else (MODEL, HELD_OUT)),
         ]:
             storage.remove(job.path(name))
@@ -179,6 +181,9 @@ def _run_settings(
         "arms": card.labels[1:],
         "outcome": card.outcome,
         "id": card.id,
+        "minimize": card.minimize,
+        "guardrails": card.guardrails,
+        "dose": card.dose,
         "propensity": retraining_window.PROPENSITY,
         "weight": retraining_window.WEIGHT,
         "crossover": True,  # a unit may be drawn into another arm on another day
@@ -263,6 +268,8 @@ def _log_design(
         strata=None if propensity else retrain.strata or base.get("strata"),
         propensity=propensity,
         cluster=cluster,
+        minimize=card.minimize,
+        guardrails=card.guardrails,
     )
     return trial, from_assignments("offered") if propensity and len(card.labels) > 2 else None
 
@@ -323,7 +330,8 @@ def _refuse_rescaled_outcome(folder: str, card: ModelCard) -> None:
     if too_large or (too_small and np.count_nonzero(outcomes) > STOP_SIGMAS**2):
         raise UsageError(
             f"The window's {card.outcome!r} averages {outcomes.mean():.4g}, where the model expects "
-            f"{predicted.mean():.4g}. Look for a new unit. If the change is real, run with --force --accept drift."
+            f"{card.direction * predicted.mean():.4g}. Look for a new unit. If the change is real, run with "
+            "--force --accept drift."
         )
 
 
@@ -348,7 +356,7 @@ def _inherit_column_formats(model: str, parent: ModelCard) -> None:
     """Copy to a new model's card how the user's files write numbers and dates, which the typed window does not show."""
     card, known = read_model_card(model), {feature.name: feature for feature in parent.features}
     features = tuple(
-        dataclasses.replace(feature, spelling=known[feature.name].spelling, may_be_code=known[feature.name].may_be_code)
+        dataclasses.replace(feature, **{name: getattr(known[feature.name], name) for name in FORMAT_FIELDS})
         for feature in card.features
     )
     storage.write(storage.join(model, MODEL_CARD), to_json(dataclasses.replace(card, features=features)))
