@@ -56,6 +56,13 @@ def clicks(path: Path, seed: int, later: Path) -> None:
     pq.write_table(log[CLICKS:], later)
 
 
+def many_clicks(path: Path, seed: int, copies: int) -> None:
+    """Write copies of such a log. Each has its own users, and one of four catalogues."""
+    log = liftline.simulate.clicks(USERS, ITEMS, CLICKS, seed=seed).table
+    user, item = log["user"].to_numpy(), log["item"].to_numpy()
+    _write(path, (pa.table({"user": user + n * USERS, "item": item + n % 4 * ITEMS}) for n in range(copies)))
+
+
 def _trials(random: np.random.Generator, rows: int) -> Iterator[SimulatedTrial]:
     for _ in range(rows // PART_ROWS):
         yield liftline.simulate.criteo_like(PART_ROWS, seed=random.integers(2**63))

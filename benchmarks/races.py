@@ -94,8 +94,17 @@ def recs_run(track: Track) -> Entries:
 
 
 def recs_recommend(track: Track) -> Entries:
-    ran = track.ours("recs", "recommend", track.folder / "recs", "--k", K, out="listed")
-    model, truth = track.folder / "recs" / "model", ran[1] / "lists"
+    return _race_lists(track, track.folder / "recs")
+
+
+def recs_recommend_64(track: Track) -> Entries:
+    data = track.input("clicks", "clicks", track.folder / "later.parquet")
+    return _race_lists(track, track.ours("recs", "run", data, *LOG, "--model", "wmf", "--factors", 64, out="wide")[1])
+
+
+def _race_lists(track: Track, run: Path) -> Entries:
+    ran = track.ours("recs", "recommend", run, "--k", K, out="listed")
+    model, truth = run / "model", ran[1] / "lists"
     return {OURS: judged(ran, "lists", "same_lists", truth)} | {
         name: judged(track.peer("lists.py", name.lower(), model, K), "", "same_lists", truth)
         for name in ("implicit", "FAISS")
@@ -117,5 +126,6 @@ RACES = {
         Race(recs_propensities, "recs propensities, 100M clicks", "share of counts like ours"),
         Race(recs_run, "recs run --model wmf, 10M clicks", f"recall@{K}"),
         Race(recs_recommend, "recs recommend, 200k x 50k", "share of listed items like ours"),
+        Race(recs_recommend_64, "recs recommend, 64 factors", "share of listed items like ours"),
     )
 }

@@ -60,7 +60,8 @@ def plot(results: Results) -> None:
 
     with rc_context(STYLE):
         figure = Figure((9, 5.5), layout="constrained")
-        for axes, (name, contenders) in zip(figure.subplots(3, 2).flat, results.items(), strict=True):
+        for number, (name, contenders) in enumerate(results.items(), 1):
+            axes = figure.add_subplot((len(results) + 1) // 2, 2, number)
             seconds = {each: found.seconds for each, found in contenders.items() if not each.startswith(f"{OURS},")}
             bars = axes.barh(list(seconds), seconds.values(), color=[COLOURS[0]] + [GREY] * 3)
             axes.bar_label(bars, fmt="%.1f s", padding=3)
