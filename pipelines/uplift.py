@@ -64,10 +64,21 @@ class ScoredTrial:
 def check_trial(
     engine: Engine, table: Table, trial: Trial, features: Sequence[Feature], other_columns: Sequence[str]
 ) -> Checks:
-    """Check a trial and estimate its average effects, in one pass that also reads its `other_columns`."""
+    """Check a trial and estimate its average effects, in one pass that also reads its `other_columns`.
+
+    The effects in a randomised trial's segments take a second pass, over fewer columns.
+    """
     with progress.stage("check"):
-        read = ReadTable(table, trial.columns_with(features), optional=other_columns)
-        return engine.run(lambda pipeline: pipeline | read | CheckTrial(trial, features))
+
+        def build(pipeline: beam.Pipeline) -> beam.PCollection:
+            passes = pipeline | ReadTable(
+                table, [*trial.columns_with(features), *trial.segments], optional=other_columns
+            )
+            if trial.segments and not trial.observational:
+                passes = passes, pipeline | "Read segments" >> ReadTable(table, [*trial.columns, *trial.segments])
+            return passes | CheckTrial(trial, features)
+
+        return engine.run(build)
 
 
 def require_tensorflow_access(engine: Engine, folder: str) -> None:
@@ -136,7 +147,7 @@ def evaluate_scores(
 ) -> UpliftEvaluation:
     """Check a trial and evaluate its `scores`, in two passes. The first also reads its `other_columns`."""
     with progress.stage("evaluate"):
-        columns = [*trial.columns, *scores]
+        columns = [*trial.columns, *trial.segments, *scores]
 
         def build(pipeline: beam.Pipeline) -> beam.PCollection:
             first = pipeline | "Read 1" >> ReadTable(table, columns, optional=other_columns)

@@ -94,6 +94,28 @@ class PropensityHistogram:
 
 
 @dataclasses.dataclass(frozen=True)
+class Levels:
+    """How a column's values are grouped into levels, within the disclosure rule.
+
+    Attributes:
+        feature: The column, and how to read it.
+        names: Each level's name, which for a category is its label. The last two are for other values and for blanks.
+        values: For a number or a time that has few values, that of each level.
+        edges: For one that has many, the largest value of each range but the last.
+    """
+
+    feature: Feature
+    names: tuple[str, ...]
+    values: tuple[float, ...] = ()
+    edges: tuple[float, ...] = ()
+
+    @property
+    def slices(self) -> list[str]:
+        """Each level's `slice` in metrics.csv, such as plan=prepaid."""
+        return [f"{self.feature.name}={name}" for name in self.names]
+
+
+@dataclasses.dataclass(frozen=True)
 class Checks:
     """Everything that one pass over a trial finds out. `CheckTrial` gives it, and `PrepareTrial` takes it.
 
@@ -110,6 +132,10 @@ class Checks:
         uneven_arms: Whether some usable stratum lacks a treated arm.
         post_treatment_columns: Other columns that differ by arm, and were taken to be recorded after the treatment.
         overlap: In an observational study, the estimated propensities by arm.
+        binary_guardrails: The guardrails that are 0 or 1 in every row.
+        segments: The levels of each column of `Trial.segments`.
+        main_strata: The keys of the largest strata that are not blocks, largest first, if there are segments.
+        segment_metrics: The effects in the segments' levels, and the tests of their differences.
     """
 
     trial: Trial
@@ -124,6 +150,10 @@ class Checks:
     uneven_arms: bool = False
     post_treatment_columns: tuple[str, ...] = ()
     overlap: tuple[PropensityHistogram, ...] = ()
+    binary_guardrails: tuple[str, ...] = ()
+    segments: tuple[Levels, ...] = ()
+    main_strata: tuple[int, ...] = ()
+    segment_metrics: tuple[Metric, ...] = ()
 
     @property
     def stops(self) -> list[str]:

@@ -15,7 +15,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from liftline.errors import UsageError, quote_names
-from liftline.ingest.features import Feature
+from liftline.ingest.features import Feature, Kind
 
 # A label with one number in it, such as 10%, $1,000, 0,5, 2:1 or discount_20.
 AMOUNT = re.compile(
@@ -118,6 +118,8 @@ class Trial:
         segments: The columns in whose levels, or quantiles, the effects are estimated too.
         guardrails: The columns of other outcomes.
         dose: Whether the arms' labels are amounts, which share one response curve.
+        segment_features: How to read the `segments`. One that is not here is read as the feature of its name, or else
+            as a category.
     """
 
     treatment: str
@@ -147,6 +149,7 @@ class Trial:
     segments: tuple[str, ...] = ()
     guardrails: tuple[str, ...] = ()
     dose: bool = False
+    segment_features: tuple[Feature, ...] = ()
 
     @property
     def direction(self) -> int:
@@ -166,8 +169,9 @@ class Trial:
 
     @property
     def label_columns(self) -> tuple[str, ...]:
-        """Those of the `columns` that name things, and so are read as the text that the files hold."""
-        return (self.treatment, *filter(None, (self.id, self.cluster, self.strata)))
+        """Those of the `columns` and `segments` that name things, and so are read as the text that the files hold."""
+        categories = (segment.name for segment in self.segment_features if segment.kind is Kind.CATEGORY)
+        return (self.treatment, *filter(None, (self.id, self.cluster, self.strata)), *categories)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -230,6 +234,11 @@ class Trial:
     def columns_with(self, features: Iterable[Feature]) -> list[str]:
         """Return the `columns`, followed by those of the `features`."""
         return [*self.columns, *(feature.name for feature in features)]
+
+    def segments_as(self, features: Iterable[Feature]) -> list[Feature]:
+        """Return how to read each of the `segments`, given the trial's `features`."""
+        known = {feature.name: feature for feature in (*features, *self.segment_features)}
+        return [known.get(name, Feature(name, Kind.CATEGORY)) for name in self.segments]
 
     def stratum_shares(self, stratum_keys: np.ndarray) -> np.ndarray:
         """Return the `shares` of these strata, by [stratum, arm]. The trial must be settled."""

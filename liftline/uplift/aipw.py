@@ -16,13 +16,13 @@ In a randomised trial e is known, and AIPW only takes the noise that the feature
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from liftline.aggregates import HashSample, Mergeable
-from liftline.artifacts.checks import Checks, Finding
+from liftline.artifacts.checks import Checks, Finding, Levels
 from liftline.artifacts.trial import Split, Trial
 from liftline.config.settings import TrialCheck
 from liftline.errors import quote_names
@@ -30,12 +30,14 @@ from liftline.ingest.features import Feature, Kind
 from liftline.ingest.values import feature_values
 from liftline.stats.common.intervals import Estimate, Metric
 from liftline.stats.uplift.balance import Crosstab, design_effect
-from liftline.stats.uplift.effects import fixed_effects_shift, minimum_detectable_effect
+from liftline.stats.uplift.effects import fixed_effects_shift
 from liftline.stats.uplift.observational import ALL, EstimandWeights, pair_propensities, robustness_values
 from liftline.uplift.batches import TrialBatch
 from liftline.uplift.checks.overlap import StudySample
+from liftline.uplift.levels import assign_levels
 from liftline.uplift.scores import ScoredBatch
-from liftline.uplift.tally import TrialTally
+from liftline.uplift.segments import SegmentSums, segment_metrics
+from liftline.uplift.tally import TrialTally, guardrail_metrics
 
 MIN_DEGREES = 20  # with fewer, what a model seems to explain of the clusters' noise is itself mostly noise
 MANY_LEVELS = 20  # from which a confounder gets fixed effects
@@ -45,6 +47,7 @@ SAMPLED_ROWS, SAMPLED_VALUES = 1_000_000, 10_000_000
 # The columns that the sample has beside the features.
 _UNIT, _ARM, _RESIDUAL, _WEIGHT = "liftline.unit", "liftline.arm", "liftline.residual", "liftline.weight"
 _PERSON, _PROPENSITY = "liftline.person", "liftline.propensity_{}"
+_GUARDRAIL, _LEVEL = "liftline.guardrail.{}", "liftline.level.{}"  # a guardrail's residual, and a segment's level
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +113,22 @@ class CrossFittedBatch:
             return residuals
         return dataclasses.replace(residuals, logged_propensity=self.weights.propensity)
 
+    def for_guardrail(self, name: str, labels: Sequence[str]) -> "CrossFittedBatch":
+        """Return the batch with a guardrail as its outcome. `labels` are the arms of the model.
+
+        Without the model's predictions of it they are zero, and AIPW becomes IPW.
+        """
+        number, predictions = self.trial.guardrails.index(name), np.zeros_like(self.predictions)
+        if self.scored and "guardrails" in self.scored.cross_fitted:
+            arms = list(map(labels.index, self.trial.labels))
+            predictions = self.scored.cross_fitted["guardrails"][self.units.rows, number][:, arms]
+        units = dataclasses.replace(self.units, outcome=self.units.guardrails[:, number])
+        return dataclasses.replace(self, units=units, predictions=predictions)
+
+    def tally(self) -> TrialTally:
+        """Tally the residuals and the predictions."""
+        return TrialTally.from_batch(self.residuals, self.trial, self.predictions, self.weights)
+
     @functools.cached_property
     def test_rows(self) -> np.ndarray:
         """The indices of the test rows among the `units`. In a cross-fitted trial every row serves as one."""
@@ -148,21 +167,29 @@ class AipwSums(Mergeable):
     Attributes:
         residuals: The tally of the residuals and the predictions, by the treated arms of each comparison.
         sample: In an observational study, a sample of the rows, in which to look at overlap and confounding.
+        guardrails: In an observational study, the tallies by (guardrail, treated arms). A trial's checks have its own.
+        segments: Likewise, the sums by (segment, treated arms).
     """
 
     residuals: dict[tuple[str, ...], TrialTally]
     sample: HashSample | None = None
+    guardrails: dict[tuple[str, tuple[str, ...]], TrialTally] = dataclasses.field(default_factory=dict)
+    segments: dict[tuple[str, tuple[str, ...]], SegmentSums] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_batch(cls, fitted: CrossFittedBatch, checks: Checks) -> "AipwSums":
         """Sum one batch."""
-        tallies = {
-            part.trial.arms: TrialTally.from_batch(part.residuals, part.trial, part.predictions, part.weights)
-            for part in fitted.comparisons
-        }
+        tallies = {part.trial.arms: part.tally() for part in fitted.comparisons}
         if fitted.propensities is None:
             return cls(tallies)
-        residuals = fitted.residuals
+        residuals, labels, guardrails, segments = fitted.residuals, fitted.trial.labels, {}, {}
+        for part in fitted.comparisons:
+            for name in part.trial.guardrails:
+                guardrails[name, part.trial.arms] = part.for_guardrail(name, labels).tally()
+            for levels in checks.segments:
+                segments[levels.feature.name, part.trial.arms] = SegmentSums.from_batch(
+                    part.units, levels, part.trial, (), part.predictions, part.weights
+                )
         features = {feature.name: feature_values(residuals.batch, feature) for feature in _scalar_features(checks)}
         columns = {
             _UNIT: residuals.keys,
@@ -172,39 +199,61 @@ class AipwSums(Mergeable):
             _WEIGHT: residuals.weighted(np.ones(len(fitted.arm))),
             **{_PROPENSITY.format(arm): column for arm, column in enumerate(fitted.propensities.T)},
         }
+        for name in fitted.trial.guardrails:
+            columns[_GUARDRAIL.format(name)] = fitted.for_guardrail(name, labels).residuals.outcome
+        for levels in checks.segments:
+            column = feature_values(residuals.batch, levels.feature)
+            columns[_LEVEL.format(levels.feature.name)] = assign_levels(levels, column)
         limit = min(SAMPLED_ROWS, SAMPLED_VALUES // max(len(features), 1))
-        return cls(tallies, HashSample.from_columns(columns | features, residuals.row_keys(fitted.trial), limit))
+        sample = HashSample.from_columns(columns | features, residuals.row_keys(fitted.trial), limit)
+        return cls(tallies, sample, guardrails, segments)
 
     def estimate_effects(self, checks: Checks) -> tuple[list[Metric], Checks]:
-        """Estimate each arm's average effect by AIPW, with the formula and the interval of `effect_metrics`.
+        """Estimate each arm's average effect by AIPW, with the formula and the interval of `EffectEstimator`.
 
         Returns:
-            For a trial, each arm's `effect_adjusted`, and the checks as they were. For an observational study,
-            `mean_outcome`, `effect`, `smallest_detectable` and the robustness values too, and the checks with what the
-            model shows of overlap, balance and confounding.
+            For a trial, each arm's `effect_adjusted`, and the checks as they were. For an observational study, also
+            all that a trial's checks estimate and the robustness values, and the checks with the segments' effects and
+            with what the model shows of overlap, balance and confounding.
         """
         trial = checks.trial
-        aipw = [
-            row for part in trial.comparisons for row in self.residuals[part.arms].settle(part).metrics(checks.binary)
-        ]
-        effects = {metric.arm: metric.estimate for metric in aipw if metric.metric == "effect"}
-        metrics = []
         if self.sample is None:
+            contrasts = self.residuals[trial.arms].settle(trial).estimator(checks.binary).contrasts
+            effects = {arm: contrast.effect for arm, contrast in zip(trial.arms, contrasts, strict=True)}
             plain = (metric for metric in checks.metrics if metric.metric == "effect")
             effects |= {metric.arm: metric.estimate for metric in plain if metric.estimate.degrees < MIN_DEGREES}
+            metrics = []
         else:
-            # Where each arm has a population of its own, the control has no one mean.
-            arms = trial.labels if len(trial.comparisons) == 1 else trial.arms
-            metrics = [metric for metric in aipw if metric.metric == "mean_outcome" and metric.arm in arms]
-            sample, findings = _as_study(self.sample.rows(), trial), []
-            for arm in trial.arms:
-                effects[arm], confounding = _with_fixed_effects(effects[arm], sample, arm, checks)
-                detectable = Estimate(minimum_detectable_effect(effects[arm]))
-                metrics += [Metric("effect", effects[arm], arm), Metric("smallest_detectable", detectable, arm)]
-                metrics += _sensitivity(effects[arm], sample, arm)
-                findings += [finding.with_overrides(trial.accept) for finding in confounding]
-            checks = sample.added_to(dataclasses.replace(checks, findings=[*checks.findings, *findings]))
+            metrics, checks = self._estimate_study(_as_study(self.sample.rows(), trial), checks)
+            effects = {metric.arm: metric.estimate for metric in metrics if metric.metric == "effect"}
         return metrics + [Metric("effect_adjusted", effects[arm], arm) for arm in trial.arms], checks
+
+    def _estimate_study(self, sample: StudySample, checks: Checks) -> tuple[list[Metric], Checks]:
+        trial, metrics = checks.trial, []
+        fixed_effects = {arm: _FixedEffects.from_sample(sample, arm, checks) for arm in trial.arms}
+
+        def shifts(part: Trial, residual: str = _RESIDUAL, level: tuple[str, int] | None = None) -> dict[int, Estimate]:
+            by_arm = {number: fixed_effects[arm].shift(residual, level) for number, arm in enumerate(part.arms, 1)}
+            return {number: shift for number, shift in by_arm.items() if shift}
+
+        def segment_shifts(part: Trial, levels: Levels, level: int) -> dict[int, Estimate]:
+            return shifts(part, level=(_LEVEL.format(levels.feature.name), level))
+
+        for part in trial.comparisons:
+            metrics += self.residuals[part.arms].settle(part).metrics(checks.binary, shifts(part))
+            for name in trial.guardrails:
+                tally, binary = self.guardrails[name, part.arms].settle(part), name in checks.binary_guardrails
+                metrics += guardrail_metrics(name, tally.estimator(binary, shifts(part, _GUARDRAIL.format(name))), part)
+        # The checks have the arms' sizes. Where each arm has a population of its own, the control has no one mean.
+        metrics = [metric for metric in metrics if metric.metric not in ("rows", "share")]
+        metrics = [metric for metric in metrics if metric.arm != trial.control or len(trial.comparisons) == 1]
+
+        findings = list(checks.findings)
+        for effect in [metric for metric in metrics if metric.metric == "effect"]:
+            metrics += _sensitivity(effect.estimate, sample, effect.arm)
+            findings += (found.with_overrides(trial.accept) for found in fixed_effects[effect.arm].findings(effect))
+        in_segments = segment_metrics(self.segments, checks, segment_shifts)
+        return metrics, sample.added_to(dataclasses.replace(checks, findings=findings, segment_metrics=in_segments))
 
 
 def _as_study(rows: pa.Table, trial: Trial) -> StudySample:
@@ -225,35 +274,63 @@ def _sensitivity(effect: Estimate, sample: StudySample, arm: str) -> list[Metric
     return [Metric(name, Estimate(value), arm) for name, value in zip(names, values, strict=True)]
 
 
-def _with_fixed_effects(
-    effect: Estimate, sample: StudySample, arm: str, checks: Checks
-) -> tuple[Estimate, list[Finding]]:
-    """Correct an effect for what the model left of confounders with many levels, and say what was found."""
-    number, check = checks.trial.labels.index(arm), TrialCheck.CONFOUNDING
-    rows = sample.rows.take(sample.rows_of(arm)).combine_chunks()
-    treated, units = rows[_ARM].to_numpy() > 0, np.unique(rows[_UNIT].to_numpy(), return_inverse=True)[1]
-    control, own = rows[_PROPENSITY.format(0)].to_numpy(), rows[_PROPENSITY.format(number)].to_numpy()
-    factors = dict(_find_confounders(rows, treated, treated - own / (control + own), units, checks))
-    if not factors:
-        return effect, []
+@dataclasses.dataclass(frozen=True)
+class _FixedEffects:
+    """Corrects an arm's effects for what the model left of confounders with many levels.
 
-    residuals, weight = rows[_RESIDUAL].to_numpy(), rows[_WEIGHT].to_numpy() * sample.estimand_weights(arm).balancing
-    shift = fixed_effects_shift(list(factors.values()), treated, residuals, weight, units)
-    names = quote_names(feature.name for feature in factors)
-    if np.isnan(shift.value):
-        message = f"No level of {names} has both arms, so it cannot be told from the effect of {arm!r}."
-        return effect, [Finding(check, "stop", message)]
-    corrected = dataclasses.replace(effect, value=effect.value + shift.value, error=np.hypot(effect.error, shift.error))
+    Attributes:
+        rows: The sampled rows of that arm and the control.
+        factors: For each such confounder, every row's level.
+        units: Each row's unit, numbered from 0.
+        weight: Each row's weight under the estimand.
+    """
 
-    # That mends the average effect, but a model that took codes for amounts would still give confounded scores.
-    codes = [feature.name for feature in factors if feature.kind is Kind.NUMBER]
-    if codes and abs(shift.value) > 2 * corrected.error:
-        message = (
-            f"The values of {quote_names(codes)} each have their own share of {arm!r} and their own outcome, as the "
-            "numbers of stores would, and the model takes them for amounts. Name such columns in --categorical."
-        )
-        return corrected, [Finding(check, "stop", message)]
-    return corrected, [Finding(check, "pass", f"The effect of {arm!r} is measured within the levels of {names}.")]
+    rows: pa.Table
+    factors: dict[Feature, np.ndarray]
+    units: np.ndarray
+    weight: np.ndarray
+
+    @classmethod
+    def from_sample(cls, sample: StudySample, arm: str, checks: Checks) -> "_FixedEffects":
+        rows = sample.rows.take(sample.rows_of(arm)).combine_chunks()
+        treated, units = rows[_ARM].to_numpy() > 0, np.unique(rows[_UNIT].to_numpy(), return_inverse=True)[1]
+        control, own = (rows[_PROPENSITY.format(number)].to_numpy() for number in (0, checks.trial.labels.index(arm)))
+        factors = dict(_find_confounders(rows, treated, treated - own / (control + own), units, checks))
+        weight = rows[_WEIGHT].to_numpy() * sample.estimand_weights(arm).balancing
+        return cls(rows if factors else rows[:0], factors, units, weight)
+
+    def shift(self, residual: str = _RESIDUAL, level: tuple[str, int] | None = None) -> Estimate | None:
+        """Return the `fixed_effects_shift` of a column of residuals, or None if there are no such confounders.
+
+        With `level`, it is among the rows that have that value in that column.
+        """
+        if not self.factors:
+            return None
+        rows = self.rows[level[0]].to_numpy() == level[1] if level else np.ones(len(self.rows), bool)
+        if not rows.any():
+            return Estimate(np.nan)
+        factors, treated = [levels[rows] for levels in self.factors.values()], self.rows[_ARM].to_numpy()[rows] > 0
+        residuals = self.rows[residual].to_numpy()[rows]
+        return fixed_effects_shift(factors, treated, residuals, self.weight[rows], self.units[rows])
+
+    def findings(self, effect: Metric) -> Iterator[Finding]:
+        """Say what was found, given the arm's corrected effect."""
+        if (shift := self.shift()) is None:
+            return
+        arm, check, names = effect.arm, TrialCheck.CONFOUNDING, quote_names(feature.name for feature in self.factors)
+        codes = [feature.name for feature in self.factors if feature.kind is Kind.NUMBER]
+        if np.isnan(shift.value):
+            message = f"No level of {names} has both arms, so it cannot be told from the effect of {arm!r}."
+            yield Finding(check, "stop", message)
+        elif codes and abs(shift.value) > 2 * effect.estimate.error:
+            # The shift mends the average effect, but a model that took codes for amounts would give confounded scores.
+            message = (
+                f"The values of {quote_names(codes)} each have their own share of {arm!r} and their own outcome, as "
+                "the numbers of stores would, and the model takes them for amounts. Name such columns in --categorical."
+            )
+            yield Finding(check, "stop", message)
+        else:
+            yield Finding(check, "pass", f"The effect of {arm!r} is measured within the levels of {names}.")
 
 
 def _find_confounders(

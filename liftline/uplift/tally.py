@@ -8,7 +8,8 @@ The estimators themselves are in `liftline.stats.uplift.effects`.
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -21,10 +22,11 @@ from liftline.ingest.inference import label_value
 from liftline.stats.common.hashing import Salt, label_keys, splitmix64
 from liftline.stats.common.intervals import JACKKNIFE_BUCKETS, Estimate, Metric
 from liftline.stats.common.moments import Moments
-from liftline.stats.uplift.effects import CellSums, OutcomeSums, VarianceDesign, effect_metrics, ipw_weights
+from liftline.stats.uplift.comparisons import arm_differences, dose_metrics, with_p_values
+from liftline.stats.uplift.effects import CellSums, EffectEstimator, OutcomeSums, VarianceDesign, ipw_weights
 from liftline.stats.uplift.observational import EstimandWeights
 from liftline.stats.uplift.strata import arm_shares, find_blocks
-from liftline.uplift.batches import TrialBatch, refuse_many_labels
+from liftline.uplift.batches import LabelColumn, TrialBatch, refuse_many_labels
 
 # A cell's cluster is the low bits of its unit's hash. The table keeps the most bits at which it has at most
 # `EXACT_CELLS` entries, so a small trial's units stay apart, and a large one's are pooled into its jackknife buckets.
@@ -52,22 +54,32 @@ class CellTable:
         table: The keys and the sums of the cells. A cell may have several entries.
         mask: The one of the `CLUSTER_MASKS` to which the clusters are to be pooled.
         distinct: A lower bound on the number of cells.
+        limit: The most entries at which the clusters are pooled no further than to the second mask.
     """
 
     table: pa.Table
     mask: int
     distinct: int
+    limit: int = EXACT_CELLS
 
     @classmethod
     def from_batch(
-        cls, units: TrialBatch, predictions: np.ndarray | None = None, estimand: EstimandWeights | None = None
+        cls,
+        units: TrialBatch,
+        predictions: np.ndarray | None = None,
+        estimand: EstimandWeights | None = None,
+        strata: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> "CellTable":
-        """Sum a batch by cell. The arguments are those of `TrialTally.from_batch`."""
+        """Sum a batch by cell. The first arguments are those of `TrialTally.from_batch`.
+
+        `strata` are other groups than the batch's strata: their keys, and each row's index among those.
+        """
+        stratum_keys, stratum = strata or (units.stratum.name_keys, units.stratum.codes)
         hashes, arms = splitmix64(units.keys, Salt.BUCKET).view(np.int64), len(units.arm.names)
         head = np.sort(hashes[: EXACT_CELLS + EXACT_CELLS // 8] & CLUSTER_MASKS[0])
         mask = CLUSTER_MASKS[1 if np.count_nonzero(np.diff(head)) >= EXACT_CELLS else 0]
-        code = (units.stratum.codes.astype(np.int64) * arms + units.arm.codes) * (mask + 1) + (hashes & mask)
-        if (size := len(units.stratum.names) * arms * (mask + 1)) <= 4 * len(code):
+        code = (stratum.astype(np.int64) * arms + units.arm.codes) * (mask + 1) + (hashes & mask)
+        if (size := len(stratum_keys) * arms * (mask + 1)) <= 4 * len(code):
             codes, cell = np.arange(size), code  # so few cells are possible that no sort is needed
         else:
             codes, cell = np.unique(code, return_inverse=True)
@@ -84,7 +96,7 @@ class CellTable:
 
         filled = np.flatnonzero(sums.rows)
         stratum, arm = np.divmod(codes[filled] // (mask + 1), max(arms, 1))
-        keys = units.stratum.name_keys[stratum], units.arm.name_keys[arm], codes[filled] & mask
+        keys = stratum_keys[stratum], units.arm.name_keys[arm], codes[filled] & mask
         table = pa.table([*keys, *(column[filled].astype(float) for column in columns.values())], [*_KEYS, *columns])
         return cls(table, mask, len(table))
 
@@ -100,7 +112,7 @@ class CellTable:
             table = table.set_column(_KEYS.index(_CLUSTER), _CLUSTER, pa.array(table[_CLUSTER].to_numpy() & mask))
             table = table.group_by(_KEYS, use_threads=False).aggregate([(name, "sum") for name in names[len(_KEYS) :]])
             table = table.rename_columns(names)
-            if len(table) <= EXACT_CELLS:
+            if len(table) <= (EXACT_CELLS if mask == CLUSTER_MASKS[0] else self.limit):
                 break
         if len(table) > MAX_CELLS:
             raise UsageError(
@@ -108,7 +120,12 @@ class CellTable:
                 "probability with --propensity."
             )
         # The chunks are slices of one buffer, which each would take along whole to another worker.
-        return CellTable(table.combine_chunks(), mask, len(table))
+        return CellTable(table.combine_chunks(), mask, len(table), self.limit)
+
+    def with_strata(self, relabel: Callable[[np.ndarray], np.ndarray]) -> "CellTable":
+        """Return the table with other keys for its strata. Those that get the same key are merged."""
+        keys = pa.array(relabel(self.table[_STRATUM].to_numpy()))
+        return dataclasses.replace(self, table=self.table.set_column(_KEYS.index(_STRATUM), _STRATUM, keys))
 
     def count_rows(self, arm: str) -> int:
         """Return the number of an arm's rows, in usable strata or not."""
@@ -151,15 +168,15 @@ class OutcomeShape(Mergeable):
     tail_weight_sums: np.ndarray
 
     @classmethod
-    def from_batch(cls, units: TrialBatch) -> "OutcomeShape":
-        """Describe the outcomes of one batch."""
-        outcome, squares = units.outcome, units.outcome**2
-        non_binary, nonzero = int(np.count_nonzero((outcome != 0) & (outcome != 1))), units.arm[squares > 0].counts()
+    def from_rows(cls, outcome: np.ndarray, arm: LabelColumn, weight: np.ndarray | None) -> "OutcomeShape":
+        """Describe the outcomes of some rows, given their arms and any sampling weights."""
+        squares = outcome**2
+        non_binary, nonzero = int(np.count_nonzero((outcome != 0) & (outcome != 1))), arm[squares > 0].counts()
         moments = Moments.from_values(outcome)
-        if units.weight is None:
+        if weight is None:
             return cls(moments, moments, non_binary, nonzero, np.full(2, len(outcome)), np.full(2, squares.sum()))
-        population = Moments.from_weighted_values(outcome, units.weight)
-        powers = np.column_stack([units.weight, units.weight**2])
+        population = Moments.from_weighted_values(outcome, weight)
+        powers = np.column_stack([weight, weight**2])
         return cls(moments, population, non_binary, nonzero, powers.sum(axis=0), squares @ powers)
 
     @property
@@ -178,6 +195,11 @@ class OutcomeShape(Mergeable):
         """The typical sampling weight of all rows over the `tail_weight`, and at least 1."""
         total, squares = self.weight_sums
         return float(max(squares / total / self.tail_weight, 1))
+
+    def frequencies(self, rows: Mapping[str, float]) -> np.ndarray:
+        """Return `OutcomeSkew.frequencies` for each arm, given its number of `rows`."""
+        nonzero, counts = np.array([(self.nonzero.get(arm, 0), count) for arm, count in rows.items()]).T
+        return np.asarray(np.maximum(nonzero / np.maximum(counts, 1) / max(nonzero.sum() / counts.sum(), 1e-12), 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,21 +231,42 @@ class SettledTally:
         """Return each arm's sum of one of the cells' columns."""
         return np.bincount(self.cells.arm, column, len(self.trial.labels))
 
-    def metrics(self, binary: bool | None = None) -> list[Metric]:
-        """Return the arms' sizes, mean outcomes and average effects.
+    def estimator(self, binary: bool | None = None, shifts: Mapping[int, Estimate] | None = None) -> EffectEstimator:
+        """Return what compares the arms.
 
         Args:
             binary: Whether the outcome is 0 or 1. Give it for a tally of residuals, which does not show that.
+            shifts: As in `EffectEstimator`.
         """
-        trial, outcome, rows = self.trial, self.outcome, self.sum_by_arm(self.cells.rows)
-        sizes = []
-        for arm, count in zip(trial.labels, rows, strict=True):
-            sizes += [Metric("rows", Estimate(count), arm), Metric("share", Estimate(count / rows.sum()), arm)]
-        nonzero, read = np.array([(outcome.nonzero[arm], self.label_counts[arm]) for arm in trial.labels]).T
-        frequencies = np.maximum(nonzero / read / max(nonzero.sum() / read.sum(), 1e-12), 1)
+        trial, outcome = self.trial, self.outcome
+        frequencies = outcome.frequencies({arm: self.label_counts[arm] for arm in trial.labels})
         design = VarianceDesign(trial.is_block(self.stratum_keys), trial.nested, outcome.thinning)
         binary = outcome.binary if binary is None else binary
-        return sizes + effect_metrics(self.cells, design, trial.labels, outcome.population, frequencies, binary)
+        return EffectEstimator(self.cells, design, outcome.population, frequencies, binary, shifts or {})
+
+    def metrics(self, binary: bool | None = None, shifts: Mapping[int, Estimate] | None = None) -> list[Metric]:
+        """Return the arms' sizes, mean outcomes and average effects, how they differ, and any response to the dose.
+
+        The arguments are those of `estimator`.
+        """
+        trial, estimator, rows = self.trial, self.estimator(binary, shifts), self.sum_by_arm(self.cells.rows)
+        metrics = []
+        for arm, count in zip(trial.labels, rows, strict=True):
+            metrics += [Metric("rows", Estimate(count), arm), Metric("share", Estimate(count / rows.sum()), arm)]
+        metrics += estimator.metrics(trial.labels)
+        effects = {arm: contrast.effect for arm, contrast in enumerate(estimator.contrasts, 1)}
+        differences = arm_differences(estimator, effects, trial.labels, trial.direction)
+        metrics += with_p_values(differences, math.comb(len(trial.arms), 2))
+        if trial.dose:
+            metrics += dose_metrics(estimator.contrasts, trial.labels, np.array(trial.doses), rows)
+        return metrics
+
+    def with_outcome(self, other: "TrialTally") -> "SettledTally":
+        """Return the tally of another outcome of the same rows, such as a guardrail, in the same strata."""
+        keys, cells = other.cells.to_cell_sums(self.trial.labels)
+        cells = cells[np.isin(keys, self.stratum_keys)[cells.stratum]]
+        cells = dataclasses.replace(cells, stratum=np.searchsorted(self.stratum_keys, keys)[cells.stratum])
+        return dataclasses.replace(self, cells=cells, outcome=other.outcome)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -252,6 +295,7 @@ class TrialTally(Mergeable):
         trial: Trial,
         predictions: np.ndarray | None = None,
         estimand: EstimandWeights | None = None,
+        sample_units: bool = True,
     ) -> "TrialTally":
         """Tally a batch.
 
@@ -260,14 +304,16 @@ class TrialTally(Mergeable):
             trial: Their trial.
             predictions: Predicted outcomes by [row, arm]. The batch's outcomes must then be their residuals.
             estimand: In an observational study, the rows' weights under its estimand.
+            sample_units: Whether to fill in `units`. Of several tallies of the same rows, only one needs them.
         """
         samples: dict[str, HashSample] = {}
-        if trial.unit and not trial.is_settled:
+        if sample_units and trial.unit and not trial.is_settled:
             columns = {UNIT: units.keys, UNIT_STRATUM: units.stratum.row_keys, IS_TEST: units.in_test_files(trial)}
             for label, rows in units.arm.groups():
                 of_arm = {name: column[rows] for name, column in columns.items()}
                 samples[label] = CountedHashSample.from_columns(of_arm, of_arm[UNIT], SAMPLED_UNITS)
-        cells, outcome = CellTable.from_batch(units, predictions, estimand), OutcomeShape.from_batch(units)
+        cells = CellTable.from_batch(units, predictions, estimand)
+        outcome = OutcomeShape.from_rows(units.outcome, units.arm, units.weight)
         return cls(units.label_counts, units.blank_outcomes, cells, outcome, samples)
 
     def settle(self, declared: Trial) -> SettledTally:
@@ -298,6 +344,17 @@ class TrialTally(Mergeable):
             "in_strata_lacking_an_arm": tallied - used,
         }
         return SettledTally(trial, rows, self.label_counts, stratum_keys, cells, self.outcome)
+
+
+def guardrail_metrics(name: str, estimator: EffectEstimator, trial: Trial) -> list[Metric]:
+    """Return each treated arm's effect on a guardrail, which is treated minus control, and the mean in that arm."""
+    metrics = []
+    for arm, contrast in zip(trial.arms, estimator.contrasts, strict=True):
+        metrics += [
+            Metric(f"effect_{name}", contrast.effect, arm),
+            Metric("guardrail_mean", contrast.mean, arm, slice=name),
+        ]
+    return metrics
 
 
 def resolve_labels(trial: Trial, counts: dict[str, int]) -> Trial:

@@ -25,6 +25,8 @@ Four steps fill in those fields:
    | a difference of two rates               | `newcombe_interval`              |
    | another mean, or a difference of means  | `skew_corrected_interval`        |
    | a weighted sum of many such differences | `Estimate.with_score_correction` |
+   | a weighted sum of a few                 | `mover_interval`                 |
+   | a difference over a mean                | `fieller_interval`               |
 
 3. An estimate that may be biased is widened for that: by `widen_for_bias` and `widen_for_adjustment` for impressions,
    and by the fixed-effects correction in `liftline.uplift.aipw` for observational data. One that rests on
@@ -35,10 +37,11 @@ Four steps fill in those fields:
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
+from scipy.special import ndtri, stdtr, stdtrit
 
 from liftline.stats.common.hashing import Salt, splitmix64
 
@@ -109,6 +112,11 @@ class Estimate:
     def high(self) -> Any:
         """The upper end of the 95% interval."""
         return self.bounds()[1]
+
+    @property
+    def p_value(self) -> float:
+        """The least `alpha` at which the `bounds` of a single figure exclude zero."""
+        return float(2 * stdtr(self.degrees, -np.abs(safe_divide(self.value + self.shift, self.error))))
 
     def with_margins(self, below: Any, above: Any) -> "Estimate":
         """Return the same value, with a 95% interval that reaches so far below and above it."""
@@ -304,6 +312,52 @@ def skew_corrected_interval(difference: Estimate, skew: OutcomeSkew, treated_row
     treated_frequency, control_frequency = skew.frequencies
     below, above = side(control, treated, control_frequency), side(treated, control, treated_frequency)
     return difference.with_margins(below, above) if skew.scale > 0 else difference.with_margins(above, below)
+
+
+def mover_interval(
+    combination: Estimate, terms: Sequence[Estimate], weights: np.ndarray, correlations: Any
+) -> Estimate:
+    """Return a weighted sum of estimates with an interval that is recovered from theirs (MOVER, Zou and Donner 2008).
+
+    This is Newcombe's rule for any number of terms, so whatever corrections they have carry over.
+
+    Args:
+        combination: The weighted sum, with its degrees of freedom.
+        terms: The estimates.
+        weights: Their coefficients in the sum.
+        correlations: The matrix of their correlations.
+    """
+    below, above = np.array([(term.value - term.low, term.high - term.value) for term in terms]).T
+    sides = weights * np.where(weights > 0, [below, above], [above, below])
+    return combination.with_margins(*(np.sqrt(max(side @ correlations @ side, 0)) for side in sides))
+
+
+def fieller_interval(difference: Estimate, mean: Estimate, correlation: float) -> Estimate:
+    """Return a difference over a mean with Fieller's (1954) interval, or NaN unless the mean is clearly above zero.
+
+    It holds each ratio r for which the interval of difference - r * mean holds zero. Each side uses the difference's
+    own margin there, so the ratio's interval excludes zero just when the difference's does.
+    """
+    value, level, spread = difference.value, mean.value, mean.margin()
+    if not level > spread or math.isnan(difference.low):
+        return Estimate(math.nan)
+
+    def end(margin: float, side: int) -> float:
+        square, cross = level**2 - spread**2, value * level - correlation * margin * spread
+        return float(cross + side * math.sqrt(max(cross**2 - square * (value**2 - margin**2), 0))) / square
+
+    ratio, low, high = value / level, end(value - difference.low, -1), end(difference.high - value, 1)
+    return Estimate(ratio, degrees=difference.degrees).with_margins(ratio - low, high - ratio)
+
+
+def holm_adjusted(p_values: Sequence[float], comparisons: int = 0) -> np.ndarray:
+    """Return p-values that allow for their number, or for more `comparisons`, by Holm's (1979) method. NaN stays."""
+    plain = np.asarray(p_values, float)
+    order = np.argsort(plain)[: np.count_nonzero(~np.isnan(plain))]
+    remaining = max(len(order), comparisons) - np.arange(len(order))
+    adjusted = np.full(len(plain), np.nan)
+    adjusted[order] = np.minimum(np.maximum.accumulate(plain[order] * remaining), 1)
+    return adjusted
 
 
 def _score_shift(quantile: Any, step: Any) -> Any:

@@ -317,3 +317,27 @@ def _round_splits(observed: np.ndarray) -> Iterator[np.ndarray]:
     twentieths = np.round(20 * observed)
     if treated_arms > 1 and twentieths.all() and twentieths.sum() == 20:
         yield twentieths / 20
+
+
+def share_differences(
+    level: np.ndarray, treated: np.ndarray, cluster: np.ndarray, weight: np.ndarray, squares: np.ndarray
+) -> Estimate:
+    """Estimate each level's share of the treated arm minus its share of the control, for a test of zero.
+
+    The variance is the larger of the cluster-robust one and that of independent rows, both about the pooled share. The
+    first alone will not do, since a thin arm that happens to lack a level shows no variance in it.
+
+    Args:
+        level: Each cell's level, numbered from 0.
+        treated: Whether it is in the treated arm.
+        cluster: Its cluster, numbered from 0.
+        weight: The sum of its rows' IPW weights.
+        squares: The sum of their squares.
+    """
+    levels, clusters, arm_weight = level.max() + 1, cluster.max() + 1, np.bincount(treated, weight)[treated.astype(int)]
+    signed, pooled = np.where(treated, weight, -weight) / arm_weight, np.bincount(level, weight) / weight.sum()
+    by_cluster = np.bincount(cluster * levels + level, signed, clusters * levels).reshape(clusters, levels)
+    robust = np.square(by_cluster - np.outer(by_cluster.sum(axis=1), pooled)).sum(axis=0)
+    independent = pooled * (1 - pooled) * (squares / arm_weight**2).sum()
+    degrees = min(len(np.unique(cluster[treated == side])) for side in (False, True)) - 1
+    return Estimate(by_cluster.sum(axis=0), np.sqrt(np.maximum(robust, independent)) + 1e-9, degrees)

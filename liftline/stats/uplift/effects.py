@@ -19,14 +19,15 @@ two arms. The designs are special cases:
 
 The other estimands of an observational study change only the two weights (see `observational`).
 
-It needs only the `CellSums`. `_StratifiedMeans` has the variance, and `effect_metrics` picks the interval.
+It needs only the `CellSums`. `_StratifiedMeans` has the variance, and `EffectEstimator` picks the interval.
 
 A cross-fitted model learns little about a level that has only a few rows, such as a small store, and AIPW takes what
 it leaves for an effect. `fixed_effects_shift` compares the arms within each level, which has no such bias.
 """
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy.special import ndtri
@@ -37,6 +38,7 @@ from liftline.stats.common.intervals import (
     Metric,
     OutcomeSkew,
     SampleMean,
+    fieller_interval,
     jackknife_replicates,
     newcombe_interval,
     safe_divide,
@@ -47,6 +49,7 @@ from liftline.stats.common.intervals import (
 from liftline.stats.common.moments import Moments
 
 POWER = 0.8  # at which the minimum detectable effect is stated
+_NO_VARIANCE = np.array([np.nan]), 0.0  # the influences and the degrees of freedom of an estimate without an interval
 
 
 def ipw_weights(sampling_weight: np.ndarray | None, propensity: np.ndarray | None) -> np.ndarray | None:
@@ -168,54 +171,125 @@ class VarianceDesign:
     thinning: float
 
 
-def effect_metrics(
-    cells: CellSums,
-    design: VarianceDesign,
-    labels: Sequence[str],
-    outcome: Moments,
-    frequencies: np.ndarray,
-    binary: bool,
-) -> list[Metric]:
-    """Estimate each arm's mean outcome, and each treated arm's ATE and minimum detectable effect.
+@dataclasses.dataclass(frozen=True)
+class Contrast:
+    """One arm's mean outcome against that of another, which is usually the control.
+
+    Attributes:
+        effect: The first mean minus the second, with its corrected interval.
+        mean: The first mean, with its corrected interval.
+        reference: The second mean in the strata that have both arms, with its plain interval.
+        error: The effect's plain standard error.
+        correlation: That of the effect with the `reference`.
+        influence: What each stratum, as a block, and then each cluster adds to the effect's error. It gives the
+            correlation with other contrasts of the same cells.
+    """
+
+    effect: Estimate
+    mean: Estimate
+    reference: Estimate
+    error: float
+    correlation: float
+    influence: np.ndarray
+
+    @property
+    def relative_lift(self) -> Estimate:
+        """The effect as a share of the reference mean. It is not estimable unless that is clearly above zero."""
+        return fieller_interval(self.effect, self.reference, self.correlation)
+
+
+@dataclasses.dataclass(frozen=True)
+class EffectEstimator:
+    """Compares the arms of a trial, or of some of its rows.
 
     Plain rates get Wilson's and Newcombe's intervals, and everything else the correction for skewness.
 
-    Args:
-        cells: The trial's sums.
-        design: How its strata and weights bear on the variance.
-        labels: The arms' names, with the control first.
+    Attributes:
+        cells: The rows' sums.
+        design: How their strata and weights bear on the variance.
         outcome: The moments of what `cells.total` sums: the outcome, or a model's residuals.
         frequencies: By arm, as in `OutcomeSkew`.
         binary: Whether the outcome itself is 0 or 1.
-
-    Returns:
-        The metrics `mean_outcome`, `effect` and `smallest_detectable`.
+        shifts: By arm, any `fixed_effects_shift` of its effect.
     """
-    present = cells.cluster_counts(len(design.blocks)) > 0
-    is_rate = binary and not cells.predicted.any()
-    means, effects = [], []
-    for arm, label in enumerate(labels):
-        compared = present[:, 0] & present[:, arm]
-        estimator = _StratifiedMeans(cells if compared.all() else cells[compared[cells.stratum]], design, outcome, arm)
-        skew = OutcomeSkew(outcome.skew_scale, outcome.deviation, frequencies=(frequencies[arm], frequencies[0]))
-        own = estimator.mean(arm)
-        if is_rate:
+
+    cells: CellSums
+    design: VarianceDesign
+    outcome: Moments
+    frequencies: np.ndarray
+    binary: bool
+    shifts: Mapping[int, Estimate] = dataclasses.field(default_factory=dict)
+
+    def control_mean(self) -> Estimate:
+        """Estimate the control's mean outcome."""
+        return self._corrected_mean(self._stratified_means(0, 0).mean(0), self._skew(0, 0))
+
+    def can_compare(self, arm: int, reference: int = 0) -> bool:
+        """Return whether some stratum has both arms."""
+        return bool(self._present[:, [arm, reference]].all(axis=1).any())
+
+    def compare(self, arm: int, reference: int = 0) -> Contrast:
+        """Estimate an arm's ATE against the `reference` arm, in the strata that have both."""
+        means, skew = self._stratified_means(arm, reference), self._skew(arm, reference)
+        own, other, (difference, influence) = means.mean(arm), means.mean(reference), means.difference(arm, reference)
+        if self._is_rate:
+            effect = newcombe_interval(difference, own, other)
+        else:
+            pooled = dataclasses.replace(skew, deviation=_pooled_deviation(difference, own, other))
+            effect = skew_corrected_interval(difference, pooled, own.effective_rows, other.effective_rows)
+        effect, error = effect.clipped(-1, 1) if self.binary else effect, difference.error
+        covariance = (own.estimate.error**2 - other.estimate.error**2 - error**2) / 2
+        for number, sign in ((arm, 1), (reference, -1)):
+            if shift := self.shifts.get(number):
+                value, error = effect.value + sign * shift.value, float(np.hypot(error, shift.error))
+                effect = dataclasses.replace(effect, value=value, error=np.hypot(effect.error, shift.error))
+        correlation = float(np.nan_to_num(safe_divide(covariance, error * other.estimate.error)).clip(-1, 1))
+        return Contrast(effect, self._corrected_mean(own, skew), other.estimate, error, correlation, influence)
+
+    @functools.cached_property
+    def contrasts(self) -> list[Contrast]:
+        """Each treated arm against the control."""
+        return [self.compare(arm) for arm in range(1, self.cells.arm_count)]
+
+    def metrics(self, labels: Sequence[str]) -> list[Metric]:
+        """Return each arm's `mean_outcome`, and each treated arm's `effect`, `smallest_detectable` and `relative_lift`.
+
+        Args:
+            labels: The arms' names, with the control first.
+        """
+        means, effects = [Metric("mean_outcome", self.control_mean(), labels[0])], []
+        for label, contrast in zip(labels[1:], self.contrasts, strict=True):
+            means.append(Metric("mean_outcome", contrast.mean, label))
+            effects += [
+                Metric("effect", contrast.effect, label),
+                Metric("smallest_detectable", Estimate(minimum_detectable_effect(contrast.effect)), label),
+                Metric("relative_lift", contrast.relative_lift, label),
+            ]
+        return means + effects
+
+    @functools.cached_property
+    def _present(self) -> np.ndarray:
+        return self.cells.cluster_counts(len(self.design.blocks)) > 0
+
+    @property
+    def _is_rate(self) -> bool:
+        return self.binary and not self.cells.predicted.any()
+
+    def _stratified_means(self, arm: int, reference: int) -> "_StratifiedMeans":
+        compared = self._present[:, arm] & self._present[:, reference]
+        cells = self.cells if compared.all() else self.cells[compared[self.cells.stratum]]
+        return _StratifiedMeans(cells, self.design, self.outcome, arm, reference)
+
+    def _skew(self, arm: int, reference: int) -> OutcomeSkew:
+        frequencies = self.frequencies[arm], self.frequencies[reference]
+        return OutcomeSkew(self.outcome.skew_scale, self.outcome.deviation, frequencies=frequencies)
+
+    def _corrected_mean(self, own: SampleMean, skew: OutcomeSkew) -> Estimate:
+        if self._is_rate:
             mean = wilson_interval(own)
         else:
             mean = skew_corrected_interval(own.estimate, skew, own.effective_rows, np.inf)
-        means.append(Metric("mean_outcome", mean.clipped(0, 1) if binary else mean, label))
-        if arm == 0:
-            continue
-
-        control, difference = estimator.mean(0), estimator.difference(arm)
-        if is_rate:
-            effect = newcombe_interval(difference, own, control)
-        else:
-            skew = dataclasses.replace(skew, deviation=_pooled_deviation(difference, own, control))
-            effect = skew_corrected_interval(difference, skew, own.effective_rows, control.effective_rows)
-        effects.append(Metric("effect", effect.clipped(-1, 1) if binary else effect, label))
-        effects.append(Metric("smallest_detectable", Estimate(minimum_detectable_effect(effect)), label))
-    return means + effects
+        return mean.clipped(0, 1) if self.binary else mean
 
 
 def minimum_detectable_effect(effect: Estimate) -> float:
@@ -234,7 +308,7 @@ def _pooled_deviation(difference: Estimate, *arms: SampleMean) -> float:
 
 
 class _StratifiedMeans:
-    """The module's estimator for one arm and the control, with its cluster-robust variance.
+    """The module's estimator for one arm and a reference arm, with its cluster-robust variance.
 
     The strata are weighted by their rows in those two arms, so an arm's effect does not depend on which others there
     are. For the control alone they are weighted by all rows.
@@ -249,7 +323,7 @@ class _StratifiedMeans:
     t-test. Blocks and larger strata may occur together (Pashley and Miratrix 2021).
     """
 
-    def __init__(self, cells: CellSums, design: VarianceDesign, outcome: Moments, arm: int) -> None:
+    def __init__(self, cells: CellSums, design: VarianceDesign, outcome: Moments, arm: int, reference: int) -> None:
         self._cells, self._design, strata = cells, design, len(design.blocks)
 
         # By [stratum, arm].
@@ -258,7 +332,7 @@ class _StratifiedMeans:
         self._mean = np.nan_to_num(safe_divide(cells.sum_by_stratum_and_arm(cells.total, strata), arm_weight))
 
         # By stratum.
-        counted = cells.mass * ((cells.arm == 0) | (cells.arm == arm)) if arm else cells.mass
+        counted = cells.mass * ((cells.arm == reference) | (cells.arm == arm)) if arm != reference else cells.mass
         self._stratum_mass = np.bincount(cells.stratum, cells.mass, strata)
         self._stratum_share = np.bincount(cells.stratum, counted, strata) / counted.sum()
 
@@ -276,28 +350,32 @@ class _StratifiedMeans:
     def mean(self, arm: int) -> SampleMean:
         """Estimate an arm's mean outcome."""
         effective_rows = self._design.thinning / self._working_variance[self._cells.arm == arm].sum()
-        return SampleMean(self._contrast(np.eye(self._cells.arm_count)[arm]), float(effective_rows))
+        return SampleMean(self._contrast(np.eye(self._cells.arm_count)[arm])[0], float(effective_rows))
 
-    def difference(self, arm: int) -> Estimate:
-        """Estimate an arm's mean outcome minus the control's."""
-        own, control = np.eye(self._cells.arm_count)[[arm, 0]]
-        return self._contrast(own - control)
+    def difference(self, arm: int, reference: int) -> tuple[Estimate, np.ndarray]:
+        """Estimate an arm's mean outcome minus the reference's, and return `Contrast.influence` too."""
+        own, other = np.eye(self._cells.arm_count)[[arm, reference]]
+        return self._contrast(own - other)
 
-    def _contrast(self, signs: np.ndarray) -> Estimate:
-        """Estimate the sum of the arms' means with these `signs`, one for each arm."""
+    def _contrast(self, signs: np.ndarray) -> tuple[Estimate, np.ndarray]:
+        """Estimate the sum of the arms' means with these `signs`, one for each arm, and return its influences."""
         by_stratum = self._mean @ signs + self._mean_prediction(signs)
         value = self._stratum_share @ by_stratum
         single = (self._clusters == 1) & (signs != 0)  # by [stratum, arm]: a lone cluster leaves no residual
-        with_interval = self._nested_interval if self._design.nested else self._crossed_interval
-        return with_interval(value, signs, by_stratum - value, single)
+        find_influences = self._nested_influences if self._design.nested else self._crossed_influences
+        influences, degrees = find_influences(signs, by_stratum - value, single)
+        return Estimate(value, np.sqrt(influences @ influences), degrees), influences
 
-    def _nested_interval(self, value: float, signs: np.ndarray, gaps: np.ndarray, single: np.ndarray) -> Estimate:
-        """Add the interval where each cluster lies in one stratum. `gaps` are the strata's contrasts less `value`."""
+    def _nested_influences(self, signs: np.ndarray, gaps: np.ndarray, single: np.ndarray) -> tuple[np.ndarray, float]:
+        """Return the influences and the degrees of freedom where each cluster lies in one stratum.
+
+        `gaps` are the strata's contrasts less the overall one.
+        """
         cells, strata, sign = self._cells, len(self._design.blocks), signs[self._cells.arm]
         stratum_share = self._stratum_share
         is_block = (self._design.blocks | single.any(axis=1)) & (self._stratum_mass > 0)
         if (stratum_share[is_block] == 1).any():
-            return Estimate(value)  # a single observation has no variance to go by
+            return _NO_VARIANCE  # a single observation has no variance to go by
         outside_blocks = ~is_block[cells.stratum]
         inner = np.flatnonzero(outside_blocks & (sign != 0))
 
@@ -312,19 +390,19 @@ class _StratifiedMeans:
             expected = share**2 @ (noise * (1 - stratum_share))[cells.stratum]
             influence += between * np.sqrt(max(1 - expected / (between @ between), 0))
         influence[inner] += within
-        by_block = (stratum_share * gaps)[is_block] / np.sqrt(1 - stratum_share[is_block])
-        influences = np.append(np.bincount(cells.cluster, influence), by_block)
+        by_block = np.zeros(strata)
+        by_block[is_block] = (stratum_share * gaps)[is_block] / np.sqrt(1 - stratum_share[is_block])
+        influences = np.append(by_block, np.bincount(cells.cluster, influence))
 
         working = self._working_variance * sign**2
         block_working = np.bincount(cells.stratum, working, strata)[is_block]
         traces = _cr2_traces(self._group[inner], self._leverage[inner], working[inner])
         traces += _cr2_traces(np.zeros(is_block.sum(), int), stratum_share[is_block], block_working, working.sum())
         observations = np.count_nonzero(np.bincount(cells.cluster[inner])) + is_block.sum()
-        degrees = np.clip(traces[0] ** 2 / traces[1], 1, max(observations - 1, 1))
-        return Estimate(value, np.sqrt(influences @ influences), degrees)
+        return influences, np.clip(traces[0] ** 2 / traces[1], 1, max(observations - 1, 1))
 
-    def _crossed_interval(self, value: float, signs: np.ndarray, gaps: np.ndarray, single: np.ndarray) -> Estimate:
-        """Add the interval where clusters have rows in several strata, as stores have in days.
+    def _crossed_influences(self, signs: np.ndarray, gaps: np.ndarray, single: np.ndarray) -> tuple[np.ndarray, float]:
+        """Return the same where clusters have rows in several strata, as stores have in days.
 
         A cluster's influence is summed over its strata, and the degrees of freedom follow each arm's clusters.
         """
@@ -332,7 +410,7 @@ class _StratifiedMeans:
         weights = (self._scale * cells.weight * (cells.arm == arm) for arm in np.flatnonzero(signs))
         cluster_share = np.column_stack([np.bincount(cells.cluster, weight) for weight in weights])  # of each arm
         if np.count_nonzero(cluster_share, axis=0).min() < 2:
-            return Estimate(value)
+            return _NO_VARIANCE
         influence = sign * self._scale * self._residual / np.sqrt(np.maximum(1 - self._leverage, 1e-12))
         # An arm's only cluster in a stratum has no residual there, so it answers for that stratum's contrast.
         thin = (single.sum(axis=1) > 0)[cells.stratum]
@@ -340,9 +418,8 @@ class _StratifiedMeans:
         leverage = cluster_share.max(axis=1)[cells.cluster]
         influence = np.where(alone, self._stratum_share[cells.stratum] * gap / np.sqrt(1 - leverage), influence)
         influence += self._cell_share * gap * ~thin + self._prediction_influence(signs)
-        influences = np.bincount(cells.cluster, influence)
-        degrees = np.minimum(welch_degrees(cluster_share), len(cluster_share) - 1)
-        return Estimate(value, np.sqrt(influences @ influences), degrees)
+        influences = np.append(np.zeros(len(gaps)), np.bincount(cells.cluster, influence))
+        return influences, np.minimum(welch_degrees(cluster_share), len(cluster_share) - 1)
 
     def _mean_prediction(self, signs: np.ndarray) -> np.ndarray:
         """Return the mean predicted contrast in each stratum."""

@@ -5,14 +5,14 @@
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from liftline.aggregates import COUNT, HashSample, Mergeable, commonest_values
-from liftline.artifacts.checks import Checks, FeatureProfile, Finding
+from liftline.aggregates import COUNT, DRAW, HashSample, Mergeable, commonest_values
+from liftline.artifacts.checks import Checks, FeatureProfile, Finding, Levels
 from liftline.artifacts.prepared import MAX_CROSS_FITTED_ROWS
 from liftline.artifacts.trial import KeyedRows, Trial
 from liftline.config.settings import TrialCheck
@@ -23,14 +23,18 @@ from liftline.stats.common import disclosure
 from liftline.stats.common.intervals import Metric
 from liftline.stats.common.moments import Moments
 from liftline.stats.uplift.effects import ipw_weights
+from liftline.uplift import segments
 from liftline.uplift.batches import TrialBatch, assign_splits
 from liftline.uplift.checks import assignment, named_columns, other_columns, overlap
 from liftline.uplift.checks.samples import KEY, OUTCOME, PERSON, STRATUM, WEIGHT, ArmComparison, list_items
-from liftline.uplift.tally import IS_TEST, UNIT, UNIT_STRATUM, SettledTally, TrialTally
+from liftline.uplift.levels import find_levels
+from liftline.uplift.tally import IS_TEST, UNIT, UNIT_STRATUM, SettledTally, TrialTally, guardrail_metrics
 
 SAMPLED_ROWS = 100_000  # of each arm, or fewer where their features would have more than SAMPLED_VALUES
 SAMPLED_VALUES = 4_000_000
 MAX_DEALT_UNITS = 200  # of an arm. A hash splits more than that evenly enough
+
+_SEGMENT = "liftline.segment.{}"  # in the sample of rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,11 +64,13 @@ class TrialSurvey(Mergeable):
         tally: The sums of the outcome, and the sample of units.
         features: The sums of the features, by (arm, feature).
         rows: A sample of rows with all their columns. Each arm has its own, so a small one is sampled as well as any.
+        guardrails: The sums of each guardrail.
     """
 
     tally: TrialTally
     features: dict[tuple[str, str], FeatureSums]
     rows: dict[str, HashSample]
+    guardrails: dict[str, TrialTally]
 
     @classmethod
     def from_batch(cls, units: TrialBatch, trial: Trial, features: Sequence[Feature]) -> "TrialSurvey":
@@ -78,6 +84,8 @@ class TrialSurvey(Mergeable):
             PERSON: units.person_keys(trial),
         }
         named = {feature.name: values.feature_values(units.batch, feature) for feature in features}
+        for segment in trial.segments_as(features):
+            design[_SEGMENT.format(segment.name)] = values.feature_values(units.batch, segment)
         rows = pa.record_batch(design | named | other_columns.columns_to_sample(units.batch, [*trial.columns, *named]))
 
         sums: dict[tuple[str, str], FeatureSums] = {}
@@ -86,7 +94,11 @@ class TrialSurvey(Mergeable):
             of_arm = dict(zip(rows.schema.names, rows.take(indices).columns, strict=True))
             sums |= {(label, name): FeatureSums.from_column(of_arm[name]) for name in named}
             samples[label] = HashSample.from_columns(of_arm, row_keys[indices], limit)
-        return cls(TrialTally.from_batch(units, trial), sums, samples)
+        guardrails = {
+            name: TrialTally.from_batch(dataclasses.replace(units, outcome=column), trial, sample_units=False)
+            for name, column in zip(trial.guardrails, units.guardrails.T, strict=True)
+        }
+        return cls(TrialTally.from_batch(units, trial), sums, samples, guardrails)
 
 
 def survey_batch(batch: pa.RecordBatch, trial: Trial, features: Sequence[Feature]) -> TrialSurvey:
@@ -137,6 +149,9 @@ def check_settled(
         *assignment.check_arm_sizes(metrics, trial),
         *units.findings,
     ]
+    guardrails = {name: tally.with_outcome(sums) for name, sums in survey.guardrails.items()}
+    for name, of_guardrail in guardrails.items():
+        metrics += guardrail_metrics(name, of_guardrail.estimator(), trial)
     is_small = tally.rows["used"] < MAX_CROSS_FITTED_ROWS and trial.first_test_file is None
     checks = Checks(
         trial=dataclasses.replace(trial, fixed_splits=units.fixed_splits, cross_fitted=trial.cross_fitted or is_small),
@@ -150,6 +165,9 @@ def check_settled(
         rows_a_unit=units.rows_per_unit,
         uneven_arms=not tally.cluster_counts.all(),
         post_treatment_columns=tuple(dict.fromkeys(name for of_arm in assignments for name in of_arm.post_treatment)),
+        binary_guardrails=tuple(name for name, sums in guardrails.items() if sums.outcome.binary),
+        segments=_find_segments(trimmed.values(), trial.segments_as(features)),
+        main_strata=segments.main_strata(tally) if trial.segments else (),
     )
     return overlap.check_overlap(checks, samples) if trial.observational else checks
 
@@ -194,6 +212,18 @@ class _UnitSummary:
         if not trial.weight:
             counts = np.array([len(units[UNIT].unique()) for units in by_arm], float)
         return cls(findings, counts, rows_per_unit, _deal_few_units([sample.table for sample in trimmed], trial))
+
+
+def _find_segments(by_arm: Collection[HashSample], columns: Sequence[Feature]) -> tuple[Levels, ...]:
+    """Group each segment's values into levels, on a sample that has every arm at the same rate."""
+    if not columns:
+        return ()
+    rate = min(sample.rate for sample in by_arm)
+    rows = pa.concat_tables((sample.below(rate) for sample in by_arm), promote_options="permissive").sort_by(DRAW)
+    persons = rows[PERSON].to_numpy()
+    return tuple(
+        find_levels(column, rows[_SEGMENT.format(column.name)].combine_chunks(), persons) for column in columns
+    )
 
 
 def _unit_sizes(units: pa.Table) -> np.ndarray:

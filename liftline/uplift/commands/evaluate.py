@@ -15,7 +15,7 @@ from liftline.runtime.job import Job, start_job
 from liftline.runtime.result import Result
 from liftline.uplift.checks.other_columns import select_other_columns
 from liftline.uplift.commands.run import check_and_prepare
-from liftline.uplift.commands.trial_inputs import declare_trial, declare_trial_types
+from liftline.uplift.commands.trial_inputs import declare_trial, declare_trial_types, with_segment_columns
 from liftline.uplift.report import UpliftReport
 from liftline.uplift.settings import UpliftEvaluateSettings, UpliftRunSettings
 
@@ -36,11 +36,12 @@ def _evaluate_trial(job: Job, options: UpliftEvaluateSettings) -> UpliftReport:
         progress.say("--features is not used, since this is evaluated as a trial. Add --observational if it is none.")
     table, trial = job.tables.open(options.data), declare_trial(options)
     scores = table.expand(options.score, trial.columns)
+    trial = with_segment_columns(table, trial, (), options.categorical)
     table, columns = declare_trial_types(table, trial, scores=scores), [*trial.columns, *scores]
     Preview.from_table(table, columns)  # a missing column is refused before any job
     others = select_other_columns(table, columns)
 
-    table = job.ingest(table, columns, others, verbatim=trial.label_columns)
+    table = job.ingest(table, [*columns, *trial.segments], others, verbatim=trial.label_columns)
     evaluated = evaluate_scores(job.engine, table, trial, scores, others)
 
     checks, evaluation = evaluated.checks, evaluated.evaluation

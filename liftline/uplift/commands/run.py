@@ -123,7 +123,7 @@ def check_and_prepare(
     columns = [*trial.columns_with(features), *scores]
     earlier = job.followed if job.followed and job.followed.inputs == list(table.files) else None
     others = [] if earlier else select_other_columns(table, columns)
-    table = job.ingest(table, [*columns, *copied], others, verbatim=[*trial.label_columns, *copied])
+    table = job.ingest(table, [*columns, *trial.segments, *copied], others, verbatim=[*trial.label_columns, *copied])
 
     if earlier:
         checks = _read_checks(job.out)

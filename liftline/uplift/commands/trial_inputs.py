@@ -66,6 +66,7 @@ def describe_trial(data: Table, test: Table | None, options: CheckSettings) -> t
         table = dataclasses.replace(data, files=data.files + test.files)
     trial = declare_trial(options, None if test is None else len(data.files))
     features = _infer_features(table, trial, options)
+    trial = with_segment_columns(table, trial, features, options.categorical)
     table = declare_trial_types(table, trial, features)
 
     # A bad value in the first rows stops the command here, before any job has been paid for.
@@ -74,6 +75,51 @@ def describe_trial(data: Table, test: Table | None, options: CheckSettings) -> t
         for feature in features:
             values.feature_values(used, feature)
     return table, trial, features
+
+
+def with_segment_columns(table: Table, trial: Trial, features: Sequence[Feature], categorical: Sequence[str]) -> Trial:
+    """Return the trial with the columns that --segments stands for, each of the kind that its first rows show.
+
+    Raises:
+        UsageError: A column is missing, has another role, or has no levels to compare.
+    """
+    if not trial.segments:
+        return trial
+    roles = {trial.treatment: "the treatment", trial.outcome: "the outcome", trial.id: "the id"}
+    roles |= {trial.cluster: "the cluster"} | dict.fromkeys(trial.guardrails, "a guardrail")
+    taken = {normalize_column_name(name): role for name, role in roles.items() if name}
+    names = table.expand(trial.segments, taken)
+    preview = Preview.from_table(table, names)
+    known = {normalize_column_name(feature.name): feature for feature in features}
+    labels = set(map(normalize_column_name, [*table.expand(categorical), trial.strata or ""]))
+    segments = []
+    for name in names:
+        if role := taken.get(key := normalize_column_name(name)):
+            raise UsageError(
+                f"--segments cannot take {name!r}, which is {role}. Name columns that sort the units into groups, and "
+                "that were known before the treatment."
+            )
+        if trial.observational and key not in known:
+            raise UsageError(
+                f"With --observational, a segment may be a confounder too. Name {name!r} in --features as well."
+            )
+        segment = known.get(key) or preview.feature(name, key in labels)
+        if segment.is_list:
+            raise UsageError(f"--segments needs one value a row, but {name!r} holds lists. Derive a plain column.")
+        if segment.kind is Kind.NUMBER and _holds_truth_values(preview, name):
+            segment = Feature(segment.name, Kind.CATEGORY)  # so that its levels are called yes and no, as in the data
+        if key not in labels and key not in known and _id_counts(preview, segment):
+            raise UsageError(
+                f"The segment {name!r} looks like an id, since nearly all its first values are different. Name a "
+                "column whose values repeat or, if these do further on, name it in --categorical too."
+            )
+        segments.append(segment)
+    return dataclasses.replace(trial, segments=tuple(part.name for part in segments), segment_features=tuple(segments))
+
+
+def _holds_truth_values(preview: Preview, name: str) -> bool:
+    texts = casts.to_text(max(preview.stored_batches, key=len)[name]).unique()[:10].to_pylist()
+    return any(normalize_name(text) in ("true", "false", "yes", "no") for text in texts)
 
 
 def declare_trial_types(
@@ -85,7 +131,9 @@ def declare_trial_types(
     """
     numbers = [trial.outcome, trial.weight, trial.propensity, *trial.guardrails, *scores]
     arms = (trial.control, *trial.arms, *(arm for arm, _ in trial.allocation))
-    return table.with_types(features, numbers, labels={trial.treatment: arms, trial.strata: ()})
+    return table.with_types(
+        [*features, *trial.segment_features], numbers, labels={trial.treatment: arms, trial.strata: ()}
+    )
 
 
 def _parse_allocation(entries: Sequence[str]) -> tuple[tuple[str, float], ...]:
@@ -107,7 +155,7 @@ def _infer_features(table: Table, trial: Trial, options: CheckSettings) -> list[
     """Return the features that --features names, each of the kind that its first rows or --categorical say."""
     names = _expand_features(table, trial, options.features)
     categorical = set(map(normalize_column_name, table.expand(options.categorical, trial.columns)))
-    if strays := categorical - set(map(normalize_column_name, names)):
+    if strays := categorical - set(map(normalize_column_name, [*names, *table.expand(trial.segments)])):
         raise UsageError(
             f"--categorical names {quote_names(strays)}, which --features does not.{suggestion(min(strays), names)}"
         )
@@ -142,15 +190,20 @@ def _expand_features(table: Table, trial: Trial, patterns: Sequence[str]) -> lis
 
 def refuse_id(preview: Preview, feature: Feature) -> None:
     """Raise if a category, or a number that is named like an id, has a different value in nearly every row."""
-    name = feature.name
-    if feature.kind is Kind.CATEGORY or (feature.kind is Kind.NUMBER and ID_NAME.search(name)):
-        labels = values.convert_column(
-            max(preview.stored_batches, key=len), name, casts.to_text, "one UTF-8 value a row"
+    if counts := _id_counts(preview, feature):
+        raise UsageError(
+            f"The feature {feature.name!r} looks like an id: {counts[0]:,} of its first {counts[1]:,} values "
+            "are different, so a model could learn nothing from it. Leave it out of --features, and give it as "
+            "--id or --keep. If its values do repeat further on, name it in --categorical."
         )
-        labels = labels.filter(pc.not_equal(labels, ""))
-        if len(labels) >= MIN_ID_VALUES and len(labels.unique()) > ID_DISTINCT_SHARE * len(labels):
-            raise UsageError(
-                f"The feature {name!r} looks like an id: {len(labels.unique()):,} of its first {len(labels):,} values "
-                "are different, so a model could learn nothing from it. Leave it out of --features, and give it as "
-                "--id or --keep. If its values do repeat further on, name it in --categorical."
-            )
+
+
+def _id_counts(preview: Preview, feature: Feature) -> tuple[int, int] | None:
+    """Return the numbers of distinct values and of all values in a column's first rows, if it looks like an id."""
+    name = feature.name
+    if not (feature.kind is Kind.CATEGORY or (feature.kind is Kind.NUMBER and ID_NAME.search(name))):
+        return None
+    labels = values.convert_column(max(preview.stored_batches, key=len), name, casts.to_text, "one UTF-8 value a row")
+    labels = labels.filter(pc.not_equal(labels, ""))
+    distinct, count = len(labels.unique()), len(labels)
+    return (distinct, count) if count >= MIN_ID_VALUES and distinct > ID_DISTINCT_SHARE * count else None
