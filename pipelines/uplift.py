@@ -96,6 +96,7 @@ def require_tensorflow_access(engine: Engine, folder: str) -> None:
 def prepare_trial(engine: Engine, table: Table, checks: Checks, folder: str, start: str | None) -> Manifest:
     """Write the trainer's input to `folder`, in two passes. `start` is the folder of a model to start from."""
     with progress.stage("prepare", 2 * checks.rows["read"]):
+        engine.start_workers("liftline.transforms.uplift.prepare")
         from liftline.transforms.uplift.prepare import PrepareTrial
 
         columns, in_process = checks.trial.columns_with(checks.features), engine.runner.kind == DIRECT
@@ -119,6 +120,7 @@ def score_trial(
         models: The model's name, with its score column for each treated arm.
     """
     with progress.stage("score", checks.rows["read"]):
+        engine.start_workers("liftline.transforms.uplift.scoring")
         from liftline.pipelines.scoring import summarise_scores, write_scores
         from liftline.uplift.explanation import UpliftGroupSums
 
@@ -165,6 +167,7 @@ def evaluate_study(
     It makes one pass over the table, and keeps the rows that it evaluates in `folder`.
     """
     with progress.stage("evaluate", checks.rows["read"]):
+        engine.start_workers("liftline.transforms.uplift.scoring")
         trial, models = checks.trial, {name: held_out.GIVEN_SCORE.format(name) for name in scores}
         columns = [*trial.columns_with(checks.features), *scores]
 

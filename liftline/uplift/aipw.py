@@ -114,14 +114,10 @@ class CrossFittedBatch:
         return dataclasses.replace(residuals, logged_propensity=self.weights.propensity)
 
     def for_guardrail(self, name: str, labels: Sequence[str]) -> "CrossFittedBatch":
-        """Return the batch with a guardrail as its outcome. `labels` are the arms of the model.
-
-        Without the model's predictions of it they are zero, and AIPW becomes IPW.
-        """
-        number, predictions = self.trial.guardrails.index(name), np.zeros_like(self.predictions)
-        if self.scored and "guardrails" in self.scored.cross_fitted:
-            arms = list(map(labels.index, self.trial.labels))
-            predictions = self.scored.cross_fitted["guardrails"][self.units.rows, number][:, arms]
+        """Return the batch with a guardrail as its outcome. `labels` are the arms of the model."""
+        assert self.scored
+        number, arms = self.trial.guardrails.index(name), list(map(labels.index, self.trial.labels))
+        predictions = self.scored.cross_fitted["guardrails"][self.units.rows, number][:, arms]
         units = dataclasses.replace(self.units, outcome=self.units.guardrails[:, number])
         return dataclasses.replace(self, units=units, predictions=predictions)
 

@@ -28,6 +28,7 @@ REWEIGHTED = "estimand_weight_{}", "estimand_control_{}", "estimand_treated_{}"
 GIVEN_SCORE = "score_{}"  # by the name of a column that `uplift evaluate` was given
 PUBLISHED = "published_{}"  # if cross-fitted, by the name of an arm's score: that of the model of all rows
 GUARDRAIL = "guardrail_{}"  # by the guardrail's name: its observed value
+GUARDRAIL_AIPW_SCORE = "robust_{}_{}"  # by the guardrail's name and the arm's number
 # A column of --keep, or a feature that has one value a row: a float32, a timestamp or a label's text. A blank is null.
 COLUMN = "column_{}"
 
@@ -61,6 +62,9 @@ def held_out_rows(
         **{COLUMN.format(name): column for name, column in copied.items()},
         **{GIVEN_SCORE.format(name): read_scores(units, name)[test] for name in given},
     }
+    for name in fitted.trial.guardrails:
+        by_arm = enumerate(fitted.for_guardrail(name, fitted.trial.labels).aipw_scores.T)
+        columns |= {GUARDRAIL_AIPW_SCORE.format(name, arm): column for arm, column in by_arm}
     if fitted.propensities is not None:
         columns[OVERLAPS] = (fitted.propensities[test] >= propensity_floors(fitted.trial.overall_shares)).all(axis=1)
     for number, part in enumerate(fitted.comparisons if fitted.trial.is_reweighted else (), 1):

@@ -5,9 +5,9 @@
 
 An observational study's second pass is the one that scores it, and `liftline.uplift.aipw` makes the same calls there.
 
-A level's effect is what `EffectEstimator` gives for its rows alone, with one exception. A level cuts through the strata,
-and may leave too little of one to compare the arms in, such as half of a matched pair. Those strata are pooled, and
-their rows weighted by the inverse of their arm's share of the whole stratum. A block then counts as one cluster.
+A level's effect is what `EffectEstimator` gives for its rows alone, with one exception. A level cuts through the
+strata, and may leave too little of one to compare the arms in, such as half of a matched pair. Those strata are pooled,
+and their rows weighted by the inverse of their arm's share of the whole stratum. A block then counts as one cluster.
 
 `segment_difference` is a level's effect minus that of the other levels. Its p-value allows for all levels of all
 columns in all arms.

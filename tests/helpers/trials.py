@@ -1,5 +1,6 @@
 """Check and estimate a trial that is held in memory, without Beam. Its columns are `arm` (C or T) and `y`."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -12,6 +13,7 @@ from liftline.ingest.preview import Preview
 from liftline.ingest.values import FILE, FILE_NUMBER, ROW
 from liftline.uplift.batches import TrialBatch
 from liftline.uplift.checks.survey import run_checks, survey_batch
+from liftline.uplift.segments import sum_segments, with_segments
 from liftline.uplift.tally import TrialTally
 
 
@@ -39,7 +41,11 @@ def checks_of(log, features=("x",), **design):
     batches = [batch_of(rows, name, number) for number, (name, rows) in enumerate(files.items())]
     trial = Trial(**{"treatment": "arm", "control": "C", "outcome": "y"} | design)
     typed = features_of(batches[0], features)
-    return run_checks(functools.reduce(add, (survey_batch(batch, trial, typed) for batch in batches)), trial, typed)
+    trial = dataclasses.replace(trial, segment_features=tuple(features_of(batches[0], trial.segments)))
+    checks = run_checks(functools.reduce(add, (survey_batch(batch, trial, typed) for batch in batches)), trial, typed)
+    if not trial.segments or trial.observational:
+        return checks
+    return with_segments(functools.reduce(add, (sum_segments(batch, checks) for batch in batches)), checks)
 
 
 def tally_of(batch, trial, parts=1):
@@ -49,9 +55,9 @@ def tally_of(batch, trial, parts=1):
     return functools.reduce(add, tallies).settle(trial)
 
 
-def estimate_of(metrics, name="effect", arm="T"):
+def estimate_of(metrics, name="effect", arm="T", slice="all"):
     """Return the estimate of one metric."""
-    (estimate,) = (metric.estimate for metric in metrics if (metric.metric, metric.arm) == (name, arm))
+    (estimate,) = (row.estimate for row in metrics if (row.metric, row.arm, row.slice) == (name, arm, slice))
     return estimate
 
 

@@ -22,7 +22,7 @@ MIN_TESTED_ROWS = 30  # of a dose, for its distance from the curve to be tested
 
 
 def with_p_values(differences: Sequence[Metric], comparisons: int = 0) -> list[Metric]:
-    """Follow each difference by the metric `<its name>_p`: its p-value, allowing for all these or more `comparisons`."""
+    """Follow each difference by `<its name>_p`: its p-value, allowing for all these or more `comparisons`."""
     adjusted = holm_adjusted([difference.estimate.p_value for difference in differences], comparisons)
     tests = (
         dataclasses.replace(difference, metric=f"{difference.metric}_p", estimate=Estimate(p_value))
@@ -71,8 +71,8 @@ def dose_metrics(
 
     `dose_response` is the least-squares fit of the treated arms' effects, each weighted by its rows, by a polynomial in
     the square root of the dose. So it may jump from the control to the smallest dose, level off, or turn. It is a
-    quadratic unless some dose lies significantly off that, and up to three doses keep their own effects. Its interval is
-    for the best such fit to the true effects.
+    quadratic unless some dose lies significantly off that, and up to three doses keep their own effects. Its interval
+    is for the best such fit to the true effects.
 
     `dose_slope` is the slope of the same fit by a straight line in the dose itself. The control takes no part in it,
     so it says whether more does more, and not whether some does more than none.

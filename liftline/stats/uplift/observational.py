@@ -22,7 +22,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy import optimize, sparse
+from scipy import sparse
 from scipy.special import expit
 
 from liftline.stats.common.intervals import Estimate
@@ -119,6 +119,8 @@ def _ridge_logistic(
         residual = weight * (expit(logit) - label)
         loss = weight @ (np.logaddexp(0, logit) - label * logit) + slopes @ slopes / 2
         return loss, np.append(residual @ design + slopes, residual.sum())
+
+    from scipy import optimize  # it takes 0.2 s, which a trial need not pay
 
     bounds = [(lowest_slope, np.inf)] * design.shape[1] + [(-np.inf, np.inf)]
     start, options = np.zeros(len(bounds)), {"maxiter": MAX_ITERATIONS}
