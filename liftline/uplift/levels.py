@@ -68,12 +68,12 @@ def assign_levels(levels: Levels, column: pa.Array) -> np.ndarray:
 
 
 def _to_numbers(feature: Feature, column: pa.Array) -> np.ndarray:
-    """Return numbers in single precision if they are fractions, so that 0.1 is one value however a file stores it."""
     numbers = column.to_numpy(zero_copy_only=False).astype(np.float64)
     return np.floor(numbers) if feature.kind is Kind.TIME else _round(numbers)
 
 
 def _round(numbers: np.ndarray) -> np.ndarray:
+    """Round fractions to single precision, so that 0.1 is one value however a file stores it."""
     return np.where(numbers == np.floor(numbers), numbers, numbers.astype(np.float32))
 
 
@@ -83,7 +83,8 @@ def _quantile_edges(feature: Feature, numbers: np.ndarray, units: np.ndarray, ra
         quantiles = disclosure.safe_quantiles(numbers[rows] - origin, units[rows], list(np.arange(1, ranges) / ranges))
         edges = np.array(list(quantiles.values())) + origin
         edges = np.unique(np.floor(edges) if (numbers == np.floor(numbers)).all() else _round(edges))
-        if len(edges := edges[edges < numbers.max()]):
+        below, first = np.unique(np.searchsorted(np.sort(numbers), edges, "right"), return_index=True)
+        if len(edges := edges[first][(below > 0) & (below < len(numbers))]):  # so that no range is empty
             break
     return list(map(float, edges))
 
