@@ -59,7 +59,10 @@ class UpliftReport:
 
     def render(self, record: RunRecord) -> CommandReport:
         """Return the verdict, the page and the tables. The page also shows the command's `record`."""
-        trial, figures = self.checks.trial, MetricLookup(self.checks.metrics + self.metrics, self.checks.binary)
+        trial, figures = (
+            self.checks.trial,
+            MetricLookup([*self.checks.metrics, *self.metrics, *self.checks.segment_metrics], self.checks.binary),
+        )
         answer, ranking_plots = verdict(self.checks, figures, self.own_model), {}
         for arm in trial.arms if self.curves else ():
             curves = [curve for curve in self.curves if curve["arm"] == arm]

@@ -12,6 +12,7 @@ from liftline.ingest.features import Feature
 from liftline.transforms.combiners import Summarise
 from liftline.uplift.checks.survey import run_checks, survey_batch
 from liftline.uplift.score_evaluation import (
+    CurvePlan,
     ScoreColumns,
     UpliftEvaluation,
     evaluate_sums,
@@ -81,7 +82,7 @@ class EvaluateUplift(beam.PTransform):
         evaluated = sums | "EvaluateCurves" >> beam.Map(evaluate_sums, plan, self._out_of_fold)
         if not self._trial.segments or self._trial.is_settled or self._trial.observational:
             return evaluated
-        checks = _add_segments(plans | "Checks" >> beam.Map(lambda plan: plan.checks), second)
+        checks = _add_segments(plans | "Checks" >> beam.Map(_checks_of), second)
         return evaluated | "Join segments" >> beam.Map(_with_checks, beam.pvalue.AsSingleton(checks))
 
 
@@ -89,6 +90,11 @@ def _add_segments(checks: beam.PCollection, batches: beam.PCollection) -> beam.P
     """Return the `Checks` with the effects in their segments, from another pass over the trial's `batches`."""
     planned = beam.pvalue.AsSingleton(checks)
     return batches | Summarise(sum_segments, planned) | "EstimateSegments" >> beam.Map(with_segments, planned)
+
+
+def _checks_of(plan: CurvePlan) -> Checks:
+    assert plan.checks
+    return plan.checks
 
 
 def _with_checks(evaluated: UpliftEvaluation, checks: Checks) -> UpliftEvaluation:
