@@ -16,6 +16,7 @@ import click
 from click.shell_completion import CompletionItem
 
 import liftline
+from liftline import devices
 from liftline.config import options
 from liftline.errors import Failure
 from liftline.runtime.command import SHARED_OPTIONS, TABLE_OPTIONS, spec_of
@@ -69,6 +70,7 @@ def _take_over_process() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")  # or TensorFlow spends a second on loading Keras 3
+    devices.allow_hiding_gpus()
     atexit.register(gc.freeze)  # or Python spends another on searching the libraries for garbage
 
 

@@ -1,7 +1,8 @@
 """The devices that TensorFlow computes on, and the machine's memory.
 
-A GPU that is asked for and not found is an error, never a silent fall back to the CPU. TensorFlow is imported only
-inside the functions, since that takes seconds.
+Work goes to a GPU only if it is large enough to repay the seconds that starting CUDA takes. A GPU that is asked for and
+not found is then an error, never a silent fall back to the CPU. TensorFlow is imported only inside the functions, since
+that takes seconds too.
 """
 
 import contextlib
@@ -17,12 +18,35 @@ CPU = "/device:CPU:0"
 CUSOLVER = "nvidia/cusolver/lib/libcusolver.so.11"  # within site-packages
 NVIDIA_DRIVER = "/dev/nvidiactl"
 CGROUP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+MIN_TRIAL_ROWS_FOR_GPU = 50_000_000  # the gradient steps on fewer take a CPU about as long as starting CUDA and XLA
+
+_may_hide_gpus = False
 
 
-def configure() -> None:
-    """Prepare TensorFlow to use GPUs, without starting it. Call this before it first looks for one."""
+def allow_hiding_gpus() -> None:
+    """Let the first use of TensorFlow hide the GPUs, if it needs none. That is final, so it suits only a program."""
+    global _may_hide_gpus
+    _may_hide_gpus = True
+
+
+def gpu_suits_trial(rows: int) -> bool:
+    """Return whether the uplift networks of a trial with so many rows should train on any GPUs."""
+    asked = os.environ.get(GPUS_VARIABLE)
+    return asked != "0" if asked else rows >= MIN_TRIAL_ROWS_FOR_GPU
+
+
+def configure(use_gpu: bool = True) -> None:
+    """Prepare TensorFlow to use GPUs, without starting it. Call this before it first looks for one.
+
+    Args:
+        use_gpu: Whether the coming work may need one. TensorFlow starts every GPU that it sees, needed or not.
+    """
     import tensorflow as tf
 
+    global _may_hide_gpus
+    if _may_hide_gpus and not use_gpu and os.environ.get(GPUS_VARIABLE, "0") == "0":
+        os.environ.update(CPU_ONLY)
+    _may_hide_gpus = False
     # Otherwise the first process takes all of a GPU's memory, and Beam runs several on a machine.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     # TensorFloat-32 keeps three digits, and an uplift is a small difference between two predictions.
@@ -72,18 +96,19 @@ def require_gpus(count: int, asked_by: str, to_use_cpu: str) -> None:
         )
 
 
-def available_devices(task: str = "") -> list[str]:
+def available_devices(task: str = "", use_gpu: bool = True) -> list[str]:
     """Return the names of the GPUs, or else of the CPU, which may be split into virtual devices.
 
     In a cluster, `task` is the prefix of the names of this worker's own.
     """
     import tensorflow as tf
 
-    configure()
-    check_gpus()
+    configure(use_gpu)
+    if use_gpu:
+        check_gpus()
     local = [device for device in tf.config.list_logical_devices() if device.name.startswith(task)]
     gpus, cpus = ([device.name for device in local if device.device_type == kind] for kind in ("GPU", "CPU"))
-    return gpus or cpus
+    return gpus if gpus and use_gpu else cpus
 
 
 def scoring_device(gpu_worker: bool = False) -> str:
@@ -93,7 +118,7 @@ def scoring_device(gpu_worker: bool = False) -> str:
     the GPU saves.
     """
     if not gpu_worker:
-        configure()
+        configure(use_gpu=False)
         return CPU
     require_gpus(1, "Dataflow's worker_accelerator", "leave that option out")
     gpus = available_devices()
@@ -101,8 +126,8 @@ def scoring_device(gpu_worker: bool = False) -> str:
 
 
 def on_cpu() -> contextlib.AbstractContextManager[object]:
-    """Return a context in which TensorFlow, if it is loaded, uses a GPU only where this thread names one."""
-    if not (tf := sys.modules.get("tensorflow")):
+    """Return a context in which TensorFlow, if it is in use, takes a GPU only where this thread names one."""
+    if _may_hide_gpus or not (tf := sys.modules.get("tensorflow")):
         return contextlib.nullcontext()
     configure()
     return tf.device(CPU) if tf.config.list_physical_devices("GPU") else contextlib.nullcontext()

@@ -121,6 +121,16 @@ def using_group(group: ReplicaGroup) -> Iterator[ReplicaGroup]:
 
 
 @contextlib.contextmanager
+def group_for_trial(rows: int) -> Iterator[None]:
+    """Within the block, train on the CPU if a trial of so many rows is too small for a GPU, and no group is in use."""
+    if _active_groups or devices.gpu_suits_trial(rows):
+        yield
+        return
+    with using_group(ReplicaGroup(local_devices=devices.available_devices(use_gpu=False))), devices.on_cpu():
+        yield
+
+
+@contextlib.contextmanager
 def join_cluster() -> Iterator[ReplicaGroup]:
     """Form a group with any workers that `TF_CONFIG` names. Call it before TensorFlow computes anything."""
     import tensorflow as tf

@@ -16,6 +16,8 @@ from typing import Any
 import pydantic_core
 
 from liftline import devices, storage
+from liftline.artifacts import prepared
+from liftline.artifacts.serialization import from_json
 from liftline.config import options
 from liftline.errors import StorageFault, UsageError
 from liftline.trainer import checkpoints, distribution
@@ -44,6 +46,14 @@ def train(source: str, out: str, settings: Any, checkpoint_folder: str | None = 
         report = {"devices": describe_devices(kind), "result": result}
         storage.write(storage.join(out, RESULT_FILE), pydantic_core.to_json(report, indent=2, inf_nan_mode="constants"))
     return result
+
+
+def choose_devices(source: str) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which this process trains the prepared folder `source` on the devices that suit its size."""
+    if not detect_task_kind(source).is_distributed:
+        return contextlib.nullcontext()  # a recommender chooses for each fit
+    manifest = from_json(prepared.Manifest, storage.read(storage.join(source, prepared.MANIFEST)), source)
+    return distribution.group_for_trial(sum(map(sum, manifest.rows.values())))
 
 
 def describe_devices(kind: TaskKind) -> str:

@@ -41,8 +41,8 @@ def check(out: str, options: TrainerSettings) -> list[str]:
 
 def check_access(options: TrainerSettings) -> None:
     """Raise unless the GPUs that this machine should have are found, and any Vertex AI lets this user in."""
-    # Looking for a GPU takes seconds. Where one is likely to be found, a recommender looks once it has work for it.
-    if not (trains_alone(options) and os.path.exists(NVIDIA_DRIVER)) or GPUS_VARIABLE in os.environ:
+    # Looking for a GPU takes seconds. Where one is likely to be found, that waits until there is work for it.
+    if not os.path.exists(NVIDIA_DRIVER) or GPUS_VARIABLE in os.environ:
         check_gpus()
     if options.trainer == "vertex":
         from liftline.runtime import vertex_client  # Google's library is slow to load
@@ -69,9 +69,9 @@ def _train_locally(prepared: str, out: str, options: TrainerSettings) -> None:
     """Run the task in this process, on local folders, since TensorFlow lacks Beam's file systems and options."""
     from liftline.trainer import task
 
-    progress.say(f"Training on this machine, with {task.describe_devices(detect_task_kind(prepared))}.")
     readable = contextlib.nullcontext(prepared) if storage.is_local(prepared) else storage.local_copy(prepared)
-    with readable as local_prepared, storage.written_locally(out) as local_out:
+    with readable as local_prepared, storage.written_locally(out) as local_out, task.choose_devices(prepared):
+        progress.say(f"Training on this machine, with {task.describe_devices(detect_task_kind(prepared))}.")
         task.train(local_prepared, local_out, options, _checkpoint_folder(options))
 
 

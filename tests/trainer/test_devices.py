@@ -1,10 +1,12 @@
 import ctypes
+import os
 
 import pytest
 import tensorflow as tf
 
 from liftline import devices
 from liftline.errors import UsageError
+from liftline.trainer import distribution
 
 
 @pytest.fixture(autouse=True)
@@ -44,3 +46,34 @@ def test_a_damaged_cuda_stops_only_those_who_want_a_gpu(cusolver, monkeypatch):
         devices.available_devices()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     assert devices.available_devices()
+
+
+@pytest.mark.parametrize(
+    ("is_program", "asked", "uses", "hidden"),
+    [
+        (True, None, [False], True),
+        (True, None, [True, False], False),
+        (True, "1", [False], False),
+        (False, None, [False], False),
+    ],
+)
+def test_only_a_program_whose_first_work_needs_no_gpu_hides_them(monkeypatch, is_program, asked, uses, hidden):
+    monkeypatch.setattr(os, "environ", {devices.GPUS_VARIABLE: asked} if asked else {})
+    monkeypatch.setattr(devices, "_may_hide_gpus", is_program)
+    for use_gpu in uses:
+        devices.configure(use_gpu)
+    assert (os.environ.get("CUDA_VISIBLE_DEVICES") == "-1") == hidden
+
+
+@pytest.mark.parametrize(
+    ("rows", "asked", "on_gpu"), [(10**6, None, False), (10**8, None, True), (100, "1", True), (10**8, "0", False)]
+)
+def test_a_trial_trains_on_a_gpu_if_it_is_large_or_one_is_asked_for(monkeypatch, rows, asked, on_gpu):
+    found = [tf.config.LogicalDevice(f"/device:{kind}:0", kind) for kind in ("CPU", "GPU")]
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda: found)
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda _: found[1:])
+    if asked:
+        monkeypatch.setenv(devices.GPUS_VARIABLE, asked)
+    with distribution.group_for_trial(rows):
+        assert distribution.current_group().on_gpu == on_gpu
+        assert devices.scoring_device() == devices.CPU

@@ -184,3 +184,9 @@ def test_a_factor_model_resumes_as_if_never_stopped(source, options, stop, saved
     steps, resumed = train("killed")
     assert steps == all_steps - saved
     np.testing.assert_array_equal(resumed, unbroken)
+
+
+@pytest.mark.parametrize(("rows", "epochs", "growth"), [(200_000, 5, 1), (10**7, 3, 4), (10**9, 1, 8)])
+def test_batches_grow_only_while_many_steps_remain(rows, epochs, growth):
+    grown = TrainingPlan(rows, 4096, 0.01, epochs, 100).with_larger_batches()
+    assert grown == TrainingPlan(rows, 4096 * growth, 0.01 * growth, epochs, 100)

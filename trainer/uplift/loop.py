@@ -15,6 +15,7 @@ call's rows share a batch.
 
 import copy
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,10 +26,9 @@ import pyarrow as pa
 import tensorflow as tf
 import tf_keras as keras
 
-from liftline import progress
+from liftline import progress, threads
 from liftline.artifacts.prepared import EpochLosses
 from liftline.errors import UsageError
-from liftline.threads import prefetch
 from liftline.trainer.checkpoints import Checkpoint, decode_list, decode_metadata, encode_list, encode_metadata
 from liftline.trainer.distribution import ReplicaGroup, current_group
 from liftline.trainer.uplift.data import (
@@ -43,11 +43,14 @@ from liftline.trainer.uplift.data import (
 )
 
 MIN_BATCH_SIZE = 64
-MAX_BATCH_SIZE = 4096  # for each replica
+MAX_BATCH_SIZE = 4096  # for each replica, before `TrainingPlan.with_larger_batches`
+MAX_BATCH_GROWTH = 8
+MIN_STEPS_OF_LARGER_BATCHES = 1500
 EMBEDDING_LEARNING_RATE = 0.05
 MIN_ROWS_FOR_XLA = 1_000_000  # on a CPU, XLA doubles the speed, but takes a second or two to compile
 
 MAX_BYTES_PER_CALL = 8 << 20  # of rows
+FEED_THREADS = 2  # that copy rows to a device. More would wait for the threads that read and shuffle
 # Replicas that drift far apart average badly, so several replicas have these limits too.
 MAX_STEPS_PER_ROUND = 32
 MIN_ROUNDS_PER_EPOCH = 12
@@ -67,6 +70,16 @@ class TrainingPlan:
     learning_rate: float
     max_epochs: int
     patience_steps: int  # without a lower validation loss, before training stops
+
+    def with_larger_batches(self) -> "TrainingPlan":
+        """Return a plan that sees as many rows in fewer, larger steps, if this one has steps to spare.
+
+        A step on a few thousand rows is too small to share among many cores, and costs a GPU only the launches of its
+        kernels. The learning rate grows with the batch (Goyal et al. 2017, "Accurate, large minibatch SGD").
+        """
+        spare = self.rows * self.max_epochs // (self.batch_size * MIN_STEPS_OF_LARGER_BATCHES)
+        growth = min(2 ** int(math.log2(max(spare, 1))), MAX_BATCH_GROWTH)
+        return dataclasses.replace(self, batch_size=self.batch_size * growth, learning_rate=self.learning_rate * growth)
 
     def for_replica(self, replicas: int) -> "TrainingPlan":
         """Return one replica's plan: as many steps, on its share of each batch."""
@@ -185,7 +198,8 @@ class ReplicatedTrainer:
             replica_rng = rng if seed is None else np.random.default_rng([seed, replica])
             batches = shards.for_replica(replica, group.size).batches(replica_rng, self._rows_per_call)
             remaining = itertools.islice(batches, skip_rounds, None)
-            feeds.append(prefetch(map(self._to_device, remaining, itertools.repeat(device))))
+            to_device = functools.partial(self._to_device, device=device)
+            feeds.append(threads.map_ahead(to_device, threads.prefetch(remaining), min(threads.spare(), FEED_THREADS)))
         while True:  # a replica that has run out of rows still takes part in each round, so that none waits for ever
             by_replica = np.array(group.map(self._train, self._trainers, [next(feed, None) for feed in feeds]))
             rows, total_loss = group.all_reduce(by_replica.sum(axis=0))

@@ -163,7 +163,8 @@ class WideDeepEnsemble:
         growth = math.sqrt(max(self._rows / BASE_ROWS, 1))
         batch_size = choose_batch_size(self._rows, max(MIN_STEPS_PER_EPOCH, math.isqrt(self._rows) // 3))
         epochs = min(max_epochs, max(round(BASE_STEPS * growth * batch_size / self._rows), 1))
-        return TrainingPlan(self._rows, batch_size, BASE_LEARNING_RATE / math.sqrt(growth), epochs, PATIENCE_STEPS)
+        plan = TrainingPlan(self._rows, batch_size, BASE_LEARNING_RATE / math.sqrt(growth), epochs, PATIENCE_STEPS)
+        return plan.with_larger_batches() if self.network.backbone.embed is None else plan  # embeddings need the steps
 
     def _combine(
         self, features: tf.Tensor | None, by_member: list[tf.Tensor], member_weights: tf.Tensor | None

@@ -55,7 +55,7 @@ class PrepareTrial(beam.PTransform):
 
     def expand(self, batches: TwoPasses) -> beam.PCollection:
         """Return a collection of one `Manifest`, which is written last."""
-        devices.configure()
+        devices.configure(devices.gpu_suits_trial(self._checks.rows["read"]))
         first, second = batches if isinstance(batches, tuple) else (batches, batches)
         checks, trial, folder = self._checks, self._checks.trial, self._folder
         teacher_arms = len(trial.labels) if self._start else 0

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from liftline import devices
 from liftline.aggregates import add
 from liftline.artifacts import shards
 from liftline.artifacts.checks import Checks
@@ -22,6 +21,7 @@ from liftline.artifacts.prepared import EpochLosses, Manifest
 from liftline.artifacts.trial import Split, Trial
 from liftline.config.settings import UpliftModelSettings
 from liftline.ingest.features import Feature
+from liftline.trainer.distribution import group_for_trial
 from liftline.trainer.uplift.export import RawInputModel
 from liftline.trainer.uplift.task import fit_model, require_enough_rows
 from liftline.uplift import held_out, preprocessing
@@ -64,8 +64,7 @@ def fit_trial(
     checks = run_checks(_total(survey_batch(batch, trial, features) for batch in batches), trial, features)
     checks.raise_if_stopped()
 
-    devices.configure()
-    with tempfile.TemporaryDirectory(prefix="liftline-") as folder:
+    with group_for_trial(checks.rows["read"]), tempfile.TemporaryDirectory(prefix="liftline-") as folder:
         manifest, transform = prepare(batches, checks, folder)
         predictor, losses = fit_model(folder, manifest, settings)
     return _cross_fit(RawInputModel(predictor, manifest.card, transform), settings.model, batches, checks, losses)
