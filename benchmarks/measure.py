@@ -1,6 +1,7 @@
 """Run a command as a whole process, and measure it."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import multiprocessing
@@ -11,9 +12,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
+
+import psutil
 
 DATA = Path(__file__).parent / "data"
 PEERS = Path(__file__).parent / "peers"
@@ -33,17 +36,33 @@ class Measured:
 
 
 def measure(*command: object) -> Measured:
-    """A child's peak memory starts at its parent's, so call this from a process that holds little."""
+    """Return a command's time, and its peak memory together with that of any worker processes.
+
+    A child's peak memory starts at its parent's, so call this from a process that holds little.
+    """
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()
         process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - started
+        with ThreadPoolExecutor(1) as thread:
+            with_workers = thread.submit(_peak_with_children, psutil.Process(process.pid))
+            _, status, usage = os.wait4(process.pid, 0)
+            seconds = time.perf_counter() - started
         output.seek(0)
         log.seek(0)
         if status:
             sys.exit(log.read())
-        return Measured(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, output.read())
+        alone = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Measured(seconds, max(alone, with_workers.result()) / 1e9, output.read())
+
+
+def _peak_with_children(process: psutil.Process) -> int:
+    """Sample the resident bytes of a process and its children until it ends, and return the greatest sum."""
+    peak = 0
+    while process.is_running():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children())))
+        time.sleep(0.5)
+    return peak
 
 
 def arguments(description: str | None) -> argparse.Namespace:

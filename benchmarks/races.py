@@ -43,7 +43,9 @@ def judged(ran: tuple[Measured, Path], inside: str, judge: str, *given: object) 
 def uplift_run(track: Track) -> Entries:
     data = track.input("trial", "trial", 14_000_000)
     ran = track.ours("uplift", "run", data, *TRIAL, "--features", "f*", out="uplift")
-    return {OURS: judged(ran, "scores", "effect_error", data)} | _uplift_peers(track, "run", data)
+    entries = {OURS: judged(ran, "scores", "effect_error", data)} | _uplift_peers(track, "run", data)
+    fitted = track.peer("t_learner.py", "fit", data, track.folder / "fitted")
+    return entries | {"LightGBM T-learner that scores only 1M": judged(fitted, "", "effect_error", data)}
 
 
 def uplift_score(track: Track) -> Entries:

@@ -34,19 +34,30 @@ CASES = {
     "uplift run --observational": Case(300_000, f"liftline uplift run <trial.parquet> {TRIAL} --observational"),
     "uplift run, 500 columns": Case(30_000, f"liftline uplift run <wide.parquet> {TRIAL},x*"),
     "uplift run, to 1M categories": Case(300_000, f"liftline uplift run <categories.parquet> {TRIAL},x0"),
+    "uplift prepare": Case(300_000, f"liftline uplift prepare <trial.parquet> {TRIAL}", "prepared"),
+    "uplift train": Case(300_000, "liftline uplift train <prepared>", ""),
+    "UpliftModel: fit, predict and save": Case(300_000, "interfaces.py estimator <trial.parquet>"),
     **{
         f"uplift check, {name}": Case(500_000, f"liftline uplift check <{file.format('trial')}> {TRIAL}")
         for name, file in (FORMS | SLOW_FORMS).items()
     },
     "uplift score": Case(500_000, "liftline uplift score <uplift> <trial.parquet>"),
     "uplift score, Python API on pandas": Case(500_000, "interfaces.py api <uplift> <trial.parquet>"),
-    "uplift score, PTransforms": Case(500_000, "interfaces.py ptransforms <uplift> <trial.parquet>"),
+    "uplift score --explain 3": Case(50_000, "liftline uplift score <uplift> <trial.parquet> --explain 3"),
+    "nightly": Case(500_000, "interfaces.py nightly <uplift> <trial.parquet>"),
+    "nightly, with retraining": Case(300_000, "interfaces.py nightly_retraining <uplift> <trial.parquet>"),
+    "ReadTable and WriteParquet": Case(500_000, "interfaces.py copy <trial.parquet>"),
+    "CheckTrial": Case(500_000, "interfaces.py check_trial <trial.parquet>"),
+    "CheckTrial and PrepareTrial": Case(500_000, "interfaces.py prepare_trial <trial.parquet>"),
+    "ScoreUplift": Case(500_000, "interfaces.py score_uplift <uplift> <trial.parquet>"),
+    "EvaluateUplift": Case(500_000, "interfaces.py evaluate_uplift <trial.parquet>"),
     "uplift evaluate": Case(500_000, f"liftline uplift evaluate <trial.parquet> {ARMS} --score past_spend"),
     "uplift target": Case(500_000, "liftline uplift target <uplift> <trial.parquet> --value 9 --cost 1 --budget 9999"),
     **{
         f"recs propensities, {name}": Case(500_000, f"liftline recs propensities <{file.format('clicks')}> {LOG}")
         for name, file in FORMS.items()
     },
+    "CountClicks": Case(500_000, "interfaces.py count_clicks <clicks.parquet>"),
     "recs run, small": Case(2000, f"liftline recs run <clicks.csv> {LOG}"),
     **{
         f"recs run --model {model}": Case(rows, f"liftline recs run <clicks.parquet> {LOG} --model {model}")
@@ -57,6 +68,9 @@ CASES = {
     },
     "recs run": Case(100_000, f"liftline recs run <clicks.parquet> {LOG}", "recs"),
     "recs recommend": Case(100_000, "liftline recs recommend <recs>"),
+    "Recommend": Case(100_000, "interfaces.py recommend <recs> <clicks.parquet>"),
+    "recs prepare": Case(100_000, f"liftline recs prepare <clicks.parquet> {LOG}", "counted"),
+    "recs train --model wmf": Case(100_000, "liftline recs train <counted> --model wmf", ""),
     "recs evaluate": Case(100_000, "liftline recs evaluate <recs>"),
     "recs incremental": Case(
         100_000, f"liftline recs incremental <shown.parquet> <bought.parquet> {LOG} --time time --window 7"
@@ -76,9 +90,11 @@ def timed(case: Case, scale: int, seed: int) -> Measured:
         return file
 
     folder, (program, *words) = DATA / f"survey-{seed}", shlex.split(case.command)
-    out = folder / f"{case.out}-{scale}"
-    shutil.rmtree(out, ignore_errors=True)
-    return measure(*PROGRAMS[program], *map(path, words), *(["--out"] if program == "liftline" else []), out)
+    command = [*PROGRAMS[program], *map(path, words)]
+    if case.out:
+        shutil.rmtree(out := folder / f"{case.out}-{scale}", ignore_errors=True)
+        command += ["--out", out] if program == "liftline" else [out]
+    return measure(*command)
 
 
 def main() -> None:
