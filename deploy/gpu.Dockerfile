@@ -1,4 +1,6 @@
-# A Beam worker and a trainer, for NVIDIA GPUs. From the checkout: docker build -f deploy/gpu.Dockerfile -t IMAGE .
+# A Beam worker and a trainer, for NVIDIA GPUs. From the checkout:
+#   docker build --platform linux/amd64 -f deploy/gpu.Dockerfile -t IMAGE .
+# tfx-bsl has no Linux wheel for ARM, which is what Docker builds for on a Mac unless it is told otherwise.
 # Python and Beam must be the launcher's versions; constraints.txt pins Beam's.
 ARG PYTHON=3.11
 ARG BEAM=2.79.0

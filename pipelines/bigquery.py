@@ -12,8 +12,9 @@ from typing import Any
 import apache_beam as beam
 import pyarrow.parquet as pq
 from apache_beam.io.gcp import bigquery_tools
+from apache_beam.io.gcp.internal.clients import bigquery
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
-from apitools.base.py.exceptions import HttpError, HttpNotFoundError
+from apitools.base.py.exceptions import HttpError, HttpForbiddenError, HttpNotFoundError
 
 from liftline import storage
 from liftline.errors import UsageError
@@ -43,6 +44,11 @@ class BigQueryAddress:
             raise UsageError(f"{text!r} is no place in BigQuery. Write it as {expected}.")
         return cls(*match.groups(""))
 
+    @property
+    def sql_name(self) -> str:
+        """The name in standard SQL. `ADDRESS` admits no character that would end its quotes."""
+        return f"{self.project}.{self.dataset}.{self.table}"
+
     def __str__(self) -> str:
         return f"{self.project}:{self.dataset}.{self.table}"
 
@@ -65,10 +71,13 @@ class BigQueryIO:
             if description.type not in ("TABLE", "SNAPSHOT"):
                 raise UsageError(f"{address} is a view or an external table. Save its rows as a table, and give that.")
             schema = bigquery_rows.arrow_schema(bigquery_tools.table_schema_to_dict(description.schema)["fields"])
+            # An export leaves out the rows that were streamed in lately. A query is billed, but it sees them.
+            query = {"query": f"SELECT * FROM `{address.sql_name}`", "use_standard_sql": True}
+            source = query if description.streamingBuffer else {"table": str(address)}
             rows = self.engine.run(
                 lambda pipeline: (
                     pipeline
-                    | beam.io.ReadFromBigQuery(table=str(address), project=address.project, gcs_location=staging)
+                    | beam.io.ReadFromBigQuery(**source, project=address.project, gcs_location=staging)
                     | beam.BatchElements(BATCH_ROWS, BATCH_ROWS)
                     | beam.Map(bigquery_rows.to_batch, schema)
                     | _Copy(folder)
@@ -84,6 +93,7 @@ class BigQueryIO:
         for address in _addresses(dataset, outputs).values():
             self._staging()
             with _reporting_refusal(address):
+                self._require_dataset(address)
                 if self._describe(address) and not self.overwrite:
                     raise UsageError(f"BigQuery already has {address}. Choose another prefix, or pass --overwrite.")
 
@@ -141,6 +151,16 @@ class BigQueryIO:
 
     def _client(self) -> Any:
         return bigquery_tools.BigQueryWrapper(pipeline_options=PipelineOptions(list(self.beam_args)))
+
+    def _require_dataset(self, address: BigQueryAddress) -> None:
+        """Raise if there is no such dataset. A load makes its table, but not the dataset."""
+        request = bigquery.BigqueryDatasetsGetRequest(projectId=address.project, datasetId=address.dataset)
+        try:
+            with contextlib.suppress(HttpForbiddenError):  # an account may write to a dataset that it cannot describe
+                self._client().client.datasets.Get(request)
+        except HttpNotFoundError as error:
+            name = f"{address.project}:{address.dataset}"
+            raise UsageError(f"BigQuery has no dataset {name}. Make it with `bq mk --dataset {name}`.") from error
 
     def _describe(self, address: BigQueryAddress) -> Any:
         """Return BigQuery's description of a table, or None if there is no such table."""

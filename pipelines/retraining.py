@@ -25,8 +25,9 @@ from liftline.stats.uplift.promotion import EvaluationRows, LevelShift, ModelCom
 from liftline.transforms.combiners import Summarise
 from liftline.transforms.io import ReadTable, WriteParquet, read_passes
 from liftline.transforms.uplift.scoring import ScoreUplift
-from liftline.uplift import retraining_window
+from liftline.uplift import fitted_rows, retraining_window
 from liftline.uplift.batches import LabelColumn, unit_keys
+from liftline.uplift.fitted_rows import FittedRows, StoredRows
 from liftline.uplift.retraining_window import (
     ARM,
     CLUSTER,
@@ -60,7 +61,14 @@ NEW_PREDICTED = "liftline.new_{}"  # by arm number: the new model's predicted ou
 
 
 def write_window(
-    engine: Engine, table: Table, log: WindowLog, model: str, night: Table, night_id: str | None, folder: str
+    engine: Engine,
+    table: Table,
+    log: WindowLog,
+    model: str,
+    night: Table,
+    night_id: str | None,
+    folder: str,
+    fitted: StoredRows | None = None,
 ) -> WindowSummary:
     """Write a window of a log as one trial, and return what it holds and whom it covers.
 
@@ -72,6 +80,7 @@ def write_window(
         night: The units that the night will score.
         night_id: Their id column, if they have one.
         folder: Where to write the window's folders.
+        fitted: Rows that the model was fitted on, if its held-out units are not known by their ids.
     """
     card = log.card
     night_columns = [*filter(None, [night_id]), *(feature.name for feature in card.features)]
@@ -79,7 +88,8 @@ def write_window(
     def build(pipeline: beam.Pipeline) -> beam.PCollection:
         first_pass, second_pass = read_passes(pipeline, table, log.columns)
         counts = first_pass | Summarise(WindowCounts.from_batch, log)
-        rows = second_pass | beam.FlatMap(window_rows, log, beam.pvalue.AsSingleton(counts))
+        checked_log = _find_fitted_files(pipeline, table, log, fitted) if fitted else log
+        rows = second_pass | beam.FlatMap(window_rows, checked_log, beam.pvalue.AsSingleton(counts))
         rows = rows | "Window" >> _AddPredictions(model, card)
         in_all_arms = rows | beam.FlatMap(retraining_window.add_unoffered_arms, card)
         for name, source in ((FITTED, in_all_arms), (TEST, in_all_arms), (EVALUATION, rows)):
@@ -96,6 +106,24 @@ def write_window(
         return counts | beam.Map(_finish_window, *map(beam.pvalue.AsSingleton, (sums, night_sample)), card, folder)
 
     return engine.run(build)
+
+
+def _find_fitted_files(
+    pipeline: beam.Pipeline, table: Table, log: WindowLog, stored: StoredRows
+) -> beam.pvalue.AsSingleton:
+    """Return the log as a side input, in which no file that holds the `stored` rows is fresh."""
+    fitted = (
+        pipeline
+        | "Read fitted" >> ReadTable(stored.table, stored.columns)
+        | "Sample fitted" >> Summarise(fitted_rows.sample_stored_rows, stored.features, log.card)
+        | beam.Map(FittedRows.from_sample, stored.features)
+    )
+    return beam.pvalue.AsSingleton(
+        pipeline
+        | "Read to pair" >> ReadTable(table, log.columns)
+        | "Pair" >> Summarise(fitted_rows.count_disagreements, log, beam.pvalue.AsSingleton(fitted))
+        | beam.Map(fitted_rows.without_fitted_files, log)
+    )
 
 
 class _AddPredictions(beam.PTransform):

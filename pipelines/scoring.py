@@ -19,6 +19,7 @@ from liftline.transforms.io import ReadTable, WriteParquet
 from liftline.transforms.parallel import LargeElement
 from liftline.transforms.uplift.scoring import ProfileScores, ScoreUplift
 from liftline.uplift.reasons import Reference
+from liftline.uplift.repeated_ids import IdTally
 from liftline.uplift.score_ranges import ScoreRanges, read_score_ranges
 from liftline.uplift.scores import RowIdentity, ScoredBatch, ScoringSummary
 
@@ -31,10 +32,11 @@ def score_table(
     identity: RowIdentity,
     explain: int = 0,
     reference: Reference | None = None,
+    tally_ids: bool = False,
 ) -> ScoringSummary:
     """Score every row of `table` with `model`, write the scores to `folder`, and return the totals.
 
-    `explain` and `reference` are those of `ScoreUplift`.
+    `explain` and `reference` are those of `ScoreUplift`. With `tally_ids`, the totals say how often ids repeat.
     """
     engine.start_workers("liftline.uplift.scorer")
     card = read_model_card(model)
@@ -44,7 +46,11 @@ def score_table(
     def build(pipeline: beam.Pipeline) -> beam.PCollection:
         scored = pipeline | ReadTable(table, columns) | ScoreUplift(model, None, explain, reference)
         write_scores(scored, identity, folder, ranges=ranges)
-        return summarise_scores(scored, features, identity.id)
+        summary = summarise_scores(scored, features, identity.id)
+        if not (tally_ids and identity.id):
+            return summary
+        ids = beam.pvalue.AsSingleton(scored | Summarise(_tally_ids, identity.id))
+        return summary | "Ids" >> beam.Map(dataclasses.replace, ids=ids)
 
     return engine.run(build)
 
@@ -76,6 +82,10 @@ def _output_rows(
     measured = ranges.columns(scored.scores) if ranges else {}
     similar = {name: pa.array(column, from_pandas=True) for name, column in measured.items()}
     return pa.record_batch(identity.columns(scored.batch) | scored.output_columns(trial) | similar)
+
+
+def _tally_ids(scored: ScoredBatch, column: str) -> IdTally:
+    return IdTally.from_batch(scored.batch, column)
 
 
 def _count_rows(scored: ScoredBatch) -> ScoringSummary:

@@ -14,12 +14,13 @@ from airflow.sdk import DAG
 PYTHON = os.environ.get("LIFTLINE_PYTHON", "/srv/shop/.venv/bin/python")  # of an environment that has Liftline
 JOB = os.environ.get("LIFTLINE_JOB", "/srv/shop/job.toml")
 RETRIES = int(os.environ.get("LIFTLINE_RETRIES", "10"))  # for input that is late
+DATE = "{{ (dag_run.logical_date or dag_run.run_after) | ds }}"  # a manual run may have no logical date, and so no `ds`
 
 
 def step(name: str, retries: int) -> BashOperator:
     """Return the task that runs one step of the night."""
     command = shlex.join([PYTHON, "-m", "liftline", "nightly", JOB, "--step", name])
-    return BashOperator(task_id=name, bash_command=command + " --date {{ ds }}", retries=retries)
+    return BashOperator(task_id=name, bash_command=f"{command} --date {DATE}", retries=retries)
 
 
 with DAG(
@@ -35,7 +36,7 @@ with DAG(
         py_interpreter=PYTHON,
         py_options=["-m"],
         py_file="liftline.nights.submit",
-        pipeline_options={"job": JOB, "date": "{{ ds }}"},
+        pipeline_options={"job": JOB, "date": DATE},
         retries=RETRIES,
     )
     step("retrain", RETRIES) >> submit >> step("publish", retries=0)

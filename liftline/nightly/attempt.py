@@ -26,7 +26,7 @@ from liftline.nightly.retraining.lineage import Lineage, ModelVersion
 from liftline.nightly.schedule import Schedule
 from liftline.nightly.settings import NightlySettings
 from liftline.nightly.status import NightStatus, NotReady, RenewalFailure
-from liftline.nightly.store import DRAFT, NightRecord, NightStore
+from liftline.nightly.store import DRAFT, IdSample, NightRecord, NightStore
 from liftline.runtime import training
 from liftline.runtime.engine import JobStep
 from liftline.runtime.job import Job
@@ -158,10 +158,10 @@ class NightAttempt:
             with store.new_attempt(self._date, self._name, self._options, outputs, step, draft) as job:
                 if step is JobStep.SUBMIT:
                     job.write(SUBMITTED, fingerprint)
-                profile = self._command.run(job, self._options)
+                profile, ids = self._command.run(job, self._options)
                 assert profile and profile.redacted
                 fingerprints.require_unchanged(fingerprint, self.fingerprint())
-                night = self._measure(job, fingerprint, profile)
+                night = self._measure(job, fingerprint, profile, ids)
                 night, status = self._apply_gates(night)
                 store.write_record(job, dataclasses.replace(night, profile=profile.redacted), outputs)
         except _NightStopped as stopped:
@@ -181,7 +181,7 @@ class NightAttempt:
                 return self._store.path(path.split("/")[-2])
         raise UsageError("No job was submitted for this input and model. Run the submit step again.")
 
-    def _measure(self, job: Job, fingerprint: str, profile: DataProfile) -> NightRecord:
+    def _measure(self, job: Job, fingerprint: str, profile: DataProfile, ids: IdSample | None) -> NightRecord:
         """Return the record of a finished job, with all that the gates compare."""
         command, options, scale = self._command, self._options, self._model.fingerprint
         # The paths hold the date, so only whether each input is given counts among the options.
@@ -199,7 +199,7 @@ class NightAttempt:
             profile=profile,
             inputs=fingerprints.digest(self._file_versions()),
             options=options_digest,
-            ids=command.sample_ids(job, options),
+            ids=ids,
             delivery=arrival.measure_delivery(self._schedule, self._date),
         )
         if not (data := getattr(options, command.data_option)):

@@ -6,14 +6,13 @@ To let a night run another command, add a `NightlyJob` to `JOBS`, and its name t
 import abc
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from liftline import storage
-from liftline.aggregates import HashSample
 from liftline.artifacts.click_files import read_recs_card
 from liftline.artifacts.prepared import read_model_card
 from liftline.config.options import Data, fields
@@ -30,9 +29,11 @@ from liftline.runtime.engine import JobUnfinished
 from liftline.runtime.job import Job
 from liftline.stats.common import disclosure
 from liftline.stats.common.drift import ColumnSketch, DataProfile
+from liftline.threads import map_ahead
 from liftline.uplift.commands import score, target
 from liftline.uplift.drift_gates import MIN_GATED_ROWS
 from liftline.uplift.drift_profile import PROFILE_ROWS, build_profile, read_training_profile
+from liftline.uplift.repeated_ids import SAMPLED_IDS
 from liftline.uplift.settings import ApplyModelSettings, ScoreSettings
 from liftline.uplift.targeting.offers import parse_campaign
 from liftline.uplift.targeting.settings import TargetSettings
@@ -40,6 +41,13 @@ from liftline.uplift.targeting.settings import TargetSettings
 WEIGHTS = "variables/variables.index"  # in an uplift model's folder
 
 C = TypeVar("C")
+
+
+class JobSummary(NamedTuple):
+    """What a night's workers measured: the profile of what they scored and, if that is gated, how often ids repeat."""
+
+    profile: DataProfile | None
+    ids: IdSample | None = None
 
 
 class NightlyJob(abc.ABC):
@@ -74,8 +82,8 @@ class NightlyJob(abc.ABC):
         """
 
     @abc.abstractmethod
-    def run(self, job: Job, options: Any) -> DataProfile | None:
-        """Run the command's stages, and return the profile of what it scored."""
+    def run(self, job: Job, options: Any) -> JobSummary:
+        """Run the command's stages."""
 
     @abc.abstractmethod
     def training_profile(self, options: Any) -> DataProfile:
@@ -93,16 +101,13 @@ class NightlyJob(abc.ABC):
         """Return the typical size of each column of money in the night's data."""
         return {}
 
-    def sample_ids(self, job: Job, options: Any) -> IdSample | None:
-        """Return how often ids repeat in the finished job's output, if that is gated."""
-        return None
-
     def output_schema(self, job: Job) -> dict[str, str]:
         """Return the types of the output's columns. Raise `JobUnfinished` unless every row has been written."""
         schema = {}
         for folder, count in self.written_rows.items():
-            names = (name for name in storage.sizes(job.path(folder)) if "/" not in name)
-            footers = [_parquet_footer(job.path(f"{folder}/{name}")) for name in names]
+            sizes = storage.sizes(job.path(folder))
+            files = [(job.path(f"{folder}/{name}"), size) for name, size in sizes.items() if "/" not in name]
+            footers = list(map_ahead(_parquet_footer, files, storage.concurrency(job.path(folder))))
             written, expected = sum(footer.num_rows for footer in footers), job.record.rows[count]
             if written != expected:
                 raise JobUnfinished(
@@ -133,24 +138,12 @@ class _ScoreJob(_UpliftJob):
     written_rows: ClassVar = {"scores": "scored"}
     gated_counts: ClassVar = {"scored": "rows"}
 
-    def run(self, job: Job, options: ScoreSettings) -> DataProfile | None:
-        return score.score_stages(job, options)
-
-    def sample_ids(self, job: Job, options: ScoreSettings) -> IdSample | None:
-        """Sample the rows by their ids, so that repeats are drawn together."""
-        column = read_model_card(options.run).id if options.id is None else options.id
-        if not column:
-            return None
-        sample, rows, blank = None, 0, 0
-        for batch in Table.from_path(job.path("scores")).batches([column]):
-            keys = values.keys(batch, column).drop_null().to_numpy()
-            drawn = HashSample.from_columns({column: keys}, keys, PROFILE_ROWS)
-            sample = sample + drawn if sample else drawn
-            rows, blank = rows + len(batch), blank + len(batch) - len(keys)
-        keys = sample.rows()[column].to_numpy() if sample else np.empty(0)
-        distinct_share = len(np.unique(keys)) / max(len(keys), 1) * (1 - blank / rows)
-        sampled = min(rows, PROFILE_ROWS)
-        return IdSample(sampled, round(sampled * (1 - distinct_share)))
+    def run(self, job: Job, options: ScoreSettings) -> JobSummary:
+        summary = score.score_stages(job, options, tally_ids=True)
+        if summary.ids is None:
+            return JobSummary(summary.profile)
+        sampled = min(summary.ids.rows, SAMPLED_IDS)
+        return JobSummary(summary.profile, IdSample(sampled, round(sampled * (1 - summary.ids.distinct_share))))
 
 
 class _TargetJob(_UpliftJob):
@@ -164,8 +157,8 @@ class _TargetJob(_UpliftJob):
         if (card := _card_or_none(read_model_card, options.run)) and storage.exists(storage.join(options.run, WEIGHTS)):
             parse_campaign(options, card, options.run)
 
-    def run(self, job: Job, options: TargetSettings) -> DataProfile | None:
-        return target.target_stages(job, options)
+    def run(self, job: Job, options: TargetSettings) -> JobSummary:
+        return JobSummary(target.target_stages(job, options))
 
     def counts(self, job: Job, options: TargetSettings) -> dict[str, int]:
         counts = super().counts(job, options)
@@ -198,7 +191,7 @@ class _RecommendJob(NightlyJob):
         if card := _card_or_none(read_recs_card, options.run):
             recommend.check_options(options, card)
 
-    def run(self, job: Job, options: RecommendSettings) -> DataProfile:
+    def run(self, job: Job, options: RecommendSettings) -> JobSummary:
         """Write the lists, and profile their scores and the share of users that the model does not know."""
         recommend.recommend_stages(job, options)
         if not job.record.rows["listed"]:
@@ -207,7 +200,8 @@ class _RecommendJob(NightlyJob):
         users = job.record.rows["users_served"]
         features = {"user": ColumnSketch(users, unseen=job.record.rows["fallback_users"] / users)}
         profile = build_profile(lambda _: features, {"score": sample["score"]}, np.arange(len(sample)) // options.k)
-        return dataclasses.replace(profile, scores={"score": profile.scores["score"].with_effective_size(users)})
+        scores = {"score": profile.scores["score"].with_effective_size(users)}
+        return JobSummary(dataclasses.replace(profile, scores=scores))
 
     def training_profile(self, options: RecommendSettings) -> DataProfile:
         """Expect many new users. Only nearly all being new suggests that their ids are spelled differently."""
@@ -251,8 +245,8 @@ def _type_family(column: pa.Array) -> str:
     return "dates" if pa.types.is_temporal(kind) else "lists" if pa.types.is_nested(kind) else "numbers"
 
 
-def _parquet_footer(path: str) -> pq.FileMetaData:
-    with storage.open_input(path) as file:
+def _parquet_footer(path_and_size: tuple[str, int]) -> pq.FileMetaData:
+    with storage.open_input(*path_and_size) as file:
         return pq.read_metadata(file)
 
 

@@ -4,6 +4,7 @@
 command's draft.
 """
 
+import argparse
 import base64
 import dataclasses
 import hashlib
@@ -23,6 +24,7 @@ from apache_beam.options.pipeline_options import (
     PipelineOptions,
     PortableOptions,
     SetupOptions,
+    StandardOptions,
     TestOptions,
     WorkerOptions,
 )
@@ -90,6 +92,20 @@ DIRECT, DATAFLOW = "direct", "dataflow"
 UNREACHABLE_TEMP_LOCATION = "gs://unreachable/temp"  # for a dry run, which gets by with a local --out
 # By default Flink starts Python, and TensorFlow, anew for every stage. But it keeps a dead worker as long, too.
 IDLE_WORKER_MILLISECONDS = 5000
+# Dataflow runs a Python process on each core, and its default machine gives that 3.75 GB. These give it 6.5 GB or more.
+MACHINE_TYPE, MACHINE_TYPE_FOR_GPUS = "e2-highmem-2", "n1-highmem-4"
+
+
+class NetworkOptions(PipelineOptions):
+    """The pipeline option by which a user says that her private network has a way out."""
+
+    @classmethod
+    def _add_argparse_args(cls, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            "--workers_reach_pypi",
+            action="store_true",
+            help="Workers without public addresses can install packages, as they can through Cloud NAT.",
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,6 +197,8 @@ class Runner:
                 f"Dataflow cannot keep its temporary files in {cloud.temp_location}. "
                 "End the command with `-- --temp_location gs://BUCKET/FOLDER`."
             )
+        _choose_machine_type(options)
+        _require_installable(options)
         if worker_accelerator(options):
             if not options.view_as(WorkerOptions).sdk_container_image:
                 raise UsageError(
@@ -198,6 +216,26 @@ class Runner:
             raise UsageError(
                 f"There is no runner {self.name!r}. Use direct, flink, dataflow or a Beam runner's name."
             ) from error
+
+
+def _choose_machine_type(options: PipelineOptions) -> None:
+    """Ask for workers with enough memory, unless the user chose them, or has Dataflow fit them to her hints."""
+    workers, services = options.view_as(WorkerOptions), options.view_as(GoogleCloudOptions).dataflow_service_options
+    is_fitted = options.view_as(StandardOptions).resource_hints or "enable_prime" in (services or ())
+    if not workers.machine_type and not is_fitted:
+        workers.machine_type = MACHINE_TYPE_FOR_GPUS if worker_accelerator(options) else MACHINE_TYPE
+
+
+def _require_installable(options: PipelineOptions) -> None:
+    """Raise if workers would have to install TensorFlow without a way to PyPI. They would try for an hour."""
+    workers = options.view_as(WorkerOptions)
+    has_libraries = workers.sdk_container_image or options.view_as(SetupOptions).prebuild_sdk_container_engine
+    if workers.use_public_ips is False and not has_libraries and not options.view_as(NetworkOptions).workers_reach_pypi:
+        raise UsageError(
+            "Workers without public addresses cannot install TensorFlow, which Beam's own image lacks. Give "
+            "--sdk_container_image an image built with deploy/cpu.Dockerfile or, if their network has Cloud NAT, add "
+            "--workers_reach_pypi. Both follow `--`."
+        )
 
 
 def pipeline(runner: str = DIRECT, *beam_args: str) -> beam.Pipeline:

@@ -21,6 +21,7 @@ from liftline.ingest.table import Table
 from liftline.ingest.values import FILE, ROW
 from liftline.stats.common.drift import DataProfile
 from liftline.uplift.batches import TrialBatch
+from liftline.uplift.repeated_ids import IdTally
 
 POSITION_COLUMNS = {"file": FILE, "row": ROW}  # in an output without an id, and the batch's columns behind them
 OUT_OF_FOLD = "out_of_fold_{}"  # in a cross-fitted run's scores/, by the name of a score
@@ -116,11 +117,13 @@ class ScoringSummary(Mergeable):
         rows: The number of rows that were scored.
         unseen: For each categorical feature, the number of rows with a category that training did not see.
         profile: The distributions of the features and scores. Partial sums have none.
+        ids: How often the ids repeat, if that was asked for.
     """
 
     rows: int
     unseen: dict[str, int]
     profile: DataProfile | None = None
+    ids: IdTally | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,13 +1,20 @@
 """The example DAG in a real Airflow, which `make test-airflow` installs."""
 
+import datetime
 import os
 import pathlib
 import subprocess
 import sys
 
+import pyarrow.parquet as pq
+
 from nights import Shop, customers, date
 
 ROOT = pathlib.Path(__file__).parents[2]
+MANUAL_RUN = f"""
+import runpy
+runpy.run_path("{ROOT}/examples/scheduling/liftline_dag.py")["submit"].dag.test(logical_date=None)
+"""
 
 
 def test_the_dag_publishes_a_good_night_and_fails_on_a_bad_one(finished, tmp_path):
@@ -21,9 +28,9 @@ def test_the_dag_publishes_a_good_night_and_fails_on_a_bad_one(finished, tmp_pat
         "LIFTLINE_RETRIES": 0,
     }
 
-    def airflow(*words):
+    def airflow(*words, program="airflow"):
         environment = os.environ | {name: str(value) for name, value in settings.items()}
-        command = [ROOT / ".venv-airflow/bin/airflow", *words]
+        command = [ROOT / ".venv-airflow/bin" / program, *words]
         return subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
     assert airflow("db", "migrate").returncode == 0
@@ -37,3 +44,9 @@ def test_the_dag_publishes_a_good_night_and_fails_on_a_bad_one(finished, tmp_pat
     bad = airflow("dags", "test", "liftline_nightly", date(3))
     assert bad.returncode != 0 and "There are 300 rows" in bad.stdout
     assert shop.latest.startswith(date(2)) and shop.status["state"] == "stopped"
+
+    today = datetime.datetime.now(datetime.UTC).date()
+    (folder := tmp_path / "in" / str(today)).mkdir(exist_ok=True)
+    pq.write_table(customers(4), folder / "0.parquet")
+    manual = airflow("-c", MANUAL_RUN, program="python")
+    assert f"--date={today}" in manual.stdout and shop.status["date"] == str(today), manual.stdout

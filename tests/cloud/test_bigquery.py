@@ -88,6 +88,22 @@ def test_every_type_makes_the_round_trip(server, staging, tmp_path):
     assert "uplift_10__off" in loaded[0] and "shop.data.targets" not in server.tables
 
 
+def test_rows_that_are_still_in_the_streaming_buffer_are_read(server, staging, tmp_path):
+    server.tables["shop.data.t"], server.streamed["shop.data.t"] = (fields(id="STRING"), [{"id": "a"}]), [{"id": "b"}]
+    BigQueryIO(Engine(str(tmp_path / "work")), staging, False).fetch("bq://shop.data.t", str(tmp_path / "copy"))
+    assert sorted(storage.read_parquet(str(tmp_path / "copy"))["id"].to_pylist()) == ["a", "b"]
+    assert server.datasets == {"shop.out", "shop.data"}  # the query's own is gone
+
+
+def test_a_missing_dataset_is_named_before_the_work(server, staging, tmp_path):
+    clicks = pa.table({"user": [1], "item": [2]})
+    with pytest.raises(UsageError, match="no dataset shop:typo"):
+        recs.propensities(
+            clicks, user="user", item="item", to_bigquery="shop.typo", out=tmp_path / "a", beam_args=staging
+        )
+    assert not (tmp_path / "a").exists()
+
+
 def test_mistakes_are_named_before_any_job(server, staging, tmp_path):
     for data, beam_args, message in [
         ("bq://shop.logs.missing", staging, "no table shop:logs.missing"),

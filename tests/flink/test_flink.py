@@ -1,15 +1,17 @@
 import concurrent.futures
 import glob
+import shutil
 import time
 
 import numpy as np
 import pandas as pd
-import psutil
 import pyarrow.parquet as pq
 import pytest
 
 import liftline
 from liftline.errors import Failure
+from nights import Shop, customers
+from support import has_only_loopback
 
 
 @pytest.fixture(scope="module")
@@ -37,11 +39,11 @@ def same_metrics(ours, theirs, **tolerance):
     same(ours.metrics, theirs.metrics, "metric", "arm", "model", "slice", **tolerance)
 
 
+@pytest.mark.slow
 def test_propensities_equal_the_local_ones(cluster, log, tmp_path):
     columns = {"user": "user", "item": "item"}
     remote = liftline.recs.propensities(log, **columns, out=tmp_path / "flink", **cluster.options)
     same(remote.propensities, liftline.recs.propensities(log, **columns, out=tmp_path / "local").propensities, "item")
-    assert [job["state"] for job in cluster.ask("jobs/overview")["jobs"]].count("FINISHED") >= 1
 
 
 def test_evaluation_equals_the_local_one(cluster, trial, parts, tmp_path):
@@ -49,10 +51,11 @@ def test_evaluation_equals_the_local_one(cluster, trial, parts, tmp_path):
     options["score"] = "past_spend"
     remote = liftline.uplift.evaluate(parts, **options, out=tmp_path / "flink", **cluster.options)
     same_metrics(remote, liftline.uplift.evaluate(parts, **options, out=tmp_path / "local"))
+    assert [job["state"] for job in cluster.ask("jobs/overview")["jobs"]].count("FINISHED") >= 1
 
 
 def test_nothing_but_loopback_can_reach_the_cluster(cluster):
-    assert [name for name, interface in psutil.net_if_stats().items() if interface.isup] == ["lo"]
+    assert has_only_loopback()
 
 
 @pytest.mark.slow
@@ -102,6 +105,36 @@ def test_targeting_equals_the_local_one(cluster, trial, parts, finished, tmp_pat
     same(remote.targets, local.targets, trial.options["id"])
     same(remote.assignments, local.assignments, trial.options["id"])
     same_metrics(remote, local)
+
+
+@pytest.mark.slow
+def test_an_incremental_run_equals_the_local_one(cluster, tmp_path):
+    shop = liftline.simulate.shop("hits", users=300, items=40, showings=5000, hits=5, browsed=6.0, tastes=3)
+    remote, local = (
+        liftline.recs.incremental(shop.shown, shop.outcomes, **shop.options, factors=2, k=3, out=tmp_path / name, **on)
+        for name, on in (("flink", cluster.options), ("local", {}))
+    )
+    assert remote.record.rows == local.record.rows
+    same(remote.lists, local.lists, "user", "rank", atol=1e-5)
+    same_metrics(remote, local, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_night_equals_the_local_one_and_a_doubled_file_stops_the_next(cluster, finished, tmp_path):
+    shops = []
+    for name, options in (("flink", cluster.options), ("local", {})):
+        (folder := tmp_path / name).mkdir()
+        shops.append(shop := Shop(folder, finished.folder))
+        shop.deliver(1, customers(1), files=4)
+        assert shop.night(1, **options).nights[0].state == "published"
+    same(*(shop.served() for shop in shops), "customer", atol=1e-6)
+
+    shop = shops[0]
+    folder = shop.deliver(2, customers(2), files=4)
+    shutil.copy(folder / "0.parquet", folder / "again.parquet")
+    with pytest.raises(Failure, match="a repeat in 20% of rows"):
+        shop.night(2, **cluster.options)
+    assert shop.latest.startswith("2027-01-01")
 
 
 @pytest.mark.slow

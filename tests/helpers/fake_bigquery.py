@@ -29,6 +29,14 @@ class BigQuery(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.tables, self.jobs, self.refusal = {}, {}, None  # a table is its fields and its rows
+        self.datasets = {"shop.out", "shop.data"}
+        self.streamed = {}  # by table, the rows that only a query sees
+
+    def query(self, job):
+        name = re.fullmatch(r"SELECT \* FROM `(.+)`", job["query"])[1]
+        if "destinationTable" in job:
+            fields, rows = self.tables[name]
+            self.tables[_name(job["destinationTable"])] = fields, rows + self.streamed[name]
 
     def extract(self, job):
         fields, rows = self.tables[_name(job["sourceTable"])]
@@ -65,23 +73,36 @@ class _Handler(JsonHandler):
         found = re.search(r"projects/([^/]+)/datasets/([^/]+)/tables/([^/?]+)", self.path)
         return found and ".".join(found.groups())
 
+    def dataset(self):
+        found = re.search(r"projects/([^/]+)/datasets/([^/?]+)(\?|$)", self.path)
+        return found and f"{found[1]}.{found[2]}"
+
     def do_GET(self):
         if self.table() in self.server.tables:
-            self.answer({"type": "TABLE", "numBytes": "1", "schema": {"fields": self.server.tables[self.table()][0]}})
+            table = {"type": "TABLE", "numBytes": "1", "schema": {"fields": self.server.tables[self.table()][0]}}
+            self.answer(table | ({"streamingBuffer": {}} if self.table() in self.server.streamed else {}))
+        elif self.dataset() in self.server.datasets:
+            self.answer({"labels": {}})
         elif found := re.search(r"/jobs/([^/?]+)", self.path):
             self.answer(self.server.jobs[found[1]])
         else:
             self.answer({"error": {"code": 404, "message": "Not found"}}, 404)
 
     def do_DELETE(self):
-        del self.server.tables[self.table()]
+        self.server.datasets.discard(self.dataset())
+        self.server.tables.pop(self.table(), None)
         self.answer({})
 
     def do_POST(self):
         job = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        (kind,) = job["configuration"].keys() & {"extract", "load"}
+        if "datasetReference" in job:
+            self.server.datasets.add("{projectId}.{datasetId}".format(**job["datasetReference"]))
+            self.answer(job)
+            return
+        (kind,) = job["configuration"].keys() & {"extract", "load", "query"}
         problem = getattr(self.server, kind)(job["configuration"][kind])
         job["status"] = {"state": "DONE"} | ({"errorResult": {"message": problem}} if problem else {})
+        job["statistics"] = {"totalBytesProcessed": "1", "query": {}}
         self.server.jobs[job["jobReference"]["jobId"]] = job
         self.answer(job)
 

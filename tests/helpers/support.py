@@ -1,19 +1,24 @@
 """Helpers that tests share."""
 
+import fcntl
 import functools
 import itertools
 import pickle
 import socket
+import struct
 import tempfile
 
 import apache_beam as beam
 import numpy as np
+import psutil
 
 from liftline.aggregates import add
 from liftline.runtime.engine import Engine
 from liftline.stats.common.bins import quantile_edges
 from liftline.stats.common.intervals import jackknife_buckets
 from liftline.stats.uplift.curves import CURVE_BINS, CurveSums
+
+SET_INTERFACE_FLAGS, UP = 0x8914, 1
 
 
 def output_of(build):
@@ -26,6 +31,17 @@ def output_of(build):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def bring_up_loopback():
+    """In a new network namespace, it is down."""
+    if not psutil.net_if_stats()["lo"].isup:
+        with socket.socket() as any_socket:
+            fcntl.ioctl(any_socket, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
+
+
+def has_only_loopback():
+    return not any(interface.isup for name, interface in psutil.net_if_stats().items() if name != "lo")
 
 
 def merged_every_way(summaries):

@@ -44,6 +44,7 @@ from liftline.uplift.commands.score import row_identity
 from liftline.uplift.commands.trial_inputs import declare_trial_types
 from liftline.uplift.drift_gates import STOP_SIGMAS
 from liftline.uplift.drift_profile import PROFILE_ROWS, inherit_training_profile
+from liftline.uplift.fitted_rows import StoredRows
 from liftline.uplift.retraining_window import WindowLog, WindowSummary
 from liftline.uplift.score_ranges import SCORE_RANGES
 from liftline.uplift.settings import UpliftRunSettings
@@ -100,8 +101,9 @@ def _retrain(
         table = job.ingest(table, log.columns, verbatim=[log.trial.id, log.trial.strata, log.trial.cluster])
 
         folder, current_model = job.scratch("window"), job.open_model(current.folder)
+        fitted = None if _is_split_by_id(log.trial, card, base_run) else _stored_rows(job, lineage.base, card)
         with progress.stage("window"):
-            window = retraining.write_window(job.engine, table, log, current_model, night, night_id, folder)
+            window = retraining.write_window(job.engine, table, log, current_model, night, night_id, folder, fitted)
         _refuse_small_window(window, log)
         if "drift" not in schedule.file.accept:
             _refuse_rescaled_outcome(folder, card)
@@ -281,13 +283,28 @@ def _fresh_files(
 
     An id keeps a unit out of every model's training, or out of that of the member which stands for a model of all rows.
     Without one, only days after the last retraining are sure. The base run's own files are sure only if that run was
-    split by id alone.
+    split by id alone. Those that it does not name are recognised later, by `liftline.uplift.fitted_rows`.
     """
     since = current.decision.date if current.decision and not (card.id or trial.cluster) else datetime.date.min
-    trained_on = set()
-    if base_run and (not card.id or trial.cluster or any(map(base_run.settings.get, ("test", "cluster", "strata")))):
-        trained_on = set(map(stable_path, base_run.inputs))
+    trained_on = (
+        set(map(stable_path, base_run.inputs)) if base_run and not _is_split_by_id(trial, card, base_run) else ()
+    )
     return tuple(day > since and stable_path(file) not in trained_on for file, day in files.items())
+
+
+def _is_split_by_id(trial: Trial, card: ModelCard, base_run: RunRecord | None) -> bool:
+    """Return whether a unit's id alone tells if the base run held it out."""
+    settings = base_run.settings if base_run else {}
+    return bool(card.id and not trial.cluster and not any(map(settings.get, ("test", "cluster", "strata"))))
+
+
+def _stored_rows(job: Job, model: ModelVersion, card: ModelCard) -> StoredRows | None:
+    """Return the rows that a model's run kept of its trial, unless the model was moved out of it."""
+    folder = storage.join(run_of(model.folder), HELD_OUT)
+    if not storage.exists(folder):
+        return None
+    job.engine.require_reachable(folder)
+    return StoredRows.from_folder(folder, card)
 
 
 def _open_night(job: Job, schedule: Schedule, date: datetime.date, card: ModelCard) -> tuple[Table, str | None]:
@@ -309,7 +326,10 @@ def _refuse_small_window(window: WindowSummary, log: WindowLog) -> None:
             "does."
         )
     if window.evaluated < MIN_UNITS_PER_ARM * len(labels):
-        raise UsageError(f"The window has only {window.evaluated:,} fresh held-out rows. Give it more `days`.")
+        raise UsageError(
+            f"The window has only {window.evaluated:,} fresh held-out rows, in files that the current model was not "
+            "fitted on. Give it more `days`, or wait for newer ones."
+        )
 
 
 def _refuse_rescaled_outcome(folder: str, card: ModelCard) -> None:

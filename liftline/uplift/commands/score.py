@@ -31,13 +31,12 @@ OUTPUTS = (SCORES,)
 def score(options: ScoreSettings) -> Result:
     """Score every row with a run's model, and publish the scores if the rows pass the gates."""
     with start_job("uplift score", options.out, options, OUTPUTS) as job:
-        profile = score_stages(job, options)
-        apply_drift_gates(job, options, profile)
+        apply_drift_gates(job, options, score_stages(job, options).profile)
     return Result(options.out)
 
 
-def score_stages(job: Job, options: ScoreSettings) -> DataProfile | None:
-    """Score the rows in a job that is already open, such as a night's, and return their profile for the gates."""
+def score_stages(job: Job, options: ScoreSettings, tally_ids: bool = False) -> ScoringSummary:
+    """Score the rows in a job that is already open, such as a night's, and return their totals for the gates."""
     model, card, table = open_scoring_inputs(job, options)
     written = [*score_columns(card.labels, card.guardrails), *score_range_columns(card.labels)]
     identity = row_identity(table, card, options.id, options.keep, [*written, *reason_columns(options.explain)])
@@ -47,7 +46,9 @@ def score_stages(job: Job, options: ScoreSettings) -> DataProfile | None:
         reference = read_reference(model, card, first_rows)
 
     with progress.stage("score"):
-        summary = score_table(job.engine, table, model, job.path(SCORES), identity, options.explain, reference)
+        summary = score_table(
+            job.engine, table, model, job.path(SCORES), identity, options.explain, reference, tally_ids
+        )
 
     record_scoring(job, summary)
     job.record.rows["read"] = summary.rows
@@ -57,7 +58,7 @@ def score_stages(job: Job, options: ScoreSettings) -> DataProfile | None:
             f" The model keeps no values of {quote_names(reference.borrowed)}, so for those the reasons compare a row "
             "with the first rows that were scored."
         )
-    return summary.profile
+    return summary
 
 
 def open_scoring_inputs(job: Job, options: ApplyModelSettings) -> tuple[str, ModelCard, Table]:

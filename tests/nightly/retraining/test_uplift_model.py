@@ -296,3 +296,19 @@ def test_a_retraining_inherits_the_runs_clusters(tmp_path):
     assert "lacks 'store'" in shop.decision(1)["reason"]
     assert re.search(r"only \d\d held-out units", shop.decision(2)["reason"])
     assert shop.decision(3)["state"] == "promoted" and shop.decision(3)["figures"]["uncovered"] > 0.2
+
+
+@pytest.mark.slow
+def test_a_saved_estimator_is_not_compared_on_the_rows_that_it_was_fitted_on(tmp_path):
+    seen, new = trial(6000, 1)[0], trial(4000, 2)[0]
+    features = liftline.simulate.trial(10).options["features"].split(",")
+    model = liftline.UpliftModel(control="holdout", model="plain").fit(seen[features], seen.bought, seen.group)
+    model.save(tmp_path / "run")
+    shop = Mailer(tmp_path, tmp_path / "run", id="customer")
+    shop.retrain(randomised=True, every=1, treatment="group", outcome="bought")
+    shop.log(1, seen.sample(frac=1, random_state=0), csv=True)
+    assert "only 0 fresh held-out rows" in shop.tonight(1).warnings[0]
+    shop.log(2, new)
+    shop.tonight(2)
+    figures = shop.decision(2)["figures"]
+    assert figures["rows_used"] == 10_000 and 900 < figures["rows_judged"] < 1100
