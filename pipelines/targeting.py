@@ -22,10 +22,13 @@ from liftline.transforms.combiners import Summarise
 from liftline.transforms.io import ReadTable, WriteParquet, read_back
 from liftline.transforms.spill import GroupByKeyRange
 from liftline.transforms.uplift.scoring import ScoreUplift
-from liftline.transforms.uplift.targeting import AllocateBudget, EvaluatePolicy, MakeOffers
+from liftline.transforms.uplift.targeting import AllocateBudget, AllocateWithinLimits, EvaluatePolicy, MakeOffers
 from liftline.uplift.scores import RowIdentity, ScoringSummary
+from liftline.uplift.targeting.campaign import Campaign
+from liftline.uplift.targeting.composition import Composition, describe_list, sample_arms, sample_features
 from liftline.uplift.targeting.evaluation import PolicyEvaluation
-from liftline.uplift.targeting.offers import AllocatedUnits, Campaign, OfferSummary
+from liftline.uplift.targeting.held_out_sample import HeldOutTable
+from liftline.uplift.targeting.offers import AllocatedUnits, OfferSummary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +40,8 @@ class TargetingInputs:
     table: Table  # the units to choose from
     identity: RowIdentity
     suppress: IdList | None
-    held_out: Table | None  # the test rows of the model's run
+    held_out: HeldOutTable | None  # the test rows of the model's run
+    compare: str | None = None  # their column with the user's own policy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +51,7 @@ class TargetingResult:
     scoring: ScoringSummary
     counts: dict[str, int]  # of the rows that were read, repeated, suppressed and eligible
     totals: list[Metric]  # of the list, by arm
+    composition: Composition
     evaluation: PolicyEvaluation | None  # only with held-out rows
 
 
@@ -65,7 +70,8 @@ def target_units(
         group_by_key = GroupByKeyRange(storage.join(engine.work, "units"), inputs.table.bytes)
         offer_rows, summary = scored | MakeOffers(campaign, identity, inputs.suppress, group_by_key)
         written = offer_rows | "Write offers" >> WriteParquet(storage.join(engine.work, "offers"))
-        allocated = read_back(written, "offers", AllocateBudget.PASSES) | AllocateBudget(campaign, summary)
+        allocate = AllocateWithinLimits if campaign.guardrail_limits else AllocateBudget
+        allocated = read_back(written, "offers", allocate.PASSES) | allocate(campaign, summary)
 
         targets = allocated | "Target rows" >> beam.Map(AllocatedUnits.target_rows, campaign, identity)
         _ = targets | "Write targets" >> WriteParquet(targets_folder)
@@ -77,9 +83,12 @@ def target_units(
             _ = assigned | "Write assignments" >> WriteParquet(assignments_folder)
 
         scoring = summarise_scores(scored, card.features, identity.id)
-        results = [scoring, allocated | Summarise(AllocatedUnits.totals, campaign)]
+        features = scored | Summarise(sample_features, card.features, identity.id)
+        arms = beam.pvalue.AsSingleton(allocated | Summarise(sample_arms))
+        composition = features | "Describe" >> beam.Map(describe_list, arms, card.features, list(campaign.costs))
+        results = [scoring, allocated | Summarise(AllocatedUnits.totals, campaign), composition]
         if inputs.held_out:
-            results.append(summary | EvaluatePolicy(inputs.held_out, card.labels, campaign))
+            results.append(summary | EvaluatePolicy(inputs.held_out, card.labels, campaign, inputs.compare))
         return summary | "Finish" >> beam.Map(_to_result, *map(beam.pvalue.AsSingleton, results))
 
     return engine.run(build)
@@ -89,7 +98,8 @@ def _to_result(
     summary: OfferSummary,
     scoring: ScoringSummary,
     totals: dict[tuple[str, str], float],
+    composition: Composition,
     evaluation: PolicyEvaluation | None = None,
 ) -> TargetingResult:
     metrics = [Metric(name, Estimate(total), arm) for (name, arm), total in totals.items()]
-    return TargetingResult(scoring, summary.counts, metrics, evaluation)
+    return TargetingResult(scoring, summary.counts, metrics, composition, evaluation)

@@ -35,7 +35,7 @@ from liftline.uplift.drift_gates import MIN_GATED_ROWS
 from liftline.uplift.drift_profile import PROFILE_ROWS, build_profile, read_training_profile
 from liftline.uplift.repeated_ids import SAMPLED_IDS
 from liftline.uplift.settings import ApplyModelSettings, ScoreSettings
-from liftline.uplift.targeting.offers import parse_campaign
+from liftline.uplift.targeting.campaign import parse_campaign
 from liftline.uplift.targeting.settings import TargetSettings
 
 WEIGHTS = "variables/variables.index"  # in an uplift model's folder

@@ -90,6 +90,11 @@ class Result:
         return self._table("assignments")
 
     @property
+    def rules(self) -> pd.DataFrame:
+        """Each rule as an SQL condition, with its arm, its share of the units and its effect."""
+        return self._table("rules.csv")
+
+    @property
     def lists(self) -> pd.DataFrame:
         """Each user's recommended items, by rank."""
         return self._table("lists")

@@ -9,7 +9,7 @@ from liftline.uplift.targeting import settings as targeting_settings
 if TYPE_CHECKING:
     from liftline.runtime.result import Result
 
-__all__ = ["check", "evaluate", "prepare", "run", "score", "target", "train"]
+__all__ = ["check", "evaluate", "plan", "prepare", "rules", "run", "score", "target", "train"]
 
 
 @command
@@ -115,6 +115,40 @@ def target(options: targeting_settings.TargetSettings) -> "Result":
     from liftline.uplift.commands.target import target
 
     return target(options)
+
+
+@command
+def rules(options: targeting_settings.RulesSettings) -> "Result":
+    """Find a few simple rules for whom to treat, as sentences and as SQL.
+
+    Some of the run's held-out rows choose the rules. The others measure their profit, beside that of the model.
+
+    Returns:
+        The `rules`, with the `verdict`, `metrics` and `report`.
+
+    Example:
+        liftline uplift rules runs/offer --value 40 --cost 0.6 --out rules
+    """
+    from liftline.uplift.commands.rules import rules
+
+    return rules(options)
+
+
+@command
+def plan(options: targeting_settings.PlanSettings) -> "Result":
+    """Find the size of trial that detects an effect, and the size that shows whether targeting pays.
+
+    It starts from an earlier run, or from a base rate.
+
+    Returns:
+        The `verdict` and `report`, with the sizes among the `metrics`.
+
+    Example:
+        liftline uplift plan --base-rate 0.02 --lift 0.1 --out plan
+    """
+    from liftline.uplift.commands.plan import plan
+
+    return plan(options)
 
 
 @command

@@ -6,21 +6,23 @@
 import apache_beam as beam
 
 from liftline.ingest.preview import IdList
-from liftline.ingest.table import Table
 from liftline.stats.uplift.budget import BudgetCutoff
+from liftline.stats.uplift.limits import CoreProblem
 from liftline.transforms.combiners import Summarise, sum_collections
 from liftline.transforms.io import ReadIds, ReadTable
 from liftline.transforms.spill import GroupByKeyRange
 from liftline.uplift.scores import RowIdentity
-from liftline.uplift.targeting.evaluation import evaluate_policy, needed_columns, sample_held_out
+from liftline.uplift.targeting.campaign import Campaign
+from liftline.uplift.targeting.evaluation import evaluate_policy
+from liftline.uplift.targeting.held_out_sample import HeldOutTable, sample_held_out
 from liftline.uplift.targeting.offers import (
     AllocatedUnits,
-    Campaign,
     Contenders,
     EligibleUnits,
     OfferSummary,
     build_offer_rows,
     build_suppression_rows,
+    core_problem,
     spend_histogram,
 )
 
@@ -87,7 +89,36 @@ class AllocateBudget(beam.PTransform):
         cutoff = singleton(spend | "Cutoff" >> beam.Map(BudgetCutoff.from_histogram, edges, campaign.quantised_limit))
         contenders = for_contenders | Summarise(Contenders.from_rows, campaign, cutoff)
         contender_arms = singleton(contenders | "Fill" >> beam.Map(Contenders.fill_budget))
-        return for_assignment | "Assign" >> beam.Map(AllocatedUnits.from_rows, campaign, cutoff, contender_arms)
+        return for_assignment | "Assign" >> beam.Map(AllocatedUnits.from_cutoff, campaign, cutoff, contender_arms)
+
+
+class AllocateWithinLimits(AllocateBudget):
+    """Does the same where guardrails have limits too, in two passes."""
+
+    PASSES = 2
+
+    def expand(self, passes: tuple[beam.PCollection, ...]) -> beam.PCollection:
+        """Return `AllocatedUnits`, from `PASSES` separate reads of the same rows."""
+        campaign, singleton = self._campaign, beam.pvalue.AsSingleton
+        for_core, for_assignment = passes
+        policies = singleton(self._summary | "Prices" >> beam.Map(OfferSummary.candidate_policies, campaign))
+        limits = campaign.resource_limits(campaign.quantised_limit)
+        problem = for_core | Summarise(core_problem, campaign, policies)
+        allocation = singleton(problem | "Solve" >> beam.Map(CoreProblem.solve, limits))
+        return for_assignment | "Assign" >> beam.Map(AllocatedUnits.from_limits, campaign, allocation)
+
+
+class SampleHeldOut(beam.PTransform):
+    """Reads a run's held-out rows, and gives one `HashSample` of them."""
+
+    def __init__(self, held_out: HeldOutTable) -> None:
+        super().__init__()
+        self._held_out = held_out
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
+        """Return the sample."""
+        columns = self._held_out.columns
+        return begin | ReadTable(self._held_out.table, columns) | Summarise(sample_held_out, columns)
 
 
 class EvaluatePolicy(beam.PTransform):
@@ -96,18 +127,16 @@ class EvaluatePolicy(beam.PTransform):
     Args:
         held_out: Those rows.
         labels: The trial's arms, with the control first.
-        campaign: The values, the costs and the budget.
+        campaign: The values, the costs and the limits.
+        compare: The column of the user's own policy, if any.
     """
 
-    def __init__(self, held_out: Table, labels: tuple[str, ...], campaign: Campaign) -> None:
+    def __init__(self, held_out: HeldOutTable, labels: tuple[str, ...], campaign: Campaign, compare: str | None) -> None:
         super().__init__()
         self._held_out = held_out
-        self._labels = labels
-        self._campaign = campaign
+        self._arguments = labels, campaign, compare
 
     def expand(self, summary: beam.PCollection) -> beam.PCollection:
         """Return one `PolicyEvaluation`, from the one `OfferSummary` of the campaign's units."""
-        columns = needed_columns(self._held_out.header(), self._campaign)
-        sample = summary.pipeline | ReadTable(self._held_out, columns) | Summarise(sample_held_out, columns)
-        population = beam.pvalue.AsSingleton(summary)
-        return sample | "Evaluate" >> beam.Map(evaluate_policy, self._labels, self._campaign, population)
+        sample = summary.pipeline | SampleHeldOut(self._held_out)
+        return sample | "Evaluate" >> beam.Map(evaluate_policy, beam.pvalue.AsSingleton(summary), *self._arguments)

@@ -26,6 +26,7 @@ References:
 """
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +40,7 @@ from liftline.stats.common.intervals import (
     safe_divide,
     welch_degrees,
 )
-from liftline.stats.uplift.budget import NO_ARM, Offers, Upgrades, to_priorities
+from liftline.stats.uplift.budget import NO_ARM, Offers, Upgrades, select_arm, to_priorities
 
 CURVE_POINTS = 41
 MAX_STRATA = 20  # of predicted profit
@@ -73,10 +74,14 @@ class HeldOutOffers:
     trial_arm: np.ndarray  # its number among the offers, `NO_ARM` for the control, or any other if it is not on offer
     out_of_fold: bool = False  # whether the offers were fitted to the other rows' outcomes
     overlaps: np.ndarray | None = None  # in an observational study, whether the row could have been in every arm
+    # Other amounts by [row, arm], whose totals a policy's evaluation gives too, by the name of their metric.
+    side_effects: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    row: np.ndarray | None = None  # each row's index in the table that it came from
 
     def __getitem__(self, rows: np.ndarray) -> "HeldOutOffers":
         by_row = (name for name, column in vars(self).items() if isinstance(column, np.ndarray | Offers))
-        return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in by_row})
+        side_effects = {name: amounts[rows] for name, amounts in self.side_effects.items()}
+        return dataclasses.replace(self, side_effects=side_effects, **{name: getattr(self, name)[rows] for name in by_row})
 
     @property
     def scale(self) -> float:
@@ -164,6 +169,42 @@ class HeldOutOffers:
         shares = np.array([increase[taken].sum() for increase in moved]) / self.weight.sum()
         return float(shares @ shares / (shares.sum() or 1))
 
+    def arms_after(self, upgrades: Upgrades, taken: np.ndarray) -> np.ndarray:
+        """Return each row's arm after the `taken` upgrades, which are in order of priority."""
+        arms = np.full(len(self.weight), NO_ARM)
+        arms[upgrades.unit[taken]] = upgrades.arm[taken]
+        return arms
+
+    def upgrades_to(self, arms: np.ndarray, score: np.ndarray | None = None) -> Upgrades:
+        """Return the upgrades that give each row its arm, by falling `score` or else by predicted profit per outlay."""
+        rows = np.flatnonzero(arms != NO_ARM)
+        if score is None:
+            profit, size = (by_arm[rows, arms[rows]] for by_arm in (self.offers.profit, self.offers.size))
+            rate = np.nan_to_num(safe_divide(np.maximum(profit, 0), size), nan=np.inf)
+        else:
+            rate = np.unique(score[rows], return_inverse=True)[1]
+        return Upgrades(rows, arms[rows], np.full(len(rows), NO_ARM), to_priorities(rate, self.offers.keys[rows]))
+
+    def value_of(self, arms: np.ndarray, by_arm: np.ndarray | None = None) -> "PolicyValue":
+        """Estimate the population's profit, or its total of another amount by [row, arm], if each row gets its arm."""
+        by_row = select_arm(self.aipw_profit if by_arm is None else by_arm, np.arange(len(arms)), arms)
+        totals, weight = (np.bincount(self.bucket, self.weight * each, JACKKNIFE_BUCKETS) for each in (by_row, 1))
+        means = safe_divide(*(jackknife_replicates(sums, weight > 0) for sums in (totals, weight)))
+        degrees = np.inf if (arms == NO_ARM).all() else self.degrees_of_freedom(self.upgrades_to(arms), slice(None))
+        return PolicyValue(self.population * means, degrees)
+
+    def value_within(self, upgrades: Upgrades, budget: float) -> "PolicyValue":
+        """Estimate the population's profit from taking `upgrades` in order of priority, within a budget."""
+        taken = self.within_budget(upgrades, budget)
+        degrees = self.degrees_of_freedom(upgrades, taken) if len(upgrades.unit) else np.inf
+        replicates = self.profit_replicates(upgrades, np.array([budget]))[:, 0]
+        return PolicyValue(replicates, degrees, self.share_treated_alike(upgrades, taken))
+
+    def outlay(self, arms: np.ndarray) -> tuple[float, float]:
+        """Return how many of the population's units get an arm, and what they take from the budget."""
+        size = select_arm(self.offers.size, np.arange(len(arms)), arms)
+        return float(self.population_total(arms != NO_ARM)), float(self.population_total(size))
+
     def likeliest_first(self, arm: int) -> Upgrades:
         """Return the upgrades of a response model's policy: `arm` for everybody, the highest baseline first."""
         rows = np.arange(len(self.weight))
@@ -171,41 +212,71 @@ class HeldOutOffers:
         return Upgrades(rows, np.full(len(rows), arm), np.full(len(rows), NO_ARM), priority)
 
 
-class _PolicyValue(NamedTuple):
+class PolicyValue(NamedTuple):
     """One policy's profit on each jackknife replicate, and its degrees of freedom."""
 
     replicates: np.ndarray
     degrees: float  # NaN if the profit is not estimable
     share: Any = 1.0  # as `Estimate.widened_for_cross_fitting` takes it
 
-    def estimate(self, out_of_fold: bool) -> Estimate:
+    def estimate(self, out_of_fold: bool = False) -> Estimate:
+        """Return the profit with its interval, which is wider if out-of-fold scores chose the rows."""
         if np.isnan(self.degrees):
             return Estimate(np.nan)
         estimate = Estimate.from_replicates(self.replicates, self.degrees)
         return estimate.widened_for_cross_fitting(self.share) if out_of_fold else estimate
 
-    def lead_over(self, other: "_PolicyValue") -> "_PolicyValue":
+    def lead_over(self, other: "PolicyValue") -> "PolicyValue":
         """Return the paired difference. It is exactly 0 for one list that was added up in two orders."""
         is_same = np.isclose(self.replicates, other.replicates, rtol=1e-9, atol=0)
         difference = np.where(is_same, 0, self.replicates - other.replicates)
         is_against_nobody = not other.replicates.any()
-        return _PolicyValue(difference, np.minimum(self.degrees, other.degrees), self.share * is_against_nobody)
+        return PolicyValue(difference, np.minimum(self.degrees, other.degrees), self.share * is_against_nobody)
+
+
+@dataclasses.dataclass(frozen=True)
+class GivenPolicy:
+    """A policy that does not come from the model.
+
+    Attributes:
+        name: For the `model` column of metrics.csv.
+        arm: For its `arm` column.
+        arms: The arm that it would give each held-out row.
+        score: If it is a ranking, each row's score. It then spends what the model's policy does, on the highest.
+    """
+
+    name: str
+    arm: str
+    arms: np.ndarray
+    score: np.ndarray | None = None
 
 
 def compare_policies(
-    held_out: HeldOutOffers, arms: list[str], budget: float
+    held_out: HeldOutOffers,
+    arms: list[str],
+    budget: float,
+    upgrades: Upgrades | None = None,
+    given: Sequence[GivenPolicy] = (),
 ) -> tuple[list[Metric], list[dict[str, Any]]]:
     """Estimate the profit of the model's policy within `budget`, and that of the baseline policies.
 
     The baselines are to treat nobody and, with each arm, everybody, a random list and the likeliest buyers. The last
     two spend what the policy does.
 
+    Args:
+        held_out: The rows.
+        arms: The labels of the arms on offer.
+        budget: For the population.
+        upgrades: Those of the model's policy, if it is not simply the most profitable one.
+        given: Other policies to compare it with.
+
     Returns:
-        The metrics `profit`, `profit_difference`, `expected_profit` and any `overlap_share`; and curves of profit
-        against budget. The baselines' curves are for the arm that the model expects to pay best.
+        The metrics `profit`, `profit_difference`, `expected_profit`, any `overlap_share` and those of the rows'
+        `side_effects`; and curves of profit against budget. The baselines' curves are for the arm that the model
+        expects to pay best.
     """
     offers = held_out.offers
-    upgrades, cost_of_everybody = offers.upgrades(), held_out.population_total(offers.size)
+    upgrades, cost_of_everybody = upgrades or offers.upgrades(), held_out.population_total(offers.size)
     max_spend = float(held_out.weighted_increase(upgrades, offers.size).sum()) * held_out.scale
     spend = min(budget, max_spend)
     budgets = np.union1d(np.linspace(0, max(max_spend, cost_of_everybody.min()), CURVE_POINTS), [spend])
@@ -218,22 +289,27 @@ def compare_policies(
     taken = held_out.within_budget(upgrades, spend)
     curves = {(POLICY, ""): held_out.profit_replicates(upgrades, budgets)}
     share = held_out.share_treated_alike(upgrades, taken)
-    policy_value = _PolicyValue(curves[POLICY, ""][:, at_spend], held_out.degrees_of_freedom(upgrades, taken), share)
+    policy_value = PolicyValue(curves[POLICY, ""][:, at_spend], held_out.degrees_of_freedom(upgrades, taken), share)
     values = {(POLICY, ""): policy_value}
     for number, arm in enumerate(arms):
         likeliest = held_out.likeliest_first(number)
         profits = held_out.profit_replicates(likeliest, np.append(budgets, np.inf))
-        everybody = _PolicyValue(profits[:, -1], held_out.degrees_of_freedom(likeliest, slice(None)))
+        everybody = PolicyValue(profits[:, -1], held_out.degrees_of_freedom(likeliest, slice(None)))
         degrees = held_out.degrees_of_freedom(likeliest, held_out.within_budget(likeliest, spend))
-        values[LIKELIEST, arm] = _PolicyValue(profits[:, at_spend], degrees, random_share[at_spend, number])
-        values[RANDOM, arm] = _PolicyValue(everybody.replicates * random_share[at_spend, number], everybody.degrees)
+        values[LIKELIEST, arm] = PolicyValue(profits[:, at_spend], degrees, random_share[at_spend, number])
+        values[RANDOM, arm] = PolicyValue(everybody.replicates * random_share[at_spend, number], everybody.degrees)
         values[EVERYBODY, arm] = everybody
         if number == plotted_arm:
             curves[LIKELIEST, arm] = profits[:, :-1]
             curves[RANDOM, arm] = np.outer(everybody.replicates, random_share[:, number])
-    values[NOBODY, ""] = _PolicyValue(np.zeros_like(policy_value.replicates), np.inf)
+    values[NOBODY, ""] = PolicyValue(np.zeros_like(policy_value.replicates), np.inf)
 
-    out_of_fold = held_out.out_of_fold
+    out_of_fold, assigned = held_out.out_of_fold, {(POLICY, ""): held_out.arms_after(upgrades, taken)}
+    for policy in given:
+        key, own = (policy.name, policy.arm), held_out.upgrades_to(policy.arms, policy.score)
+        outlay = np.inf if policy.score is None else spend
+        values[key] = held_out.value_within(own, outlay)._replace(share=1.0)
+        assigned[key] = held_out.arms_after(own, held_out.within_budget(own, outlay))
     metrics = [Metric("profit", value.estimate(out_of_fold), arm, name) for (name, arm), value in values.items()]
     if held_out.overlaps is not None and len(listed := np.unique(upgrades.unit[taken])):
         metrics.append(Metric("overlap_share", Estimate(float(held_out.overlaps[listed].mean())), model=POLICY))
@@ -244,14 +320,20 @@ def compare_policies(
     ]
     expected = upgrades.increase(offers.profit)[taken] @ held_out.weight[upgrades.unit[taken]] * held_out.scale
     metrics.append(Metric("expected_profit", Estimate(expected), model=POLICY))
+    for (name, arm), chosen in assigned.items():
+        for metric, amounts in held_out.side_effects.items():
+            total = held_out.value_of(chosen, amounts)._replace(share=values[name, arm].share)
+            metrics.append(Metric(metric, total.estimate(out_of_fold), arm, name))
+        if name != POLICY:
+            metrics.append(Metric("held_out_treated", Estimate(held_out.outlay(chosen)[0]), arm, name))
 
     points = []
     for (name, arm), replicates in curves.items():
         value = values[name, arm]
         # The share of the rows is taken to grow with the outlay, until nothing more pays.
-        outlay = np.minimum(budgets, max_spend) if name == POLICY else budgets
-        shares = 1.0 if name == RANDOM else value.share * (outlay / spend if spend else 1)
-        curve = _PolicyValue(replicates, np.nan_to_num(value.degrees, nan=np.inf), shares).estimate(out_of_fold)
+        outlays = np.minimum(budgets, max_spend) if name == POLICY else budgets
+        shares = 1.0 if name == RANDOM else value.share * (outlays / spend if spend else 1)
+        curve = PolicyValue(replicates, np.nan_to_num(value.degrees, nan=np.inf), shares).estimate(out_of_fold)
         points.append(
             {"arm": arm, "model": name, "budget": budgets, "profit": curve.value, "low": curve.low, "high": curve.high}
         )

@@ -6,7 +6,7 @@ import pandas as pd
 
 from liftline import progress, storage
 from liftline.artifacts import csv_tables
-from liftline.artifacts.record import HELD_OUT, REPORT_FILES, run_of
+from liftline.artifacts.record import REPORT_FILES
 from liftline.errors import UsageError
 from liftline.ingest.preview import IdList, Preview
 from liftline.ingest.table import Table
@@ -14,7 +14,10 @@ from liftline.runtime.job import Job, start_job
 from liftline.runtime.result import Result
 from liftline.stats.common.drift import DataProfile
 from liftline.uplift.commands.score import apply_drift_gates, open_scoring_inputs, record_scoring, row_identity
-from liftline.uplift.targeting.offers import parse_campaign
+from liftline.uplift.targeting.campaign import parse_campaign
+from liftline.uplift.targeting.held_out_sample import HeldOutTable
+from liftline.uplift.targeting.offers import EXPECTED_EFFECT
+from liftline.uplift.targeting.own_policy import validate_compared
 from liftline.uplift.targeting.report import PROFIT_CURVES, CampaignSummary, build_report
 from liftline.uplift.targeting.settings import TargetSettings
 
@@ -39,8 +42,12 @@ def target_stages(job: Job, options: TargetSettings) -> DataProfile | None:
     model, card, table = open_scoring_inputs(job, options)
     campaign = parse_campaign(options, card, model)
     table = table.with_types(numbers=campaign.columns)
-    identity = row_identity(table, card, options.id, options.keep, OUTPUT_COLUMNS)
+    taken = [*OUTPUT_COLUMNS, *map(EXPECTED_EFFECT.format, card.guardrails)]
+    identity = row_identity(table, card, options.id, options.keep, taken)
     Preview.from_table(table, campaign.columns)  # a wrong column stops the command before Beam and TensorFlow load
+    held_out = HeldOutTable.from_model(model, [*campaign.columns, *filter(None, [options.compare])])
+    if options.compare:
+        validate_compared(options.compare, card, held_out)
     suppress = None
     if options.suppress is not None:
         if identity.id is None:
@@ -53,13 +60,13 @@ def target_stages(job: Job, options: TargetSettings) -> DataProfile | None:
     with progress.stage("target"):
         from liftline.pipelines.targeting import TargetingInputs, target_units
 
-        inputs = TargetingInputs(model, card, table, identity, suppress, _held_out_rows(model))
+        inputs = TargetingInputs(model, card, table, identity, suppress, held_out, options.compare)
         result = target_units(job.engine, inputs, campaign, job.path(TARGETS), job.path(ASSIGNMENTS))
     if options.csv:
         _copy_to_csv(job.path(TARGETS), job.path(TARGETS_CSV))
 
     # Report.
-    summary = CampaignSummary.from_results(campaign, card, result.totals, result.evaluation)
+    summary = CampaignSummary.from_results(campaign, card, result.totals, result.evaluation, result.composition)
     record_scoring(job, result.scoring)
     job.record.rows |= result.counts | summary.counts
     job.write_report(build_report(summary, job.record))
@@ -68,12 +75,6 @@ def target_stages(job: Job, options: TargetSettings) -> DataProfile | None:
     if profile and result.evaluation:
         return dataclasses.replace(profile, rescaled_amounts=result.evaluation.rescaled_columns)
     return profile
-
-
-def _held_out_rows(model: str) -> Table | None:
-    """Return the test rows of the model's run, or None for a model that was moved out of its run."""
-    folder = storage.join(run_of(model), HELD_OUT)
-    return Table.from_path(folder) if storage.exists(folder) else None
 
 
 def _copy_to_csv(parquet_folder: str, path: str) -> None:

@@ -1,142 +1,43 @@
-"""A campaign's values, costs and budget, and the offer rows that carry each unit from its scores to its arm.
+"""The offer rows that carry each unit from its scores to its arm.
 
-An offer row has the unit's key, each arm's expected gain (`uplift * value`) and cost, and the columns that identify
-the unit in the outputs. The rows go through three stages, which `liftline.transforms.uplift.targeting` runs in Beam:
+An offer row has the unit's key, each arm's expected gain (`uplift * value`), cost and effect on any guardrails, and the
+columns that identify the unit in the outputs. The rows go through three stages, which
+`liftline.transforms.uplift.targeting` runs in Beam:
 
 1. `build_offer_rows` makes them from scored rows. A suppression list's entries are given the same shape.
 2. They are grouped by `KEY`, so that repeats of a unit, and the entries that may bar it, meet in one batch.
    `EligibleUnits` keeps each unit once, unless it is suppressed.
-3. The budget is spent on the rest, in the passes that `liftline.stats.uplift.budget` describes. That gives
-   `AllocatedUnits`, of which the outputs are made.
+3. The budget is spent on the rest, in the passes that `liftline.stats.uplift.budget` describes, or `limits` if
+   guardrails have any. That gives `AllocatedUnits`, of which the outputs are made.
 """
 
 import dataclasses
-import math
-import zlib
-from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from liftline import storage
 from liftline.aggregates import KEY, HashSample, Mergeable
-from liftline.artifacts.prepared import ModelCard
-from liftline.errors import UsageError, quote_names, suggestion
+from liftline.errors import UsageError
 from liftline.ingest import values
-from liftline.ingest.formats.names import normalize_name
-from liftline.stats.common.hashing import Salt, argsort_keys, hash_uniform, pair_keys, run_starts
+from liftline.stats.common.hashing import argsort_keys, pair_keys, run_starts
 from liftline.stats.common.moments import Moments
 from liftline.stats.uplift.budget import NO_ARM, BudgetCutoff, Offers, quantise, select_arm, spend_by_bin
+from liftline.stats.uplift.limits import Choices, CoreProblem, LimitedAllocation, candidate_policies
 from liftline.uplift.batches import unit_keys
 from liftline.uplift.scores import RowIdentity, ScoredBatch
 from liftline.uplift.targeting import suppression
-from liftline.uplift.targeting.settings import TargetSettings
-
-MAX_AMOUNT = 1e18
-
-Amount = float | str  # a number, or the name of the column that holds one for each row
-
-
-@dataclasses.dataclass(frozen=True)
-class Campaign:
-    """The economics of a campaign."""
-
-    value: Amount  # of one unit of the outcome
-    costs: Mapping[str, Amount]  # for each arm on offer, by its label
-    budget: float | None = None
-    count: int | None = None  # the most units to treat, instead of a budget
-    holdback: float = 0.0  # the share of the chosen units that is left untreated, at random
-    seed: int = 0  # of that choice
-
-    @property
-    def columns(self) -> list[str]:
-        """The columns that hold values or costs."""
-        return list(dict.fromkeys(amount for amount in (self.value, *self.costs.values()) if isinstance(amount, str)))
-
-    @property
-    def limit(self) -> float | None:
-        """The budget or the count, whichever limits the sizes of the `offers`."""
-        return self.budget if self.count is None else self.count
-
-    @property
-    def quantised_limit(self) -> float | None:
-        """The limit in the quanta in which it is spent. See `quantise`."""
-        return None if self.limit is None else float(quantise(self.limit, self.limit, up=False))
-
-    def amounts(self, rows: int, read_column: Callable[[str], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """Return the value of each of so many rows, and their costs by [row, arm]."""
-        value, *costs = (
-            read_column(amount) if isinstance(amount, str) else np.full(rows, amount)
-            for amount in (self.value, *self.costs.values())
-        )
-        return value, np.stack(costs, axis=1)
-
-    def offers(self, keys: np.ndarray, gain: np.ndarray, cost: np.ndarray) -> Offers:
-        """Return the units' offers, given each one's `uplift * value` and cost by [unit, arm]."""
-        profit = gain - cost
-        size = cost if self.count is None else np.ones(cost.shape)
-        if self.limit is not None:  # an offer that can never fit must not stop the ranking above those that can
-            profit = np.where(size > self.limit, np.minimum(profit, 0), profit)
-        is_charged = hash_uniform(pair_keys(np.array([self.seed]), keys), Salt.HOLDBACK) >= self.holdback
-        return Offers(keys, profit, size, is_charged)
-
-
-def parse_campaign(options: TargetSettings, card: ModelCard, model: str) -> Campaign:
-    """Return the campaign that the options of `uplift target` describe, for the model in the folder `model`."""
-    if options.budget is not None and options.count is not None:
-        raise UsageError("Give --budget or --count, not both.")
-    if not options.cost and options.count is None:
-        raise UsageError("Missing --cost: one for all arms, such as 0.5, or ARM=X for each. Say 0 if they are free.")
-    arms = card.labels[1:]
-    costs = _parse_costs(options.cost or ["0"], arms)
-    left_out = {normalize_name(arm) for arm in options.leave_out}
-    offered = [arm for arm in arms if normalize_name(arm) not in left_out]
-    if missing := [arm for arm in offered if arm not in costs]:
-        raise UsageError(f"There is no --cost for {quote_names(missing)}. Give one, or name the arm in --leave-out.")
-    if unknown := [arm for arm in options.leave_out if normalize_name(arm) not in map(normalize_name, arms)]:
-        raise UsageError(f"--leave-out names no arm {quote_names(unknown)}. The arms are {quote_names(arms)}.")
-    if not offered:
-        raise UsageError("--leave-out leaves no arm to offer.")
-    # Another model holds other units back, so that nobody is left out for ever.
-    seed = zlib.crc32(storage.read(storage.join(model, "variables", "variables.index")), options.seed)
-    value = _parse_amount(options.value, "--value", -MAX_AMOUNT)
-    return Campaign(value, {arm: costs[arm] for arm in offered}, options.budget, options.count, options.holdback, seed)
-
-
-def _parse_costs(entries: Sequence[str], arms: Sequence[str]) -> dict[str, Amount]:
-    """Return the cost of each arm that has one, from entries like "mail=0.5", or "0.5" for all other arms."""
-    costs: dict[str | None, Amount] = {}
-    for entry in entries:
-        name, equals, amount = entry.rpartition("=")
-        arm = next((arm for arm in arms if normalize_name(arm) == normalize_name(name)), None) if equals else None
-        if equals and arm is None:
-            raise UsageError(f"--cost names no arm {name!r}.{suggestion(name, arms)} The arms are {quote_names(arms)}.")
-        if arm in costs or (not equals and costs and amount.isdigit()):  # as when "mail=1,200" is split at its comma
-            raise UsageError(
-                f"--cost {','.join(entries)} is ambiguous. Write numbers like 1200.5, give each arm one cost, "
-                "and put a cost for all other arms first."
-            )
-        costs[arm] = _parse_amount(amount, "--cost", 0)
-    return {arm: costs[arm if arm in costs else None] for arm in arms if arm in costs or None in costs}
-
-
-def _parse_amount(text: str, option: str, minimum: float) -> Amount:
-    try:
-        number = float(text)
-    except ValueError:
-        return text.strip()
-    if not (math.isfinite(number) and minimum <= number <= MAX_AMOUNT):
-        raise UsageError(f"{option} cannot be {text}. Give a number from {minimum:g} to {MAX_AMOUNT:g}, or a column.")
-    return number
-
+from liftline.uplift.targeting.campaign import MAX_AMOUNT, Campaign
 
 # The columns of an offer row.
 UNIT = "unit"  # the unit's key. `KEY` only decides which rows meet
 GAIN = "gain_{}"  # by the arm's number in the campaign
 COST = "cost_{}"
+EFFECT = "guardrail_{}"  # by the name of the score
 IDENTITY = "own_{}"  # by the name of the user's column
 NORMALISED_ID = "normalised"  # this and the next only with a suppression list
 IS_ENTRY = "suppressed"  # whether the row is an entry of that list
+
+EXPECTED_EFFECT = "expected_effect_{}"  # in targets/ and metrics.csv, by the name of a guardrail
 
 MAX_SAMPLE_SIZE = 200_000
 PRIORITY_BINS = 20_000
@@ -149,22 +50,24 @@ def build_offer_rows(
     batch = scored.batch
 
     def read_amounts(name: str) -> np.ndarray:
-        numbers, minimum = values.numbers(batch, name), 0 if name in campaign.costs.values() else -MAX_AMOUNT
+        numbers, minimum = values.numbers(batch, name), 0 if name in campaign.cost_columns else -MAX_AMOUNT
         is_valid = (numbers >= minimum) & (numbers <= MAX_AMOUNT)
         fix = "Give every row a value, and a cost of 0 or more."
         values.refuse_rows(batch, ~is_valid, f"{name!r} is blank or out of range", fix)
         return numbers
 
-    value, cost = campaign.amounts(len(batch), read_amounts)
+    gain, cost = campaign.predict(campaign.prices(len(batch), read_amounts), lambda name: scored.scores[name].to_numpy())
     units = unit_keys(batch, identity.id)
     columns: dict[str, pa.Array | np.ndarray] = {UNIT: units}
     if has_suppression:
         columns |= _matching_columns(suppression.normalise_ids(batch[identity.id]), is_entry=False)
     else:
         columns[KEY] = units
-    for number, arm in enumerate(campaign.costs):
-        columns[GAIN.format(number)] = value * scored.scores[f"uplift_{arm}"].to_numpy()
+    for number in range(len(campaign.costs)):
+        columns[GAIN.format(number)] = gain[:, number]
         columns[COST.format(number)] = cost[:, number]
+    for scores in campaign.guardrails.values():
+        columns |= {EFFECT.format(name): scored.scores[name].cast(pa.float64()) for name in scores}
     for name, column in identity.columns(batch).items():
         columns[IDENTITY.format(name)] = values.to_plain(column)
     return pa.record_batch(columns)
@@ -177,6 +80,7 @@ def build_suppression_rows(
     entries = suppression.read_entries(batch, column)
     count, arms = len(entries), range(len(campaign.costs))
     amounts = {name.format(arm): np.zeros(count) for arm in arms for name in (GAIN, COST)}
+    amounts |= {EFFECT.format(name): np.zeros(count) for scores in campaign.guardrails.values() for name in scores}
     blanks = {IDENTITY.format(name): pa.nulls(count, arrow_type) for name, arrow_type in identity.copied.items()}
     matching = _matching_columns(entries, is_entry=True)
     return pa.record_batch({UNIT: np.zeros(count, np.uint64), **matching, **amounts, **blanks})
@@ -193,12 +97,27 @@ def _gain_and_cost(rows: pa.RecordBatch, campaign: Campaign) -> tuple[np.ndarray
     return gain, cost
 
 
+def _effects(rows: pa.RecordBatch, campaign: Campaign) -> dict[str, np.ndarray]:
+    """Return the predicted effects of offer rows on each guardrail, by [row, arm]."""
+    return {
+        guardrail: np.stack([rows[EFFECT.format(name)].to_numpy() for name in scores], axis=1)
+        for guardrail, scores in campaign.guardrails.items()
+    }
+
+
 def _to_offers(rows: pa.RecordBatch, campaign: Campaign) -> Offers:
     """Return the offers in offer rows, with sizes that add up exactly."""
     offers = campaign.offers(rows[UNIT].to_numpy(), *_gain_and_cost(rows, campaign))
     if campaign.limit is None:
         return offers
     return dataclasses.replace(offers, size=quantise(offers.size, campaign.limit, up=True))
+
+
+def _to_choices(rows: pa.RecordBatch, campaign: Campaign) -> tuple[Choices, np.ndarray]:
+    """Return the choices in offer rows under the campaign's limits, and which of the units count toward those."""
+    offers = _to_offers(rows, campaign)
+    use = campaign.resource_use(offers.size, _effects(rows, campaign))
+    return Choices.from_arms(offers.keys, offers.profit, use), offers.charged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -238,14 +157,18 @@ class EligibleUnits:
 def _drop_repeats(rows: pa.RecordBatch, campaign: Campaign, identity: RowIdentity) -> pa.RecordBatch:
     """Return each unit's first row, from rows that are sorted by unit.
 
-    Repeats must cost the same, and gain the same but for the rounding of scores.
+    Repeats must gain and cost the same, but for the rounding of scores.
     """
     starts = run_starts(rows[UNIT].to_numpy())
     if len(starts) == len(rows):
         return rows
     gain, cost = _gain_and_cost(rows, campaign)
     first = np.repeat(starts, np.diff(starts, append=len(rows)))
-    is_same = np.isclose(gain, gain[first], rtol=1e-3, atol=1e-4 * np.abs(gain).mean()) & (cost == cost[first])
+
+    def agrees(predicted: np.ndarray) -> np.ndarray:
+        return np.isclose(predicted, predicted[first], rtol=1e-3, atol=1e-4 * np.abs(predicted).mean())
+
+    is_same = agrees(gain) & (agrees(cost) if campaign.outcome_costs else cost == cost[first])
     if (differs := ~is_same.all(axis=1)).any():
         raise UsageError(
             f"Values of {identity.id!r} have several rows that differ: {len(np.unique(first[differs])):,}. "
@@ -263,6 +186,7 @@ class OfferSummary(Mergeable):
     priorities: HashSample | None = None  # of the upgrades
     best_profits: HashSample | None = None  # of each unit's most profitable arm
     amounts: dict[str, Moments] = dataclasses.field(default_factory=dict)  # of the campaign's columns
+    offer_rows: HashSample | None = None  # only if guardrails have limits
 
     @classmethod
     def from_scores(cls, scored: ScoredBatch, campaign: Campaign) -> "OfferSummary":
@@ -277,7 +201,11 @@ class OfferSummary(Mergeable):
         upgrade_keys = pair_keys(offers.keys[upgrades.unit], upgrades.arm)
         priorities = HashSample.from_columns({"priority": upgrades.priority}, upgrade_keys, MAX_SAMPLE_SIZE)
         best_profits = HashSample.from_columns({"profit": offers.profit.max(axis=1)}, offers.keys, MAX_SAMPLE_SIZE)
-        return cls(units.counts, units.id_kinds, priorities.trimmed(), best_profits.trimmed())
+        summary = cls(units.counts, units.id_kinds, priorities.trimmed(), best_profits.trimmed())
+        if not campaign.guardrail_limits:
+            return summary
+        columns = {name: units.rows[name] for name in units.rows.schema.names if not name.startswith(IDENTITY.format(""))}
+        return dataclasses.replace(summary, offer_rows=HashSample.from_columns(columns, offers.keys, MAX_SAMPLE_SIZE))
 
     def validated(self, suppression_file: str | None, id_column: str | None) -> "OfferSummary":
         """Return this summary of all units, or raise if the suppression list seems not to work or bars everybody."""
@@ -299,6 +227,19 @@ class OfferSummary(Mergeable):
         assert self.priorities
         priorities = np.sort(self.priorities.rows()["priority"].to_numpy())
         return np.unique(priorities[:: len(priorities) // PRIORITY_BINS + 1])
+
+    def candidate_policies(self, campaign: Campaign) -> np.ndarray:
+        """Return the `candidate_policies` for the campaign's limits."""
+        assert self.offer_rows
+        choices, charged = _to_choices(self.offer_rows.rows().to_batches()[0], campaign)
+        limits = campaign.resource_limits(campaign.quantised_limit)
+        return candidate_policies(choices[charged], self.offer_rows.trimmed().rate, limits)
+
+
+def core_problem(rows: pa.RecordBatch, campaign: Campaign, policies: np.ndarray) -> CoreProblem:
+    """Return the `CoreProblem` of some eligible units' rows."""
+    choices, charged = _to_choices(rows, campaign)
+    return CoreProblem.from_units(choices[charged], policies)
 
 
 def spend_histogram(rows: pa.RecordBatch, campaign: Campaign, edges: np.ndarray) -> np.ndarray:
@@ -346,21 +287,33 @@ class AllocatedUnits:
     treated: np.ndarray  # False for those that are held back
 
     @classmethod
-    def from_rows(
+    def from_cutoff(
         cls, rows: pa.RecordBatch, campaign: Campaign, cutoff: BudgetCutoff, contenders: ContenderArms
     ) -> "AllocatedUnits":
         """Give each eligible unit its arm: by the cutoff, unless it was a contender."""
         offers = _to_offers(rows, campaign)
         arms, is_contender = offers.arms_at(cutoff.high), np.isin(offers.keys, contenders.keys)
         arms[is_contender] = contenders.arms[np.searchsorted(contenders.keys, offers.keys[is_contender])]
+        return cls._from_arms(rows, campaign, arms, offers.charged)
+
+    @classmethod
+    def from_limits(cls, rows: pa.RecordBatch, campaign: Campaign, allocation: LimitedAllocation) -> "AllocatedUnits":
+        """Give each eligible unit its arm under limits on guardrails."""
+        choices, charged = _to_choices(rows, campaign)
+        return cls._from_arms(rows, campaign, allocation.arms(choices, charged), charged)
+
+    @classmethod
+    def _from_arms(
+        cls, rows: pa.RecordBatch, campaign: Campaign, arms: np.ndarray, charged: np.ndarray
+    ) -> "AllocatedUnits":
         units = np.flatnonzero(arms != NO_ARM)
         gain, cost = (select_arm(by_arm, units, arms[units]) for by_arm in _gain_and_cost(rows, campaign))
-        return cls(rows.take(units), arms[units], gain, cost, offers.charged[units])
+        return cls(rows.take(units), arms[units], gain, cost, charged[units])
 
     def target_rows(self, campaign: Campaign, identity: RowIdentity) -> pa.RecordBatch:
         """Return the rows of targets/: one for each unit to treat."""
         offer = {"arm": pa.array(list(campaign.costs)).take(self.arm), "cost": self.cost, "expected_gain": self.gain}
-        return pa.record_batch(self._identity_columns(identity) | offer).filter(self.treated)
+        return pa.record_batch(self._identity_columns(identity) | offer | self._effects(campaign)).filter(self.treated)
 
     def assignment_rows(self, campaign: Campaign, identity: RowIdentity, control: str) -> pa.RecordBatch:
         """Return the rows of assignments/: every unit that the holdback randomised, with its arm and propensity."""
@@ -374,18 +327,24 @@ class AllocatedUnits:
         return pa.record_batch(columns)
 
     def totals(self, campaign: Campaign) -> dict[tuple[str, str], float]:
-        """Return the counts of units, the spend and the expected gain, by (metric, arm)."""
+        """Return the counts of units, the spend, and the expected gain and effects on guardrails, by (metric, arm)."""
         by_unit = {
             "treated": self.treated,
             "held_back": ~self.treated,
             "spend": self.cost * self.treated,
             "expected_gain": self.gain * self.treated,
+            **{name: effect * self.treated for name, effect in self._effects(campaign).items()},
         }
         return {
             (metric, arm): float(column[self.arm == number].sum())
             for metric, column in by_unit.items()
             for number, arm in enumerate(campaign.costs)
         }
+
+    def _effects(self, campaign: Campaign) -> dict[str, np.ndarray]:
+        units = np.arange(len(self.arm))
+        by_guardrail = _effects(self.rows, campaign).items()
+        return {EXPECTED_EFFECT.format(name): effects[units, self.arm] for name, effects in by_guardrail}
 
     def _identity_columns(self, identity: RowIdentity) -> dict[str, pa.Array]:
         return {name: self.rows[IDENTITY.format(name)] for name in identity.names}

@@ -1,0 +1,124 @@
+"""The files and the verdict of `uplift rules`."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from liftline.artifacts.csv_tables import CommandReport, to_csv
+from liftline.artifacts.prepared import ModelCard
+from liftline.artifacts.record import RunRecord
+from liftline.errors import quote_names
+from liftline.report import page
+from liftline.report.formatting import MetricLookup, format_interval, significant_sign
+from liftline.stats.uplift.policy import EVERYBODY, NOBODY, POLICY
+from liftline.uplift.targeting.conditions import sql_text
+from liftline.uplift.targeting.report import OBSERVATIONAL_NOTE, PAYS, describe_lead, describe_terms, format_money
+from liftline.uplift.targeting.rules import RULE, RULES, Rule, RuleSearch, RuleSet
+
+RULES_CSV, RULES_SQL = "rules.csv", "rules.sql"
+POLICY_NAMES = {RULES: "these rules", POLICY: "the model's list", EVERYBODY: "treating everybody", NOBODY: "treating nobody"}
+
+
+def rule_files(rules: Sequence[Rule]) -> dict[str, str]:
+    """Return rules.csv, and rules.sql with an expression for a row's arm."""
+    rows = [(rule.condition.sql, rule.arm, rule.share, rule.effect.value, rule.effect.low, rule.effect.high) for rule in rules]
+    table = pd.DataFrame(rows, columns=["rule", "arm", "share", "effect", "low", "high"])
+    cases = "".join(f"  WHEN {rule.condition.sql} THEN {sql_text(rule.arm)}\n" for rule in rules)
+    return {RULES_CSV: to_csv(table), RULES_SQL: f"CASE\n{cases}END\n"}
+
+
+@dataclasses.dataclass(frozen=True)
+class RulesReport:
+    """The rules in words.
+
+    Attributes:
+        found: The rules and their metrics.
+        search: What was looked for.
+        card: That of the run's model.
+        notes: Sentences on the features that could not be used.
+    """
+
+    found: RuleSet
+    search: RuleSearch
+    card: ModelCard
+    notes: Sequence[str] = ()
+
+    @property
+    def metrics(self) -> MetricLookup:
+        """The metrics, by name."""
+        return MetricLookup(self.found.metrics, self.card.binary)
+
+    def render(self, record: RunRecord) -> CommandReport:
+        """Return the verdict, the page and the metrics."""
+        paragraphs = list(self._verdict())
+        html = page.render(
+            "rules.html",
+            title=f"Rules for {'less' if self.card.minimize else 'more'} {self.card.outcome}",
+            answer=paragraphs,
+            record=record,
+            report=self,
+            metrics=self.metrics,
+            terms=describe_terms(self.search.campaign, self.card.outcome),
+            sql=rule_files(self.found.rules)[RULES_SQL],
+            slice_of=RULE.format,
+        )
+        return CommandReport(paragraphs, html, self.found.metrics)
+
+    def policy_name(self, model: str, arm: str = "") -> str:
+        """Return a policy's name in words."""
+        return POLICY_NAMES[model] + (f' with "{arm}"' if arm and len(self.search.campaign.costs) > 1 else "")
+
+    def _verdict(self) -> Iterator[str]:
+        rules, control = self.found.rules, self.card.labels[0]
+        treating = [rule for rule in rules if rule.arm != control]
+        for rule in treating:
+            who = f"where {rule.condition.words} ({rule.share:.0%} of the units)" if len(rules) > 1 else "to everybody"
+            yield f'Give "{rule.arm}" {who}.'
+        if len(rules) == 1:
+            within = "" if self.search.campaign.budget is None else " within the budget"
+            yield f"{'' if treating else 'Treat nobody. '}No split of the units earned enough more{within} to stand out from the noise."
+        elif len(treating) < len(rules):
+            yield f"Leave the other {1 - sum(rule.share for rule in treating):.0%} alone."
+        yield " ".join(self._describe_profit(bool(treating)))
+        if not any((*self.search.campaign.costs.values(), *self.search.campaign.outcome_costs.values())):
+            yield "Treatment was taken to be free. Give --value and --cost to weigh it against what it earns."
+        if self.card.observational:
+            yield OBSERVATIONAL_NOTE
+        yield from self.notes
+
+    def _describe_profit(self, treats: bool) -> Iterator[str]:
+        metrics, units = self.metrics, f"For {self.search.units:,} units"
+        profit, model = metrics.get("profit", model=RULES), metrics.get("profit", model=POLICY)
+        if treats and math.isnan(profit.low):
+            yield "That is untested: the rules treat too few of the rows that were kept to measure them, or rows without overlap."
+            return
+        if treats:
+            spend = metrics.get("spend", model=RULES).value
+            costs = f" costs {format_money(spend)} and" if spend else ""
+            yield (
+                f"{units}, that{costs} earns a profit of {format_interval(profit, label='95% interval ')}, "
+                f"{PAYS[significant_sign(profit)]}. This is measured on rows that had no part in choosing the rules."
+            )
+        if not math.isnan(model.low):
+            yield f"{'On the same rows' if treats else units}, the model's list earns {format_interval(model)}."
+        best = max(self.search.campaign.costs, key=lambda arm: metrics.get("profit", arm, EVERYBODY).value)
+        for name, arm in ((POLICY, ""), (EVERYBODY, best)):
+            lead = metrics.get("profit_difference", arm, f"{RULES} - {name}")
+            if lead.error > 0:
+                ignores = ", which ignores the budget," * (name == EVERYBODY and self.search.campaign.budget is not None)
+                yield describe_lead("This policy", self.policy_name(name, arm) + ignores, lead).replace(",.", ".")
+
+
+def describe_unused(missing: Sequence[str], untestable: Sequence[str]) -> list[str]:
+    """Return sentences on the features that the held-out rows lack, and on those that SQL cannot test."""
+    notes = []
+    if missing:
+        notes.append(
+            f"The run is from a version that did not store {quote_names(missing)} with its held-out rows, so no rule "
+            "can use them. Train again with `uplift run` to allow that."
+        )
+    if untestable:
+        notes.append(f"Rules cannot use lists, or times that are stored as numbers: {quote_names(untestable)}.")
+    return notes
