@@ -131,7 +131,9 @@ class EvaluatePolicy(beam.PTransform):
         compare: The column of the user's own policy, if any.
     """
 
-    def __init__(self, held_out: HeldOutTable, labels: tuple[str, ...], campaign: Campaign, compare: str | None) -> None:
+    def __init__(
+        self, held_out: HeldOutTable, labels: tuple[str, ...], campaign: Campaign, compare: str | None
+    ) -> None:
         super().__init__()
         self._held_out = held_out
         self._arguments = labels, campaign, compare

@@ -38,6 +38,7 @@ BUCKETS = 256
 SAMPLING_SIGMAS = 4.0  # how far the candidates' limits lie from the given ones, in the sample's standard errors
 MAX_COLUMNS = 400  # of one column generation
 DUALITY_GAP = 1e-6  # relative, at which it stops
+TIE_TOLERANCE = 1e-4  # of a unit's profit
 MAX_ROUNDINGS = 12
 MAX_COMBINATIONS = 50_000  # of the options of the items that a linear programme has split
 
@@ -67,7 +68,9 @@ class Choices:
 
     def __add__(self, other: "Choices") -> "Choices":
         options = max(self.amounts.shape[1], other.amounts.shape[1])
-        padded = (np.pad(part.amounts, ((0, 0), (0, options - part.amounts.shape[1]), (0, 0))) for part in (self, other))
+        padded = (
+            np.pad(part.amounts, ((0, 0), (0, options - part.amounts.shape[1]), (0, 0))) for part in (self, other)
+        )
         return Choices(np.concatenate([self.keys, other.keys]), np.concatenate(list(padded)))
 
     @property
@@ -215,7 +218,9 @@ class CoreProblem:
     def from_units(cls, units: Choices, policies: np.ndarray) -> "CoreProblem":
         """Reduce the problem of some units."""
         second, best = np.sort(units.net_profit(policies[1]), axis=1)[:, -2:].T
-        order = np.lexsort((splitmix64(units.keys, Salt.TIE), best - second))
+        # Several kinds of alike units may be indifferent but for rounding, and the core needs some of each.
+        is_tied = best - second < TIE_TOLERANCE * np.abs(units.amounts[:, :, 0]).max(axis=1)
+        order = np.lexsort((splitmix64(units.keys, Salt.TIE), np.where(is_tied, 0, best - second)))
         others = units[order[MAX_CORE_UNITS:]]
         buckets = others.buckets
         totals = [

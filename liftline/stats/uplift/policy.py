@@ -81,7 +81,9 @@ class HeldOutOffers:
     def __getitem__(self, rows: np.ndarray) -> "HeldOutOffers":
         by_row = (name for name, column in vars(self).items() if isinstance(column, np.ndarray | Offers))
         side_effects = {name: amounts[rows] for name, amounts in self.side_effects.items()}
-        return dataclasses.replace(self, side_effects=side_effects, **{name: getattr(self, name)[rows] for name in by_row})
+        return dataclasses.replace(
+            self, side_effects=side_effects, **{name: getattr(self, name)[rows] for name in by_row}
+        )
 
     @property
     def scale(self) -> float:

@@ -213,7 +213,9 @@ class _Search:
             one, other = reward[:, split].argmax(axis=0), other_reward[:, split].argmax(axis=0)
         else:
             is_none = np.arange(self._arms + 1)[:, np.newaxis] == 0
-            split, one, other = np.nonzero((is_none | (reward > 0)).T[:, :, None] & (is_none | (other_reward > 0)).T[:, None])
+            split, one, other = np.nonzero(
+                (is_none | (reward > 0)).T[:, :, None] & (is_none | (other_reward > 0)).T[:, None]
+            )
         value = reward[one, split] + other_reward[other, split] - penalty[split]
         spent = cost[one, split] + other_cost[other, split]
         order = np.flatnonzero((spent <= budget) & (value >= 0))

@@ -53,7 +53,13 @@ def _plan_from_run(job: Job, given: str, options: PlanSettings) -> planning.Tria
         campaign = parse_terms(card, options.value or "1", options.cost, ())
         if held_out := HeldOutTable.from_model(model, campaign.columns):
             held_out.require(campaign.columns, "--value or --cost")
-            terms = card.labels, campaign, None if options.cost else options.top_share, checks.rows_a_unit, options.alpha
+            terms = (
+                card.labels,
+                campaign,
+                None if options.cost else options.top_share,
+                checks.rows_a_unit,
+                options.alpha,
+            )
             with progress.stage("plan"):
                 targeting = analyse_held_out(job.engine, held_out, planning.measure_targeting, *terms)
     return planning.plan_from_run(options, checks, effects, targeting)

@@ -31,7 +31,7 @@ def rules(options: RulesSettings) -> Result:
         model = job.open_model(options.run)
         card = read_model_card(model)
         if options.budget is not None and not (options.cost or options.cost_per_outcome):
-            raise UsageError("--budget needs a --cost. To limit the number of units, say --cost 1 and a large --value.")
+            raise UsageError("--budget needs a --cost. To limit the units, say --cost 1 and a large --value.")
         campaign = parse_terms(card, options.value, options.cost, options.cost_per_outcome, options.leave_out)
         campaign = dataclasses.replace(campaign, budget=options.budget)
         named = _select_features(card.features, options.features)
@@ -73,7 +73,7 @@ def _select_features(features: Sequence[Feature], patterns: Sequence[str]) -> li
 
 
 def _as_in_input(features: Sequence[Feature], run: RunRecord) -> tuple[Feature, ...]:
-    """Name the features as the trial's file does, if it is still at hand. SQL takes `last_seen` for no `Last Seen`."""
+    """Name the features as the trial's file does, if it is still at hand: to SQL, `last_seen` is not `Last Seen`."""
     header: list[str] = []
     if run.inputs and not run.inputs[0].is_copy and storage.is_local(path := run.inputs[0].path):
         with contextlib.suppress(Failure, OSError):

@@ -67,7 +67,9 @@ class Campaign:
     @property
     def columns(self) -> list[str]:
         """The columns that hold values or costs."""
-        return list(dict.fromkeys([self.value, *self.cost_columns] if isinstance(self.value, str) else self.cost_columns))
+        return list(
+            dict.fromkeys([self.value, *self.cost_columns] if isinstance(self.value, str) else self.cost_columns)
+        )
 
     @property
     def limit(self) -> float | None:

@@ -65,7 +65,9 @@ def sample_arms(units: AllocatedUnits) -> HashSample:
     return HashSample.from_columns({UNIT: keys, "arm": units.arm}, keys, SAMPLED_UNITS)
 
 
-def describe_list(sample: HashSample, listed: HashSample, features: Sequence[Feature], arms: Sequence[str]) -> Composition:
+def describe_list(
+    sample: HashSample, listed: HashSample, features: Sequence[Feature], arms: Sequence[str]
+) -> Composition:
     """Return the list's composition, from the sums of `sample_features` and of `sample_arms`."""
     rows, chosen = sample.rows(), listed.table.sort_by(UNIT)
     units, keys = rows[UNIT].to_numpy(), chosen[UNIT].to_numpy()
@@ -90,7 +92,9 @@ def describe_list(sample: HashSample, listed: HashSample, features: Sequence[Fea
         best = int(np.argmax(gaps + 1e-6 * shares[:, 0]))
         if gaps[best] > 0 and np.ptp(shares[best]) >= MIN_GAP:
             text, holds = list(statements.items())[best]
-            traits.append((gaps[best], Trait(text, [_safe_share(holds, members, units) for members in groups.values()])))
+            traits.append(
+                (gaps[best], Trait(text, [_safe_share(holds, members, units) for members in groups.values()]))
+            )
     traits.sort(key=lambda pair: -pair[0])
     return Composition(list(groups), [trait for _, trait in traits[:MAX_TRAITS]])
 
@@ -118,7 +122,10 @@ def _statements(feature: Feature, column: pa.Array, units: np.ndarray) -> dict[s
         statements = {f"{name} is {write(value)}": numbers == value for value in shown}
     over, up_to = ("after", "up to") if feature.kind is Kind.TIME else ("over", "at most")
     for cut in cuts if len(few) > 2 else ():
-        statements |= {f"{name} is {over} {write(cut)}": numbers > cut, f"{name} is {up_to} {write(cut)}": numbers <= cut}
+        statements |= {
+            f"{name} is {over} {write(cut)}": numbers > cut,
+            f"{name} is {up_to} {write(cut)}": numbers <= cut,
+        }
     return statements | {f"{name} is blank": np.isnan(numbers)}
 
 

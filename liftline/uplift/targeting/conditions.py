@@ -79,7 +79,9 @@ class Ranges(BinnedFeature):
         if not ends:
             return Condition(f"{column} IS NOT NULL", f"{self.name} is not blank")
         sql = " AND ".join(f"{column} {sign} {sql_text(at) if self.is_time else at}" for sign, _, at in ends)
-        words = self.only_values[inside[0]] if self.only_values else " and ".join(f"{word} {at}" for _, word, at in ends)
+        words = (
+            self.only_values[inside[0]] if self.only_values else " and ".join(f"{word} {at}" for _, word, at in ends)
+        )
         if allowed[-1]:
             sql = f"({sql} OR {column} IS NULL)"
             words += " or blank" if (self.bins == len(allowed) - 1).any() else ""
@@ -234,4 +236,6 @@ def _levels(
     # The more labels are picked by their rewards, the more of what they seem to earn is noise.
     sizes = subsets.sum(axis=1)
     complexity = np.sqrt(np.maximum(np.minimum(sizes, np.count_nonzero(rows) - sizes), 1))
-    return Levels(bins.astype(np.int8), np.pad(subsets, ((0, 0), (0, 1))), complexity, name, expression, labels, literals)
+    return Levels(
+        bins.astype(np.int8), np.pad(subsets, ((0, 0), (0, 1))), complexity, name, expression, labels, literals
+    )

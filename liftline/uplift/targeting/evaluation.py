@@ -54,7 +54,9 @@ def evaluate_policy(
         return PolicyEvaluation([], [], 0, campaign.columns)
     assert population.best_profits
     offers = usable.post_stratify(population.best_profits.rows()["profit"].to_numpy())
-    own, given = read_own_policy(rows.take(offers.row), compare, labels, list(campaign.costs)) if compare else (None, [])
+    own, given = (
+        read_own_policy(rows.take(offers.row), compare, labels, list(campaign.costs)) if compare else (None, [])
+    )
     limit, upgrades = np.inf if campaign.limit is None else campaign.limit, None
     if campaign.guardrail_limits:
         limit, upgrades = np.inf, _upgrades_within_limits(offers, rows, campaign)

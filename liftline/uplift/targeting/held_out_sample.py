@@ -68,7 +68,9 @@ def stored_name(columns: Sequence[str], name: str) -> str | None:
     """Return which of the held-out `columns` holds the user's column `name`, if any does."""
     if (exact := held_out.COLUMN.format(name)) in columns:
         return exact
-    own = {normalize_column_name(column.removeprefix(_USERS)): column for column in columns if column.startswith(_USERS)}
+    own = {
+        normalize_column_name(column.removeprefix(_USERS)): column for column in columns if column.startswith(_USERS)
+    }
     return own.get(normalize_column_name(name))
 
 
@@ -82,7 +84,9 @@ def sample_held_out(batch: pa.RecordBatch, columns: Sequence[str]) -> HashSample
 def read_amounts(rows: pa.RecordBatch, campaign: Campaign) -> dict[str, np.ndarray]:
     """Return the campaign's columns of values and costs. One that the rows lack is all NaN."""
     stored = {name: stored_name(rows.schema.names, name) for name in campaign.columns}
-    return {name: values.numbers(rows, column) if column else np.full(len(rows), np.nan) for name, column in stored.items()}
+    return {
+        name: values.numbers(rows, column) if column else np.full(len(rows), np.nan) for name, column in stored.items()
+    }
 
 
 def held_out_offers(
@@ -115,11 +119,15 @@ def held_out_offers(
     cost = prices.total_cost(treated)
     side_effects = {SPEND: cost}
     for guardrail in campaign.guardrails:
-        before, after = read_by_arm(held_out.GUARDRAIL_AIPW_SCORE.format(guardrail, labels.index(arm)) for arm in compared)
+        before, after = read_by_arm(
+            held_out.GUARDRAIL_AIPW_SCORE.format(guardrail, labels.index(arm)) for arm in compared
+        )
         side_effects[GUARDRAIL_EFFECT.format(guardrail)] = after - before
     trial_arm = pc.index_in(values.to_text(rows[held_out.ARM]), pa.array(compared)).fill_null(len(compared))
     return HeldOutOffers(
-        offers=campaign.offers(_distinct_row_keys(units), *campaign.predict(prices, lambda name: read_score(rows, name))),
+        offers=campaign.offers(
+            _distinct_row_keys(units), *campaign.predict(prices, lambda name: read_score(rows, name))
+        ),
         aipw_profit=campaign.direction * prices.value[:, np.newaxis] * (treated - control) - cost,
         baseline=prices.value * rows["baseline"].to_numpy(),
         weight=rows[held_out.WEIGHT].to_numpy() if held_out.WEIGHT in rows.schema.names else np.ones(len(rows)),

@@ -56,7 +56,9 @@ def build_offer_rows(
         values.refuse_rows(batch, ~is_valid, f"{name!r} is blank or out of range", fix)
         return numbers
 
-    gain, cost = campaign.predict(campaign.prices(len(batch), read_amounts), lambda name: scored.scores[name].to_numpy())
+    gain, cost = campaign.predict(
+        campaign.prices(len(batch), read_amounts), lambda name: scored.scores[name].to_numpy()
+    )
     units = unit_keys(batch, identity.id)
     columns: dict[str, pa.Array | np.ndarray] = {UNIT: units}
     if has_suppression:
@@ -204,7 +206,9 @@ class OfferSummary(Mergeable):
         summary = cls(units.counts, units.id_kinds, priorities.trimmed(), best_profits.trimmed())
         if not campaign.guardrail_limits:
             return summary
-        columns = {name: units.rows[name] for name in units.rows.schema.names if not name.startswith(IDENTITY.format(""))}
+        columns = {
+            name: units.rows[name] for name in units.rows.schema.names if not name.startswith(IDENTITY.format(""))
+        }
         return dataclasses.replace(summary, offer_rows=HashSample.from_columns(columns, offers.keys, MAX_SAMPLE_SIZE))
 
     def validated(self, suppression_file: str | None, id_column: str | None) -> "OfferSummary":

@@ -61,7 +61,9 @@ def read_own_policy(
                 "Name a column with the arm that your own rule would have given."
             )
         if left_out := [arm for arm in named if arm not in (labels[0], *offered)]:
-            raise UsageError(f"{column!r} gives {quote_names(left_out)}, which --leave-out names. Give it a cost instead.")
+            raise UsageError(
+                f"{column!r} gives {quote_names(left_out)}, which --leave-out names. Give it a cost instead."
+            )
         own, arms = OwnPolicy(column, "arms"), np.array([[labels[0], *offered].index(arm) for arm in named]) + NO_ARM
         return own, [GivenPolicy(own.name, "", arms[codes])]
 

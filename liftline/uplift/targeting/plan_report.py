@@ -86,7 +86,7 @@ def _describe_effects(plan: TrialPlan, options: PlanSettings) -> Iterator[str]:
             f"{level(design.mean + part.effect)} in {plan.outcome}"
         )
         if math.isnan(sizes[arm]):
-            yield f"No trial is large enough to detect {effect}. Give the smallest effect that would matter as --effect."
+            yield f"No trial is large enough to detect {effect}. Give the smallest one that matters as --effect."
         else:
             yield f"Randomise {_units(sizes[arm], design)} to detect {effect}.{_describe_caution(part.goal, options)}"
     if is_measured and len(order) > MAX_LISTED_ARMS:
@@ -134,21 +134,27 @@ def _describe_given_size(plan: TrialPlan, options: PlanSettings) -> Iterator[str
         return
     effects = [(_detectable(plan, part, options), part.design) for part in plan.arms.values()]
     effect, design = max(effects, key=lambda pair: np.nan_to_num(abs(pair[0]), nan=np.inf))
-    detects = "too few to detect any effect" if math.isnan(effect) else f"enough to detect an effect of {_change(design, effect)}"
+    detects = (
+        "too few to detect any effect"
+        if math.isnan(effect)
+        else f"enough to detect an effect of {_change(design, effect)}"
+    )
     text = f"{options.units:,} units are {detects}{' in each arm' * (len(effects) > 1)}."
     if (goal := plan.targeting) and not math.isnan(goal.units(options.power)):
         power = joint_power(goal.contrasts, options.units, goal.alpha)
-        text += f" They would show that targeting pays with a probability of {min(power, 0.99):.0%}{' or more' * (power > 0.99)}."
+        probability = "over 99%" if power > 0.99 else f"{power:.0%}"
+        text += f" They would show that targeting pays with a probability of {probability}."
     yield text
 
 
 def _describe_design(plan: TrialPlan, options: PlanSettings) -> str:
     design, arms = next(iter(plan.arms.values())).design, options.treated_arms or len(plan.arms)
-    shares = "and the run's design" if options.run else f"and {_percent(design.treated_share)} in each treated arm"
+    rest = f"{_percent(design.treated_share)} in each treated arm" if arms > 1 else "the rest treated"
     return (
-        f"Sizes count all arms, with {_percent(design.control_share)} in control {shares if options.run or arms > 1 else 'and the rest treated'}. "
-        f"Such a trial succeeds {_percent(options.power)} of the time, and makes a false finding {_percent(options.alpha)} "
-        f"of the time if there is nothing to find{f', over all {arms} treated arms' if arms > 1 else ''}."
+        f"Sizes count all arms, with {_percent(design.control_share)} in control and "
+        f"{'the rest as in the run' if options.run else rest}. Such a trial succeeds {_percent(options.power)} of the "
+        f"time. If there is nothing to find, it makes a false finding {_percent(options.alpha)} of the time"
+        f"{f', over all {arms} treated arms' if arms > 1 else ''}."
     )
 
 

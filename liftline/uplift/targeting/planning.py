@@ -117,9 +117,15 @@ def plan_from_assumptions(options: PlanSettings) -> TrialPlan:
         return TrialPlan({"": arm}, 1)
 
     direction, share = 1 if arm.effect > 0 else -1, options.top_share
-    top = arm.effect / (share + (1 - share) / DEFAULT_RESPONSE_RATIO) if options.top_effect is None else options.top_effect
+    top = (
+        arm.effect / (share + (1 - share) / DEFAULT_RESPONSE_RATIO)
+        if options.top_effect is None
+        else options.top_effect
+    )
     rest = (arm.effect - share * top) / (1 - share)
-    if options.top_effect is not None and not (direction * (top - rest) > 0 and design.is_possible(top) and design.is_possible(rest)):
+    if options.top_effect is not None and not (
+        direction * (top - rest) > 0 and design.is_possible(top) and design.is_possible(rest)
+    ):
         raise UsageError(
             f"--top-effect {top:g} would leave an effect of {rest:g} on the other units. "
             f"It must be further from 0 than the average of {arm.effect:g}, and leave both rates between 0 and 1."
@@ -178,7 +184,9 @@ def _plan_arm(design: Design, options: PlanSettings, alpha: float, measured: Est
         if math.isnan(measured.value):
             return ArmPlan(design, math.nan, Goal([], alpha))
         nearest = float(np.clip(0, measured.low, measured.high))
-        return ArmPlan(design, measured.value, Goal([design.contrast(measured.value)], alpha, [design.contrast(nearest)]))
+        return ArmPlan(
+            design, measured.value, Goal([design.contrast(measured.value)], alpha, [design.contrast(nearest)])
+        )
     if not effect:
         raise UsageError("No trial detects an effect of 0. Give the smallest one that would matter.")
     if not design.is_possible(effect):
@@ -190,7 +198,12 @@ def _plan_arm(design: Design, options: PlanSettings, alpha: float, measured: Est
 
 
 def measure_targeting(
-    sample: HashSample, labels: Sequence[str], campaign: Campaign, top_share: float | None, cluster_size: float, alpha: float
+    sample: HashSample,
+    labels: Sequence[str],
+    campaign: Campaign,
+    top_share: float | None,
+    cluster_size: float,
+    alpha: float,
 ) -> Goal:
     """Return the leads of the model's list on a sample of held-out rows, as a goal for the next trial.
 
@@ -219,5 +232,7 @@ def measure_targeting(
     for lead in leads:
         variance = units * lead.estimate().error ** 2  # the next trial's list is fixed, so it needs no widening
         contrasts.append(Contrast(lead.estimate().value, variance, variance, cluster_size))
-        cautious.append(Contrast(float(lead._replace(share=0).estimate(held_out.out_of_fold).low), variance, variance, cluster_size))
+        cautious.append(
+            Contrast(float(lead._replace(share=0).estimate(held_out.out_of_fold).low), variance, variance, cluster_size)
+        )
     return Goal(contrasts, alpha, cautious)

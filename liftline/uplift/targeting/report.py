@@ -64,7 +64,12 @@ class CampaignSummary:
 
     @classmethod
     def from_results(
-        cls, campaign: Campaign, card: ModelCard, totals: list[Metric], evaluation: PolicyEvaluation | None, composition: Composition
+        cls,
+        campaign: Campaign,
+        card: ModelCard,
+        totals: list[Metric],
+        evaluation: PolicyEvaluation | None,
+        composition: Composition,
     ) -> "CampaignSummary":
         """Join the list's `totals` by arm with the evaluation of its policy, if there is one."""
         summary = cls(campaign, card.outcome, card.observational, totals, composition=composition)
@@ -148,8 +153,9 @@ def verdict(summary: CampaignSummary, rows: Mapping[str, int]) -> list[str]:
         spend, budget = format_money(summary.total("spend")), summary.campaign.budget
         spend = f"an expected {spend}" if summary.campaign.outcome_costs else spend
         of_budget = "" if budget is None else f" of the budget of {format_money(budget)}"
+        arms = _describe_arms(summary)
         paragraphs = [
-            f"Treat {rows['treated']:,} of {rows['eligible']:,} units, for {spend}{of_budget}.{_describe_arms(summary)}",
+            f"Treat {rows['treated']:,} of {rows['eligible']:,} units, for {spend}{of_budget}.{arms}",
             f"The model expects a profit of {format_number(summary.expected_profit)}. {_describe_evaluation(summary)}",
             _describe_spend(summary),
             " ".join(_describe_guardrails(summary)),
@@ -200,9 +206,11 @@ def _describe_arms(summary: CampaignSummary) -> str:
 def _describe_spend(summary: CampaignSummary) -> str:
     if not summary.campaign.outcome_costs:
         return ""
-    text = f"The cost depends on {summary.outcome}, also on what would have happened anyway, so it may come out higher or lower."
+    text = f"The cost depends on all {summary.outcome}, not only on the extra part, so it may come out higher."
     spend = summary.lookup.get(SPEND, model=POLICY)
-    return f"{text} Held-out rows put it at {format_interval(spend)}." if _is_tested(summary) and spend.error > 0 else text
+    return (
+        f"{text} Held-out rows put it at {format_interval(spend)}." if _is_tested(summary) and spend.error > 0 else text
+    )
 
 
 def _describe_guardrails(summary: CampaignSummary) -> Iterator[str]:

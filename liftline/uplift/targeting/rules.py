@@ -73,7 +73,9 @@ def find_rules(sample: HashSample, search: RuleSearch) -> RuleSet:
     (rows,), campaign = sample.rows().to_batches(), search.campaign
     offers = held_out_offers(rows, read_amounts(rows, campaign), search.labels, campaign, search.units)
     if offers is None:
-        raise UsageError(f"No held-out row has a number in {quote_names(campaign.columns)}. Give --value and --cost as numbers.")
+        raise UsageError(
+            f"No held-out row has a number in {quote_names(campaign.columns)}. Give --value and --cost as numbers."
+        )
     rows, measures = rows.take(offers.row), offers.bucket % MEASURING_EVERY == 0
     if measures.all() or not measures.any():
         raise UsageError("The run has too few randomised units to choose rules on some and measure them on others.")
@@ -89,7 +91,10 @@ def find_rules(sample: HashSample, search: RuleSearch) -> RuleSet:
         metrics.append(Metric("share", Estimate(share), label, RULES, RULE.format(number)))
         metrics += [Metric("effect", effect, name, RULES, RULE.format(number)) for name, effect in effects.items()]
     spend = offers.outlay(arms)[1]
-    metrics += [Metric("treated", Estimate(offers.outlay(arms)[0]), model=RULES), Metric("spend", Estimate(spend), model=RULES)]
+    metrics += [
+        Metric("treated", Estimate(offers.outlay(arms)[0]), model=RULES),
+        Metric("spend", Estimate(spend), model=RULES),
+    ]
     metrics += _compare_with_model(offers[measures], arms[measures], campaign)
     return RuleSet(rules, metrics, {"chose": int((~measures).sum()), "test": int(measures.sum())})
 
@@ -97,7 +102,7 @@ def find_rules(sample: HashSample, search: RuleSearch) -> RuleSet:
 def _choose_leaves(
     rows: pa.RecordBatch, offers: HeldOutOffers, chooses: np.ndarray, search: RuleSearch
 ) -> list[tuple[int, Condition, np.ndarray]]:
-    """Return each leaf's arm, condition and rows. Features and costs say nothing of outcomes, so all rows give those."""
+    """Return each leaf's arm, condition and rows. All rows give the features and the costs, which are no outcomes."""
     weight, units = offers.weight[:, np.newaxis], rows[held_out.UNIT].to_numpy()
     reward = np.where(chooses[:, np.newaxis], weight * offers.aipw_profit, 0)
     columns = {feature: rows[stored_name(rows.schema.names, feature.name)] for feature in search.features}
@@ -118,7 +123,11 @@ def _choose_leaves(
         budget=np.inf if budget is None else budget / offers.scale,
     )
     leaves = [
-        (arm, all_of([features[number].condition(bins) for number, bins in path.items()]), rows_in_leaf(features, path, len(rows)))
+        (
+            arm,
+            all_of([features[number].condition(bins) for number, bins in path.items()]),
+            rows_in_leaf(features, path, len(rows)),
+        )
         for arm, path in tree.leaves(features)
     ]
     return sorted(leaves, key=lambda leaf: (leaf[0] == NO_ARM, -leaf[2].sum()))
@@ -134,7 +143,9 @@ def _effects(rows: pa.RecordBatch, offers: HeldOutOffers, search: RuleSearch) ->
     arms: Sequence[str] = list(search.campaign.costs)
     if not len(rows):
         return dict.fromkeys(arms, Estimate(np.nan))
-    scores = [rows[held_out.AIPW_SCORE.format(search.labels.index(arm))].to_numpy() for arm in (search.labels[0], *arms)]
+    scores = [
+        rows[held_out.AIPW_SCORE.format(search.labels.index(arm))].to_numpy() for arm in (search.labels[0], *arms)
+    ]
     means = _values_of_everybody(dataclasses.replace(offers, population=1), (np.array(scores[1:]) - scores[0]).T)
     return {arm: mean.estimate() for arm, mean in zip(arms, means, strict=True)}
 

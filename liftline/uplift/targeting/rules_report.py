@@ -18,12 +18,20 @@ from liftline.uplift.targeting.report import OBSERVATIONAL_NOTE, PAYS, describe_
 from liftline.uplift.targeting.rules import RULE, RULES, Rule, RuleSearch, RuleSet
 
 RULES_CSV, RULES_SQL = "rules.csv", "rules.sql"
-POLICY_NAMES = {RULES: "these rules", POLICY: "the model's list", EVERYBODY: "treating everybody", NOBODY: "treating nobody"}
+POLICY_NAMES = {
+    RULES: "these rules",
+    POLICY: "the model's list",
+    EVERYBODY: "treating everybody",
+    NOBODY: "treating nobody",
+}
 
 
 def rule_files(rules: Sequence[Rule]) -> dict[str, str]:
     """Return rules.csv, and rules.sql with an expression for a row's arm."""
-    rows = [(rule.condition.sql, rule.arm, rule.share, rule.effect.value, rule.effect.low, rule.effect.high) for rule in rules]
+    rows = [
+        (rule.condition.sql, rule.arm, rule.share, rule.effect.value, rule.effect.low, rule.effect.high)
+        for rule in rules
+    ]
     table = pd.DataFrame(rows, columns=["rule", "arm", "share", "effect", "low", "high"])
     cases = "".join(f"  WHEN {rule.condition.sql} THEN {sql_text(rule.arm)}\n" for rule in rules)
     return {RULES_CSV: to_csv(table), RULES_SQL: f"CASE\n{cases}END\n"}
@@ -78,7 +86,8 @@ class RulesReport:
             yield f'Give "{rule.arm}" {who}.'
         if len(rules) == 1:
             within = "" if self.search.campaign.budget is None else " within the budget"
-            yield f"{'' if treating else 'Treat nobody. '}No split of the units earned enough more{within} to stand out from the noise."
+            reason = f"No split of the units earned enough more{within} to stand out from the noise."
+            yield reason if treating else f"Treat nobody. {reason}"
         elif len(treating) < len(rules):
             yield f"Leave the other {1 - sum(rule.share for rule in treating):.0%} alone."
         yield " ".join(self._describe_profit(bool(treating)))
@@ -92,7 +101,7 @@ class RulesReport:
         metrics, units = self.metrics, f"For {self.search.units:,} units"
         profit, model = metrics.get("profit", model=RULES), metrics.get("profit", model=POLICY)
         if treats and math.isnan(profit.low):
-            yield "That is untested: the rules treat too few of the rows that were kept to measure them, or rows without overlap."
+            yield "That is untested: too few of the rows that measure the rules are treated, or they lack overlap."
             return
         if treats:
             spend = metrics.get("spend", model=RULES).value
@@ -107,7 +116,9 @@ class RulesReport:
         for name, arm in ((POLICY, ""), (EVERYBODY, best)):
             lead = metrics.get("profit_difference", arm, f"{RULES} - {name}")
             if lead.error > 0:
-                ignores = ", which ignores the budget," * (name == EVERYBODY and self.search.campaign.budget is not None)
+                ignores = ", which ignores the budget," * (
+                    name == EVERYBODY and self.search.campaign.budget is not None
+                )
                 yield describe_lead("This policy", self.policy_name(name, arm) + ignores, lead).replace(",.", ".")
 
 

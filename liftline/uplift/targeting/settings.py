@@ -63,7 +63,11 @@ class RulesSettings(ExecutionSettings):
     cost_per_outcome: Names = option(COST_PER_OUTCOME_HELP, "ARM=X|COL", ())
     budget: float | None = option("The most to spend on --units units.", "X", None, minimum=0, maximum=1e18)
     units: int | None = option(
-        "The number of units that the budget and the profit are for, if not the trial's.", "N", None, minimum=1, maximum=10**12
+        "The number of units that the budget and the profit are for, if not the trial's.",
+        "N",
+        None,
+        minimum=1,
+        maximum=10**12,
     )
     leave_out: Names = option("Arms not to offer.", "A,B", ())
     features: Names = option("The run's features that rules may use, if not all. Wildcards work.", "A,B,F*", ())
@@ -85,12 +89,16 @@ class PlanSettings(ExecutionSettings):
         "The effect to detect, as treated minus control: 0.005 is half a point. By default it is the run's.", "X", None
     )
     lift: float | None = option("The effect to detect as a share of the base rate: 0.1 is a tenth more.", "X", None)
-    units: int | None = option("A size to find the power of, and the effect that it detects.", "N", None, minimum=4, maximum=10**12)
+    units: int | None = option(
+        "A size to find the power of, and the effect that it detects.", "N", None, minimum=4, maximum=10**12
+    )
     power: float = option("The probability with which the trial is to succeed.", "P", 0.8, minimum=0.5, maximum=0.999)
     alpha: float = option(
         "The probability of a false finding, two-sided and over all arms.", "P", 0.05, minimum=1e-6, maximum=0.4
     )
-    value: str | None = option(f"{VALUE_HELP} With --cost, targeting must then earn more than all or nobody.", "X|COL", None)
+    value: str | None = option(
+        f"{VALUE_HELP} With --cost, targeting must then earn more than all or nobody.", "X|COL", None
+    )
     cost: Names = option(COST_HELP, "ARM=X|COL", ())
     top_share: float = option(
         "The share of the units that targeting picks. With RUN and --cost, it picks all who are expected to pay.",
@@ -102,12 +110,22 @@ class PlanSettings(ExecutionSettings):
     top_effect: float | None = option(
         "Without RUN, the effect on the units that targeting picks. By default it is twice that on the rest.", "X", None
     )
-    treated_arms: int | None = option("Without RUN, the number of treated arms, if not one.", "N", None, minimum=1, maximum=100)
+    treated_arms: int | None = option(
+        "Without RUN, the number of treated arms, if not one.", "N", None, minimum=1, maximum=100
+    )
     control_share: float | None = option(
-        "Without RUN, the control's share of the units, if the arms are not equal.", "SHARE", None, minimum=0.001, maximum=0.999
+        "Without RUN, the control's share of the units, if the arms are not equal.",
+        "SHARE",
+        None,
+        minimum=0.001,
+        maximum=0.999,
     )
     cluster_size: float | None = option(
-        "Without RUN, the number of units that are randomised together, as in a store.", "N", None, minimum=1, maximum=1e9
+        "Without RUN, the number of units that are randomised together, as in a store.",
+        "N",
+        None,
+        minimum=1,
+        maximum=1e9,
     )
     icc: float | None = option(
         "With --cluster-size, the correlation of the outcomes within a cluster.", "X", None, minimum=0, maximum=1

@@ -9,7 +9,7 @@ from scipy.optimize import linprog
 from liftline.stats.common.intervals import jackknife_buckets
 from liftline.stats.uplift import policy
 from liftline.stats.uplift.budget import NO_ARM, BudgetCutoff, Offers, quantise, select_arm, spend_by_bin
-from liftline.uplift.targeting.offers import Campaign
+from liftline.uplift.targeting.campaign import Campaign
 
 
 def offers_of(gain, cost, keys=None):

@@ -9,7 +9,7 @@ from liftline import UsageError, uplift
 from liftline.ingest.splits import FileSplit
 from liftline.stats.common.corruption import is_rescaled_amount
 from liftline.transforms import spill
-from liftline.uplift.targeting import evaluation
+from liftline.uplift.targeting import evaluation, held_out_sample
 from support import figure
 
 
@@ -138,7 +138,7 @@ def test_no_profit_is_claimed_for_values_that_the_held_out_rows_lack(finished, c
 
 @pytest.mark.slow
 def test_a_constant_column_is_tested_like_a_number_also_on_a_sample(finished, customers, tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluation, "MAX_HELD_OUT_ROWS", 3000)
+    monkeypatch.setattr(held_out_sample, "MAX_HELD_OUT_ROWS", 3000)
     column = uplift.target(finished.folder, customers.assign(fee=0.5), value=20, cost="fee", out=tmp_path / "a")
     plain = uplift.target(finished.folder, customers, value=20, cost=0.5, out=tmp_path / "b")
     assert column.record.rows["test"] == 3000 and "untested" not in column.verdict

@@ -1,15 +1,14 @@
-import dataclasses
-
 import numpy as np
 import pytest
 
 from liftline.stats.common.intervals import Estimate, Metric
+from liftline.uplift.targeting.campaign import Campaign
 from liftline.uplift.targeting.report import CampaignSummary, verdict
 
 LEADS = {"nobody": 500, "everybody": 200, "random": 200, "likeliest_buyers": 200}
 
 
-def summary_with(leads, profit=500.0, expected=500.0, arm="mail"):
+def summary_with(leads, profit=500.0, expected=500.0, arm="mail", budget=100):
     metrics = [Metric("spend", Estimate(100), "mail"), Metric("expected_gain", Estimate(600), "mail")]
     metrics += [Metric("expected_profit", Estimate(expected), model="policy")]
     metrics += [Metric("profit", Estimate(profit, 20, 200), model="policy")]
@@ -18,7 +17,7 @@ def summary_with(leads, profit=500.0, expected=500.0, arm="mail"):
         metrics += [Metric("profit", Estimate(500 - lead, 20, 200), own_arm, baseline)]
         metrics += [Metric("profit_difference", Estimate(lead + 0 * profit, 20, 200), own_arm, f"policy - {baseline}")]
     curves = [{"arm": "mail", "model": baseline} for baseline in ("random", "likeliest_buyers")]
-    return CampaignSummary(100, None, "bought", False, ["mail", "call"], metrics, curves)
+    return CampaignSummary(Campaign(1, {"mail": 1, "call": 1}, budget), "bought", False, metrics, curves)
 
 
 @pytest.mark.parametrize("expected", [500, 5000])
@@ -40,6 +39,6 @@ def test_the_verdict_names_an_alternative_that_is_clearly_better_and_no_other(ba
 
 @pytest.mark.parametrize("treated", [0, 5])
 def test_a_better_alternative_is_named_beside_a_list_that_is_empty_or_too_short_to_test(treated):
-    summary = dataclasses.replace(summary_with({"everybody": -370}, profit=np.nan), budget=None)
+    summary = summary_with({"everybody": -370}, profit=np.nan, budget=None)
     text = " ".join(verdict(summary, {"treated": treated, "eligible": 1000}))
     assert 'treating everybody with "mail" would earn more: 870 (831 to 909)' in text
