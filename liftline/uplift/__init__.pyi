@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 
 from liftline.runtime.result import Result
 
-__all__ = ["check", "evaluate", "prepare", "run", "score", "target", "train"]
+__all__ = ["check", "evaluate", "plan", "prepare", "rules", "run", "score", "target", "train"]
 
 @overload
 def check(
@@ -229,6 +229,81 @@ def evaluate(
 def evaluate(*arguments: Any, config: str | PathLike[str], **options: Any) -> Result: ...
 
 @overload
+def plan(
+    run: str | PathLike[str] | None = None,
+    *,
+    out: str | PathLike[str],
+    base_rate: float | None = None,
+    deviation: float | None = None,
+    effect: float | None = None,
+    lift: float | None = None,
+    units: int | None = None,
+    power: float = 0.8,
+    alpha: float = 0.05,
+    value: str | None | float = None,
+    cost: str | Iterable[str] | float = (),
+    top_share: float = 0.5,
+    top_effect: float | None = None,
+    treated_arms: int | None = None,
+    control_share: float | None = None,
+    cluster_size: float | None = None,
+    icc: float | None = None,
+    overwrite: bool = False,
+    runner: str = 'direct',
+    beam_args: str | Iterable[str] = (),
+    dry_run: bool = False,
+    quiet: bool = False,
+    verbose: bool = False,
+    config: str | PathLike[str] | None = None,
+) -> Result:
+    r"""Find the size of trial that detects an effect, and the size that shows whether targeting pays.
+
+    It starts from an earlier run, or from a base rate.
+
+    Args:
+        run: The folder of a run or a check, whose design the next trial is to have.
+        out: The folder for the results.
+        base_rate: Without `run`, the outcome under control: a rate such as 0.02, or a mean with `deviation`.
+        deviation: Without `run`, the standard deviation of an outcome that is an amount.
+        effect: The effect to detect, as treated minus control: 0.005 is half a point. By default it is the run's.
+        lift: The effect to detect as a share of the base rate: 0.1 is a tenth more.
+        units: A size to find the power of, and the effect that it detects.
+        power: The probability with which the trial is to succeed.
+        alpha: The probability of a false finding, two-sided and over all arms.
+        value: What one more unit of the outcome is worth, or one less with --minimize: a number, or a column. With
+            `cost`, targeting must then earn more than all or nobody.
+        cost: What it costs to give a unit each arm: a number, or a column. Without ARM=, all arms cost that.
+        top_share: The share of the units that targeting picks. With `run` and `cost`, it picks all who are expected to
+            pay.
+        top_effect: Without `run`, the effect on the units that targeting picks. By default it is twice that on the
+            rest.
+        treated_arms: Without `run`, the number of treated arms, if not one.
+        control_share: Without `run`, the control's share of the units, if the arms are not equal.
+        cluster_size: Without `run`, the number of units that are randomised together, as in a store.
+        icc: With `cluster_size`, the correlation of the outcomes within a cluster.
+        overwrite: Replace earlier results once the new ones are complete, but no file that you added or edited.
+        runner: Where Beam runs: direct, flink, dataflow or a Beam runner's name.
+        beam_args: Options for Beam. On the command line they follow `--`.
+        dry_run: Build and validate the work, print the plan, and contact nothing.
+        quiet: Show no progress.
+        verbose: Show TensorFlow's and Beam's logs.
+        config: A TOML file with any of these options. Those given here win, and other commands' keys are passed over.
+
+    Returns:
+        The `verdict` and `report`, with the sizes among the `metrics`.
+        With `dry_run`, it is the plan instead.
+
+    Raises:
+        UsageError: The options or the data have a mistake. The message names the cause and the fix.
+
+    Example:
+        liftline uplift plan --base-rate 0.02 --lift 0.1 --out plan
+    """
+
+@overload
+def plan(*arguments: Any, config: str | PathLike[str], **options: Any) -> Result: ...
+
+@overload
 def prepare(
     data: str | PathLike[str] | Any,
     *,
@@ -337,6 +412,66 @@ def prepare(
 
 @overload
 def prepare(*arguments: Any, config: str | PathLike[str], **options: Any) -> Result: ...
+
+@overload
+def rules(
+    run: str | PathLike[str],
+    *,
+    out: str | PathLike[str],
+    depth: int = 2,
+    value: str | float = '1',
+    cost: str | Iterable[str] | float = (),
+    cost_per_outcome: str | Iterable[str] | float = (),
+    budget: float | None = None,
+    units: int | None = None,
+    leave_out: str | Iterable[str] = (),
+    features: str | Iterable[str] = (),
+    overwrite: bool = False,
+    runner: str = 'direct',
+    beam_args: str | Iterable[str] = (),
+    dry_run: bool = False,
+    quiet: bool = False,
+    verbose: bool = False,
+    config: str | PathLike[str] | None = None,
+) -> Result:
+    r"""Find a few simple rules for whom to treat, as sentences and as SQL.
+
+    Some of the run's held-out rows choose the rules. The others measure their profit, beside that of the model.
+
+    Args:
+        run: The folder of a run.
+        out: The folder for the results.
+        depth: The most conditions in a rule. That makes at most 2^N rules.
+        value: What one more unit of the outcome is worth, or one less with --minimize: a number, or a column.
+        cost: What it costs to give a unit each arm: a number, or a column. Without ARM=, all arms cost that. By default
+            they are free.
+        cost_per_outcome: What an arm costs for each unit of the outcome, as a voucher does when it is used. Those who
+            would have bought anyway cost it too.
+        budget: The most to spend on `units` units.
+        units: The number of units that the budget and the profit are for, if not the trial's.
+        leave_out: Arms not to offer.
+        features: The run's features that rules may use, if not all. Wildcards work.
+        overwrite: Replace earlier results once the new ones are complete, but no file that you added or edited.
+        runner: Where Beam runs: direct, flink, dataflow or a Beam runner's name.
+        beam_args: Options for Beam. On the command line they follow `--`.
+        dry_run: Build and validate the work, print the plan, and contact nothing.
+        quiet: Show no progress.
+        verbose: Show TensorFlow's and Beam's logs.
+        config: A TOML file with any of these options. Those given here win, and other commands' keys are passed over.
+
+    Returns:
+        The `rules`, with the `verdict`, `metrics` and `report`.
+        With `dry_run`, it is the plan instead.
+
+    Raises:
+        UsageError: The options or the data have a mistake. The message names the cause and the fix.
+
+    Example:
+        liftline uplift rules runs/offer --value 40 --cost 0.6 --out rules
+    """
+
+@overload
+def rules(*arguments: Any, config: str | PathLike[str], **options: Any) -> Result: ...
 
 @overload
 def run(
@@ -575,6 +710,9 @@ def target(
     holdback: float = 0.0,
     seed: int = 0,
     csv: bool = False,
+    cost_per_outcome: str | Iterable[str] | float = (),
+    limit: str | Iterable[str] = (),
+    compare: str | None = None,
     to_bigquery: str | None = None,
     format: str | None = None,
     columns: str | Iterable[str] = (),
@@ -602,7 +740,7 @@ def target(
             other table files (see `format`), a Delta or Iceberg table, or bq://PROJECT.DATASET.TABLE. In Python it may
             be a pandas, Polars or Arrow table.
         out: The folder for the results.
-        value: What one unit of the outcome is worth: a number, or a column.
+        value: What one more unit of the outcome is worth, or one less with --minimize: a number, or a column.
         keep: Other columns of the input to copy into the results.
         id: The id column, if not the run's. '' identifies rows by file and number.
         accept: Gates to overrule, as their messages name them, once you know that what they found is real.
@@ -614,6 +752,12 @@ def target(
         holdback: The share of the chosen units to hold back at random, which makes the campaign a trial too.
         seed: Seeds the choice of the units that are held back.
         csv: Write the targets as targets.csv too.
+        cost_per_outcome: What an arm costs for each unit of the outcome, as a voucher does when it is used. Those who
+            would have bought anyway cost it too.
+        limit: The most that the list may add to a guardrail of the run, in total. 'GUARDRAIL>=-X' limits a fall
+            instead.
+        compare: A column with your own policy, to evaluate beside the list: arms, yes and no, or a score. It must be a
+            feature of the run, or have been named in its `keep`.
         to_bigquery: Also write each table of results, such as scores, to this BigQuery dataset. PREFIX starts their
             names.
         format: csv, parquet, jsonl, xlsx, orc, avro, feather or tfrecord, where a file does not show it.

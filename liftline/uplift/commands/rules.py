@@ -66,7 +66,7 @@ def _select_features(features: Sequence[Feature], patterns: Sequence[str]) -> li
         if not (matches := [shape] if shape in names else fnmatch.filter(names, shape)):
             known = [feature.name for feature in features]
             raise UsageError(
-                f"The run has no feature {pattern!r}.{suggestion(pattern, known)} Its features are {quote_names(known)}."
+                f"The run has no feature {pattern!r}.{suggestion(pattern, known)} It has {quote_names(known)}."
             )
         selected.update(matches)
     return [feature for feature, name in zip(features, names, strict=True) if name in selected]

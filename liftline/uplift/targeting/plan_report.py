@@ -68,6 +68,10 @@ def _percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
+def _rate(rate: float) -> str:
+    return f"{format_number(100 * rate)}%"
+
+
 def _change(design: Design, effect: float) -> str:
     return format_number(effect) if design.deviation else f"{format_number(100 * effect)} percentage points"
 
@@ -80,10 +84,10 @@ def _describe_effects(plan: TrialPlan, options: PlanSettings) -> Iterator[str]:
     for arm in order[:MAX_LISTED_ARMS] if is_measured else order[-1:]:
         part = plan.arms[arm]
         design, named = part.design, _of(arm) if is_measured else " in each arm" * (len(sizes) > 1)
-        level = format_number if design.deviation else _percent
+        level = format_number if design.deviation else _rate
         effect = (
-            f"{'the measured' if is_measured else 'an'} effect{named}, from {level(design.mean)} to "
-            f"{level(design.mean + part.effect)} in {plan.outcome}"
+            f"{'the measured' if is_measured else 'an'} effect{named}, which takes {plan.outcome} from "
+            f"{level(design.mean)} to {level(design.mean + part.effect)}"
         )
         if math.isnan(sizes[arm]):
             yield f"No trial is large enough to detect {effect}. Give the smallest one that matters as --effect."
@@ -102,7 +106,7 @@ def _describe_caution(goal: Goal, options: PlanSettings) -> str:
     if not goal.cautious:
         return ""
     if math.isnan(size := goal.units(options.power, cautious=True)):
-        return " But the run's interval for it reaches zero, so the size could be far too small."
+        return " But the run's interval for it reaches zero, so this could be far too few."
     return f" If the truth is at the weak end of the run's interval, it takes {size:,.0f}."
 
 
@@ -154,7 +158,7 @@ def _describe_design(plan: TrialPlan, options: PlanSettings) -> str:
         f"Sizes count all arms, with {_percent(design.control_share)} in control and "
         f"{'the rest as in the run' if options.run else rest}. Such a trial succeeds {_percent(options.power)} of the "
         f"time. If there is nothing to find, it makes a false finding {_percent(options.alpha)} of the time"
-        f"{f', over all {arms} treated arms' if arms > 1 else ''}."
+        f"{f', over the {arms} treated arms together' if arms > 1 else ''}."
     )
 
 

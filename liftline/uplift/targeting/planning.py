@@ -164,6 +164,8 @@ def plan_from_run(
     trial, metrics, arms = checks.trial, MetricLookup(checks.metrics), {}
     mean, difference = ("raw_mean", "raw_difference") if trial.observational else ("mean_outcome", "effect")
     units = checks.rows["used"]
+    # A rate's variance is then known, where the run's estimate of it is a few percent off.
+    is_plain = checks.rows_a_unit == 1 and not (trial.weight or trial.strata or trial.propensity)
     for arm in trial.arms:
         shares = (metrics.get("rows", label).value / units for label in (trial.control, arm))
         design = Design(metrics.get(mean, trial.control).value, None if checks.binary else 1.0, *shares)
@@ -171,7 +173,7 @@ def plan_from_run(
         if not (measured.error > 0 and (0 < design.mean < 1 or not checks.binary)):
             raise UsageError(f"The run has too little data on {arm!r} to plan from. Give a --base-rate instead of RUN.")
         ratio = units * measured.error**2 / design.contrast(measured.value).variance
-        scale = {"design_effect": ratio} if checks.binary else {"deviation": math.sqrt(ratio)}
+        scale = {"design_effect": 1 if is_plain else ratio} if checks.binary else {"deviation": math.sqrt(ratio)}
         design = dataclasses.replace(design, cluster_size=checks.rows_a_unit, **scale)
         arms[arm] = _plan_arm(design, options, options.alpha / len(trial.arms), effects[arm])
     return TrialPlan(arms, trial.direction, targeting, outcome=trial.outcome)

@@ -113,13 +113,17 @@ class RulesReport:
         if not math.isnan(model.low):
             yield f"{'On the same rows' if treats else units}, the model's list earns {format_interval(model)}."
         best = max(self.search.campaign.costs, key=lambda arm: metrics.get("profit", arm, EVERYBODY).value)
+        said = False
         for name, arm in ((POLICY, ""), (EVERYBODY, best)):
             lead = metrics.get("profit_difference", arm, f"{RULES} - {name}")
             if lead.error > 0:
                 ignores = ", which ignores the budget," * (
                     name == EVERYBODY and self.search.campaign.budget is not None
                 )
-                yield describe_lead("This policy", self.policy_name(name, arm) + ignores, lead).replace(",.", ".")
+                yield describe_lead(
+                    "It" if said else "This set of rules", self.policy_name(name, arm) + ignores, lead
+                ).replace(",.", ".")
+                said = True
 
 
 def describe_unused(missing: Sequence[str], untestable: Sequence[str]) -> list[str]:

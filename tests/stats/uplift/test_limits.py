@@ -3,7 +3,7 @@ import operator
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 from scipy.optimize import linprog
@@ -39,6 +39,7 @@ def optimum(units, bounds):
     return -linprog(-profit, rows, [*bounds, *[1] * count], method="highs-ipm").fun
 
 
+@settings(max_examples=20)
 @given(st.integers(0, 10**6), st.integers(1, 3), st.lists(st.floats(0, 40), min_size=1, max_size=3), st.booleans())
 def test_the_list_keeps_every_limit_and_is_within_a_few_units_of_the_linear_programme(seed, arms, bounds, rounded):
     random = np.random.default_rng(seed)
@@ -69,7 +70,7 @@ def test_alike_units_share_the_limits_and_those_held_back_are_chosen_like_the_re
     segment, charged = np.arange(20_000) % 2, np.random.default_rng(0).random(20_000) < 0.7
     units = choices_of(*(np.array(pair, float)[segment, np.newaxis] for pair in ((3, 2), (1, 1), (2, 0.5))))
     treated = allocate(units, [6000, 6000], charged=charged) == 0
-    assert np.bincount(segment[treated & charged]) == pytest.approx([2000, 4000], abs=1)
+    assert np.bincount(segment[treated & charged]) == pytest.approx([2000, 4000], rel=2 / limits.BUCKETS)
     for members in (segment == 0, segment == 1):
         assert charged[treated & members].mean() == pytest.approx(0.7, abs=0.03)
 

@@ -127,7 +127,6 @@ def test_the_measured_profit_and_effects_are_honest_even_for_rules_that_fit_nois
         effects_covered += [
             r.effect.low < effect[rows].mean() < r.effect.high for r, rows in treating if r.effect.error > 0
         ]
-    print(len(errors), np.mean(errors), np.mean(covered), np.mean(effects_covered))
     assert len(errors) > trials / 2 and abs(np.mean(errors)) < 3.5 / np.sqrt(len(errors))
     assert min(np.mean(covered), np.mean(effects_covered)) > 0.95 - 3.5 * np.sqrt(0.0475 / len(errors))
 

@@ -19,7 +19,8 @@ def customers(trial):
 
 
 def test_the_list_is_the_best_that_the_budget_buys_and_its_profit_is_measured(finished, trial, customers, tmp_path):
-    result = uplift.target(finished.folder, customers, value=20, cost={"offer": 0.7}, budget=7000.5, out=tmp_path)
+    terms = {"value": 20, "cost": {"offer": 0.7}, "budget": 7000.5, "compare": "member"}
+    result = uplift.target(finished.folder, customers, **terms, out=tmp_path)
     targets, scores = result.targets, finished.scores.set_index("customer").uplift
     assert list(targets) == ["customer", "arm", "cost", "expected_gain"] and len(targets) == 10_000
     assert scores[targets.customer].min() >= scores.drop(targets.customer).max() - 1e-6
@@ -28,6 +29,9 @@ def test_the_list_is_the_best_that_the_budget_buys_and_its_profit_is_measured(fi
     assert profit.low < (20 * trial.uplift[targets.customer - 1] - 0.7).sum() < profit.high
     assert figure(result, "profit_difference", model="policy - random").low > 0
     assert {"nobody", "everybody", "random", "likeliest_buyers"} < set(result.metrics.model)
+    own = figure(result, "profit", model="member")
+    assert own.value == pytest.approx((20 * trial.uplift - 0.7)[customers.member == 1].sum(), abs=own.high - own.low)
+    assert "your rule 'member' would treat" in result.verdict and "On the list, " in result.verdict
 
     # These are the trial's own rows, so the estimate is of those with the highest out-of-fold scores, unweighted.
     best = pd.read_parquet(Path(finished.folder, "held_out")).nlargest(10_000, "uplift")
@@ -55,10 +59,44 @@ def test_columns_suppression_repeats_and_a_holdback(finished, customers, tmp_pat
     assert [result.record.rows[name] for name in ("repeats", "suppressed", "eligible")] == [50, 10_000, 10_000]
     assert "mean of 'postage'" in result.verdict
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "a" / "targets.csv"), targets)
-    again = uplift.target(finished.folder, priced[::-1], **options, out=tmp_path / "b")
-    assert set(again.targets.customer) == set(targets.customer)
 
 
+@pytest.mark.slow
+def test_the_order_of_the_rows_changes_neither_the_list_nor_who_is_held_back(finished, customers, tmp_path):
+    options = {"value": 20, "cost": 0.3, "budget": 900, "holdback": 0.2}
+    forwards, backwards = (
+        uplift.target(finished.folder, customers[:20_000][::step], **options, out=tmp_path / str(step))
+        for step in (1, -1)
+    )
+    assert set(forwards.targets.customer) == set(backwards.targets.customer)
+
+
+@pytest.mark.slow
+def test_each_unit_gets_its_dose_against_churn_within_a_limit_on_complaints(tmp_path):
+    random, rows = np.random.default_rng(0), 40_000
+    x, z, dose = *random.normal(size=(2, rows)), random.choice([0, 5, 10], rows)
+
+    def saved(dose):
+        return np.where(x > 0, 0.03 * dose, 0.1 * (dose > 0))
+
+    churned, complained = random.random((2, rows)) < [0.5 - saved(dose), 0.1 + 0.02 * dose * (z > 0)]
+    log = pd.DataFrame({"id": range(rows), "x": x, "z": z, "dose": dose, "churned": churned, "complained": complained})
+    design = {"treatment": "dose", "control": 0, "outcome": "churned", "id": "id", "features": "x,z"}
+    run = uplift.run(log, **design, minimize=True, dose=True, guardrails="complained", out=tmp_path / "run")
+    terms = {"value": 100, "cost": {5: 4, 10: 8}}
+    result = uplift.target(run, log, **terms, limit={"complained": 1000}, budget=150_000, out=tmp_path / "list")
+    given = result.targets.set_index("id").arm.astype(int).reindex(log.id, fill_value=0).to_numpy()
+    assert 999 < result.targets.expected_effect_complained.sum() <= 1000 and result.targets.cost.sum() <= 150_000
+    assert (given[(x > 0.5) & (z < -0.5)] == 10).mean() > 0.9 and (given[(x < -0.5) & (z > 0.5)] == 0).mean() > 0.9
+    for metric, truth in (("profit", 100 * saved(given) - 0.8 * given), ("effect_complained", 0.02 * given * (z > 0))):
+        measured = figure(result, metric, model="policy")
+        assert measured.value == pytest.approx(truth.sum(), abs=measured.high - measured.low)
+    rules = uplift.rules(run, **terms, out=tmp_path / "rules").rules.set_index("arm")
+    assert rules.rule["10"].startswith('"x" >') or rules.rule["10"].startswith('("x" >')
+    assert rules.effect[["5", "10"]].tolist() == pytest.approx([-0.1, -0.3], abs=0.06)
+
+
+@pytest.mark.slow
 def test_a_head_count_with_a_moved_model_and_no_ids(finished, customers, tmp_path):
     model = shutil.copytree(Path(finished.folder) / "model", tmp_path / "moved")
     result = uplift.target(model, customers[:500], id="", value=1, count=40, out=tmp_path / "out")
@@ -77,14 +115,18 @@ def test_nobody_is_treated_at_a_loss(finished, customers, tmp_path):
     [
         ({"cost": "ofer=1"}, "Did you mean 'offer'"),
         ({"cost": -1}, "--cost cannot be -1"),
-        ({"cost": "age"}, "'age' is blank or out of range"),
+        pytest.param({"cost": "age"}, "'age' is blank or out of range", marks=pytest.mark.slow),
         ({"cost": "postage"}, "no column 'postage'"),
         ({"cost": 1, "budget": 5, "count": 5}, "not both"),
         ({"cost": "0,5"}, "ambiguous"),
         ({"cost": "offer=1,200"}, "ambiguous"),
         ({"cost": 1, "suppress": pd.DataFrame({"customer": ["x1"]})}, "No id in"),
         ({}, "Missing --cost"),
-        ({"cost": 1, "id": "region"}, "several rows that differ"),
+        ({"cost_per_outcome": -1}, "--cost-per-outcome cannot be -1"),
+        ({"cost": 1, "limit": "returns=5"}, "--guardrails"),
+        ({"cost": 1, "compare": "membr"}, "Did you mean 'member'.*--keep"),
+        ({"cost": 1, "compare": "bought"}, "names the outcome"),
+        pytest.param({"cost": 1, "id": "region"}, "several rows that differ", marks=pytest.mark.slow),
     ],
 )
 def test_a_mistake_is_named(finished, customers, tmp_path, options, message):
@@ -92,6 +134,7 @@ def test_a_mistake_is_named(finished, customers, tmp_path, options, message):
         uplift.target(finished.folder, customers[:500], value=9, **options, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_list_from_unlike_units_or_a_short_one_is_not_credited_with_the_trials_profit(
     finished, trial, customers, tmp_path
 ):
@@ -103,13 +146,15 @@ def test_a_list_from_unlike_units_or_a_short_one_is_not_credited_with_the_trials
     assert np.isnan(figure(short, "profit", model="policy").value) and "untested" in short.verdict
 
 
-@pytest.mark.parametrize("cost", [2e9, pytest.param(2e-9, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("cost", [2e9, 2e-9])
 def test_a_budget_buys_the_same_list_in_a_huge_or_a_tiny_currency(finished, customers, tmp_path, cost):
     result = uplift.target(finished.folder, customers, value=30 * cost, cost=cost, budget=500 * cost, out=tmp_path)
     assert set(result.targets.customer) == set(finished.scores.nlargest(500, "uplift").customer)
     assert "for 0.00 " not in result.verdict
 
 
+@pytest.mark.slow
 def test_people_who_opted_out_are_left_out_however_the_list_spells_them(finished, customers, tmp_path, monkeypatch):
     monkeypatch.setattr(spill, "PARTITION_BYTES", 20_000)
     people = customers[:3000].assign(email=[f"josé.{n}@example.com" for n in range(3000)])
@@ -129,6 +174,7 @@ def test_a_list_that_names_some_people_by_other_means_stops_the_run(finished, cu
         uplift.target(finished.folder, customers[:500], value=20, cost=0, suppress=barred, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_no_profit_is_claimed_for_values_that_the_held_out_rows_lack(finished, customers, tmp_path):
     priced = customers[:5000].assign(margin=np.random.default_rng(0).lognormal(2, 1, 5000))
     result = uplift.target(finished.folder, priced, value="margin", cost=0.5, out=tmp_path)
@@ -151,6 +197,7 @@ def test_amounts_in_another_unit_are_told_from_those_of_a_segment():
     assert not any(is_rescaled_amount(part.mean(), known) for part in np.array_split(np.sort(known), 20))
 
 
+@pytest.mark.slow
 def test_a_value_column_in_another_unit_stops_the_list(finished, customers, tmp_path, monkeypatch):
     monkeypatch.setattr(evaluation, "is_rescaled_amount", lambda mean, known: is_rescaled_amount(100 * mean, known))
     with pytest.raises(UsageError, match=r"'past_spend' has drifted.*--accept drift"):
@@ -158,6 +205,7 @@ def test_a_value_column_in_another_unit_stops_the_list(finished, customers, tmp_
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_text_table_is_parsed_once_with_its_costs_as_it_spells_them(finished, customers, tmp_path, monkeypatch):
     priced = customers[:2000].assign(postage=np.tile([0.25, 1.125], 1000))
     priced.to_csv(tmp_path / "people.csv", sep=";", decimal=",", index=False)
