@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import tensorflow as tf
 
 from liftline.artifacts import prepared
@@ -118,6 +119,12 @@ def select_split(shard_rows: pa.RecordBatch, split: Split) -> pa.RecordBatch | N
     return shard_rows.drop_columns(_SPLIT).take(rows) if len(rows) else None
 
 
+def largest_token(shard_rows: pa.RecordBatch) -> int:
+    """Return the largest token of some rows. Over all rows it is the vocabulary's size, as that was made of them."""
+    columns = (column for column in shard_rows.columns if getattr(column.type, "value_type", None) == pa.int64())
+    return max((pc.max(column.flatten()).as_py() or 0 for column in columns), default=0)
+
+
 def count_rows(rows: RowsToPrepare, trial: Trial) -> np.ndarray:
     """Return a batch's numbers of rows, by [split, arm]."""
     arms = len(trial.labels)
@@ -172,8 +179,44 @@ class Analyzers(Protocol):
     def moments(self, columns: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Return the mean and the variance of each column over the training rows, without its NaNs."""
 
-    def ranks(self, keys: tf.Tensor) -> tf.Tensor:
-        """Return each key's rank among the `MAX_TOKENS` commonest of the training rows, or -1 for any other key."""
+    def vocabulary(self, keys: tf.Tensor) -> Sequence[tf.Tensor]:
+        """Return the `KeyCounts.vocabulary` of the training rows' keys."""
+
+
+@dataclasses.dataclass(frozen=True)
+class KeyCounts:
+    """How often each category's fingerprint occurs. `+` merges two.
+
+    tf.Transform's own vocabulary makes a Beam element of each key, which takes a minute for a million of them.
+
+    Attributes:
+        keys: The distinct keys, sorted.
+        counts: Their numbers of occurrences.
+    """
+
+    keys: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def from_keys(cls, keys: np.ndarray) -> "KeyCounts":
+        """Count some keys."""
+        return cls(*np.unique(keys, return_counts=True))
+
+    def __add__(self, other: "KeyCounts") -> "KeyCounts":
+        keys, counts = np.append(self.keys, other.keys), np.append(self.counts, other.counts)
+        order = np.argsort(keys, kind="stable")  # which merges two sorted runs in linear time
+        starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+        return KeyCounts(keys[order[starts]], np.add.reduceat(counts[order], starts))
+
+    def vocabulary(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the `MAX_TOKENS` commonest keys, sorted, and their tokens. The commoner, the lower the token.
+
+        A last entry gives the keys beyond all others a place too.
+        """
+        commonest = np.argsort(-self.counts, stable=True)[:MAX_TOKENS]
+        order = np.argsort(commonest)
+        keys, tokens = self.keys[commonest[order]], prepared.UNSEEN_TOKEN + 1 + order
+        return np.append(keys, np.iinfo(np.int64).max), np.append(tokens, prepared.UNSEEN_TOKEN).astype(np.int32)
 
 
 def preprocess(inputs: Mapping[str, Any], features: Sequence[Feature], analyzers: Analyzers) -> dict[str, Any]:
@@ -238,13 +281,17 @@ def _signed_log(weights: tf.Tensor) -> tf.Tensor:
 def _tokenize(texts: Mapping[int, Any], analyzers: Analyzers) -> dict[str, Any]:
     """Return the tokens of the categorical features, given by their numbers, and each row's count of unseen values.
 
-    The vocabulary holds fingerprints, since tf.Transform's text vocabularies drop blanks and line breaks.
+    The vocabulary holds fingerprints, so a model shows none of the users' labels.
     """
     flat = [raw.flat_values if isinstance(raw, tf.RaggedTensor) else raw for raw in texts.values()]
     fingerprints = [
         tf.strings.to_hash_bucket_fast(text, 2**62) + number for number, text in zip(texts, flat, strict=True)
     ]
-    all_tokens = prepared.UNSEEN_TOKEN + 1 + analyzers.ranks(tf.concat(fingerprints, 0))
+    keys = tf.concat(fingerprints, 0)
+    known, known_tokens = analyzers.vocabulary(keys)
+    place = tf.searchsorted(known, keys)
+    is_known = tf.equal(tf.gather(known, place), keys)
+    all_tokens = tf.cast(tf.where(is_known, tf.gather(known_tokens, place), prepared.UNSEEN_TOKEN), tf.int64)
     by_feature = tf.split(all_tokens, tf.stack([tf.size(text) for text in flat]), num=len(flat))
     outputs, codes, unseen = {}, [], []
     for (number, raw), text, tokens in zip(texts.items(), flat, by_feature, strict=True):

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from scipy.stats import rankdata
 
 from liftline.artifacts import prepared
 from liftline.trainer.uplift.data import TensorBatch, row_count, slice_rows, token_bags
@@ -86,6 +85,12 @@ class DesignMatrix:
         return tf.reshape(total, [-1, width])
 
 
+def midranks(values: np.ndarray) -> np.ndarray:
+    """Return the ranks from 1, with ties at their mean. Importing SciPy's `rankdata` takes 0.4 s."""
+    _, level, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray((np.cumsum(counts) - (counts - 1) / 2)[level])
+
+
 def _indicator_moments(indicators: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return indicators.mean(axis=0), np.maximum(indicators.std(axis=0), MIN_INDICATOR_SCALE)
 
@@ -96,7 +101,7 @@ def _find_codes(numeric: np.ndarray, outcome: np.ndarray, arm: np.ndarray) -> tu
     A column with many values shows that it is a code in the outcome, or in the difference between the arms. Noise
     passes that test too seldom to bias the cross-fitting.
     """
-    ranks = rankdata(outcome) - (len(outcome) + 1) / 2
+    ranks = midranks(outcome) - (len(outcome) + 1) / 2
     signals, candidates = (ranks, ranks * ((arm > 0) - np.mean(arm > 0))), []
     for column, numbers in enumerate(numeric):
         values, level, counts = np.unique(numbers, return_inverse=True, return_counts=True)

@@ -16,6 +16,7 @@ import numpy as np
 from scipy.special import softmax
 
 MAX_PLATEAUS = 6  # the doses at which a term of the sparse regression may stop growing
+MAX_ARMS_APART = 10
 COMPONENTS = 3
 
 HALF_EFFECT_DOSES = (1e-9, 0.1, 0.3, 1.0, 1e3)  # of the Emax curves, over the largest dose: from a step to a line
@@ -28,13 +29,15 @@ DEPARTURE_VARIANCES = np.geomspace(0.01, 1e8, 41)  # over an arm's sampling vari
 def dose_scopes(doses: Sequence[float]) -> np.ndarray:
     """Return the factors by which a term may apply to the arms, by [scope, arm]. The first is 1 for all.
 
-    The others are the same for all treated arms, proportional to the dose, or proportional up to a plateau.
+    The others are the same for all treated arms, proportional to the dose, or proportional up to a plateau. Unless
+    the arms are many, each also has a scope of its own, so that a dose which is unlike its neighbours can show it.
     """
     position = _positions(doses)
     inner = np.sort(position[(position != 0) & (np.abs(position) < 1)])
     plateaus = inner[np.linspace(0, len(inner) - 1, min(len(inner), MAX_PLATEAUS)).round().astype(int)]
     ramps = [(position / plateau).clip(0, 1) for plateau in plateaus]
-    scopes = np.array([np.ones(len(position)), position != 0, position, *ramps], np.float32)
+    own = np.eye(len(position))[1:] if len(position) <= MAX_ARMS_APART else ()
+    scopes = np.array([np.ones(len(position)), position != 0, position, *ramps, *own], np.float32)
     return scopes[np.sort(np.unique(scopes, axis=0, return_index=True)[1])]
 
 

@@ -89,7 +89,10 @@ class OutcomeFamily:
         return tf.stack([tf.nn.relu(arm + rise) for arm in arms], axis=1)
 
     def variance(self, mean_target: Any) -> Any:
-        """Return the variance of targets with these means, up to a factor, as an array or a tensor like them."""
+        """Return the variance of targets with these means, up to a factor, as an array or a tensor like them.
+
+        Under a canonical link it is also the inverse link's slope, and the loss's second derivative by the logit.
+        """
         if self.link == "identity":
             return (np if isinstance(mean_target, np.ndarray) else tf).ones_like(mean_target)
         return mean_target * (1 - mean_target) if self.link == "logit" else mean_target
@@ -107,17 +110,13 @@ class OutcomeFamily:
         """Return the first derivative of each row's loss by its logit."""
         return inverse_link(self.link, logit) - target
 
-    def curvature(self, logit: tf.Tensor) -> tf.Tensor:
-        """Return the second derivative of each row's loss by its logit, which is also the inverse link's slope."""
-        return self.variance(inverse_link(self.link, logit))
-
     def additive_scale(self, logit: tf.Tensor) -> tf.Tensor:
         """Return how much further the logit must move here than at `mean_logit`, for the same change in the outcome.
 
         A term that is multiplied by this adds about the same to every row's outcome, rather than to its logit.
         """
-        at_mean = self.curvature(tf.constant(self.mean_logit))
-        at_logit = self.curvature(tf.clip_by_value(logit, *self.logit_limits))
+        at_mean = self.variance(self.mean_target(tf.constant(self.mean_logit)))
+        at_logit = self.variance(self.mean_target(logit))
         return at_mean / tf.maximum(at_logit, at_mean / MAX_ADDITIVE_SCALE)
 
 

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import operator
 import tempfile
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
@@ -25,11 +26,10 @@ from liftline.transforms.parallel import MapBatches
 from liftline.transforms.uplift.scoring import ScoreUplift
 from liftline.transforms.uplift.trial import TwoPasses
 from liftline.uplift import preprocessing
-from liftline.uplift.preprocessing import RowsToPrepare, warm_start_obstacle
+from liftline.uplift.preprocessing import KeyCounts, RowsToPrepare, warm_start_obstacle
 from liftline.uplift.tensors import adapter_config
 
 _TEMPORARY = "_tft"  # the workers' folder inside the prepared one
-_VOCABULARY = "tokens"
 _WorkerArguments = ConstructBeamPipelineVisitor.ExtraArgs
 _building = threading.Lock()
 
@@ -80,7 +80,9 @@ class PrepareTrial(beam.PTransform):
 
         written = map(beam.pvalue.AsIter, [*self._write_graph(*graph), *self._write_shards(shard_rows)])
         counts = rows | Summarise(preprocessing.count_rows, trial)
-        return counts | "Manifest" >> beam.Map(_write_manifest, checks, folder, bool(self._start), *written)
+        size = shard_rows | beam.Map(preprocessing.largest_token) | beam.CombineGlobally(_largest)
+        arguments = checks, beam.pvalue.AsSingleton(size), folder, bool(self._start), *written
+        return counts | "Manifest" >> beam.Map(_write_manifest, *arguments)
 
     def _write_graph(self, saved_model: beam.PCollection, metadata: Any) -> Iterator[beam.PCollection]:
         # tf.Transform's own WriteTransformFn renames folders, and so fails for good once it is retried.
@@ -102,10 +104,21 @@ class _BeamAnalyzers:
     def moments(self, columns: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return tft.mean(columns, reduce_instance_dims=False), tft.var(columns, reduce_instance_dims=False)
 
-    def ranks(self, keys: tf.Tensor) -> tf.Tensor:
-        return tft.compute_and_apply_vocabulary(
-            keys, default_value=-1, top_k=preprocessing.MAX_TOKENS, vocab_filename=_VOCABULARY
+    def vocabulary(self, keys: tf.Tensor) -> Sequence[tf.Tensor]:
+        return list(
+            tft.experimental.ptransform_analyzer([keys], _BuildVocabulary(), [tf.int64, tf.int32], [[None]] * 2)
         )
+
+
+class _BuildVocabulary(beam.PTransform):
+    """From 1-tuples of batches of keys, give the two arrays of their `KeyCounts.vocabulary`."""
+
+    def expand(self, batches: beam.PCollection) -> tuple[beam.PCollection, ...]:
+        counts = batches | "Keys" >> beam.Map(operator.itemgetter(0)) | Summarise(KeyCounts.from_keys)
+        vocabulary = counts | "Rank" >> beam.Map(
+            lambda total: (total or KeyCounts.from_keys(np.int64([]))).vocabulary()
+        )
+        return tuple(vocabulary | f"Array {number}" >> beam.Map(operator.itemgetter(number)) for number in range(2))
 
 
 @contextlib.contextmanager
@@ -128,12 +141,14 @@ def transform_context(folder: str, passthrough_keys: Collection[str]) -> Iterato
             ConstructBeamPipelineVisitor.ExtraArgs = _WorkerArguments
 
 
+def _largest(numbers: Iterable[int]) -> int:
+    return max(numbers, default=0)
+
+
 def _write_manifest(
-    counts: np.ndarray, checks: Checks, folder: str, warm: bool, *_written: object
+    counts: np.ndarray, checks: Checks, vocabulary_size: int, folder: str, warm: bool, *_written: object
 ) -> prepared.Manifest:
     """Write the manifest and delete the temporary files. The side inputs make Beam wait for all else to be written."""
-    has_vocabulary = any(feature.is_categorical for feature in checks.features)
-    vocabulary_size = tft.TFTransformOutput(folder).vocabulary_size_by_name(_VOCABULARY) if has_vocabulary else 0
     manifest = preprocessing.build_manifest(counts, checks, vocabulary_size, warm)
     storage.write(storage.join(folder, prepared.MANIFEST), to_json(manifest))
     storage.remove(storage.join(folder, _TEMPORARY))

@@ -23,8 +23,7 @@ class EagerAnalyzers:
 
     def __init__(self) -> None:
         self._moments: tuple[np.ndarray, np.ndarray] | None = None
-        self._vocabulary: tuple[np.ndarray, np.ndarray] | None = None  # the sorted keys, and their ranks
-        self.vocabulary_size = 0
+        self._vocabulary: tuple[np.ndarray, np.ndarray] | None = None
 
     def moments(self, columns: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Return the mean and the variance of each column of the first tensor, without its NaNs."""
@@ -33,18 +32,11 @@ class EagerAnalyzers:
             self._moments = known.mean(axis=0).filled(0), known.var(axis=0).filled(0)
         return tf.constant(self._moments[0]), tf.constant(self._moments[1])
 
-    def ranks(self, keys: tf.Tensor) -> tf.Tensor:
-        """Return each key's rank by its frequency in the first tensor, or -1 if it has none."""
+    def vocabulary(self, keys: tf.Tensor) -> Sequence[tf.Tensor]:
+        """Return the vocabulary of the first tensor."""
         if self._vocabulary is None:
-            distinct, counts = np.unique(keys.numpy(), return_counts=True)
-            # tf.Transform breaks ties by the keys' text, in descending order.
-            commonest = distinct[np.lexsort((distinct.astype(bytes), counts))[::-1][: preprocessing.MAX_TOKENS]]
-            order, self.vocabulary_size = np.argsort(commonest), len(commonest)
-            # A last entry gives the keys beyond all others a place too.
-            self._vocabulary = np.append(commonest[order], np.iinfo(np.int64).max), np.append(order, -1)
-        known, ranks = map(tf.constant, self._vocabulary)
-        place = tf.searchsorted(known, keys)
-        return tf.where(tf.gather(known, place) == keys, tf.gather(ranks, place), tf.constant(-1, tf.int64))
+            self._vocabulary = preprocessing.KeyCounts.from_keys(keys.numpy()).vocabulary()
+        return [tf.constant(array) for array in self._vocabulary]
 
 
 class EagerTransform(tf.Module):
@@ -57,7 +49,6 @@ class EagerTransform(tf.Module):
 
     Attributes:
         transform_fn: Turns raw tensors into prepared rows, eagerly or inside a graph.
-        vocabulary_size: The number of categories that have a token.
     """
 
     def __init__(self, sample: pa.RecordBatch, features: Sequence[Feature], passthrough: Sequence[pa.Field]) -> None:
@@ -67,7 +58,6 @@ class EagerTransform(tf.Module):
         self._adapter = TensorAdapter(adapter_config(features, passthrough))
         self._passthrough = pa.schema(passthrough)
         self.transform_fn(self._adapter.ToBatchTensors(sample))
-        self.vocabulary_size = analyzers.vocabulary_size
 
     def shard_rows(self, inputs: pa.RecordBatch) -> pa.RecordBatch:
         """Return a batch from `transform_inputs` as the shards hold it."""

@@ -86,7 +86,8 @@ def prepare(batches: Sequence[pa.RecordBatch], checks: Checks, folder: str) -> t
         os.mkdir(of_split := os.path.join(folder, split.name.lower()))
         with pa.OSFile(os.path.join(of_split, "part.arrow"), "wb") as file, pa.ipc.new_file(file, rows.schema) as shard:
             shards.write_segment(shard, rows, np.random.default_rng(0))
-    return preprocessing.build_manifest(counts, checks, transform.vocabulary_size, warm=False), transform
+    vocabulary_size = max(map(preprocessing.largest_token, shard_rows))
+    return preprocessing.build_manifest(counts, checks, vocabulary_size, warm=False), transform
 
 
 def _cross_fit(

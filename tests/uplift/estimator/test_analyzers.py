@@ -1,9 +1,16 @@
 """That `UpliftModel` prepares a trial as `uplift run` does, with tf.Transform as the oracle."""
 
+import collections
+import functools
+import itertools
+import operator
+from unittest import mock
+
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
 
 from liftline import Trial
 from liftline.artifacts import prepared
@@ -12,7 +19,6 @@ from liftline.transforms import PrepareTrial
 from liftline.uplift import preprocessing
 from liftline.uplift.checks.survey import run_checks, survey_batch
 from liftline.uplift.estimator import fitting
-from liftline.uplift.estimator.analyzers import EagerAnalyzers
 from liftline.uplift.estimator.inputs import to_batches
 from support import output_of
 from trials import features_of
@@ -50,8 +56,11 @@ def test_the_shards_are_those_that_tf_transform_gives(tmp_path):
         np.testing.assert_allclose(actual[prepared.DENSE].flatten(), expected[prepared.DENSE].flatten(), atol=1e-5)
 
 
-def test_the_vocabulary_keeps_the_commonest_keys(monkeypatch):
-    monkeypatch.setattr(preprocessing, "MAX_TOKENS", 2)
-    analyzers = EagerAnalyzers()
-    analyzers.ranks(tf.constant([5, 9, 9, 9, 7, 7], tf.int64))
-    assert analyzers.ranks(tf.constant([9, 7, 5, 1, 99], tf.int64)).numpy().tolist() == [0, 1, -1, -1, -1]
+@given(st.lists(st.lists(st.integers(0, 9)), min_size=1), st.integers(1, 12))
+def test_the_vocabulary_keeps_the_commonest_keys_of_all_batches(batches, limit):
+    counts = functools.reduce(operator.add, (preprocessing.KeyCounts.from_keys(np.int64(keys)) for keys in batches))
+    with mock.patch.object(preprocessing, "MAX_TOKENS", limit):
+        keys, tokens = counts.vocabulary()
+    commonest = collections.Counter(sorted(itertools.chain(*batches))).most_common(limit)
+    assert dict(zip(keys[:-1], tokens[:-1], strict=True)) == {key: rank for rank, (key, _) in enumerate(commonest, 1)}
+    assert (np.diff(keys) > 0).all() and tokens[-1] == prepared.UNSEEN_TOKEN

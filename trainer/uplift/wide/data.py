@@ -2,23 +2,26 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy.special import ndtri
-from scipy.stats import rankdata
 
+from liftline import threads
+from liftline.trainer.uplift.design_matrix import midranks
 from liftline.trainer.uplift.dose import dose_scopes
 from liftline.trainer.uplift.family import OutcomeFamily
-from liftline.trainer.uplift.wide.terms import arm_scopes
+from liftline.trainer.uplift.wide.terms import BLOCK_ROWS, arm_scopes
 
-# Of the mean curvature. Where an outcome is next to certain, a Newton step could otherwise move the logit anywhere.
-MIN_CURVATURE_SHARE = 0.03
+# Of the mean variance. Where an outcome is next to certain, a Newton step could otherwise move the logit anywhere.
+MIN_VARIANCE_SHARE = 0.03
 VARIANCE_SHRINKAGE = 0.25
 ROWS_PER_VARIANCE_BIN, MAX_VARIANCE_BINS = 200, 12
 LOG_WEIGHT_LIMITS = (-6.0, 1.0)  # a weight that is too high costs far more than one that is too low
 MAX_HALVINGS = 8
 STEP_TOLERANCE = 2.0  # of the log-likelihood
+MIN_ROWS_FOR_THREADS = 10_000  # with fewer, a fit mostly holds the GIL
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,8 +81,8 @@ class WideTrainingData:
         if self.family.link == "logit" or bins < 3:
             return self
         current = self.linearise(self.columns[self.level_column])
-        index = (rankdata(current.logit, "ordinal").astype(int) - 1) * bins // len(self.arm)
-        normal_scores = ndtri(rankdata(current.logit) / (len(self.arm) + 1))
+        index = current.logit.argsort(stable=True).argsort() * bins // len(self.arm)
+        normal_scores = ndtri(midranks(current.logit) / (len(self.arm) + 1))
         centres = np.bincount(index, normal_scores) / np.bincount(index)
         ratios = np.bincount(index, current.score**2) / np.bincount(index, current.information)
         powers = np.arange(3)  # a parabola in the normal scores goes on rising among the few highest rows
@@ -108,9 +111,9 @@ class WideTrainingData:
         """
         rows, family = len(logit), self.family
         logit = np.clip(logit, *family.logit_limits).astype(np.float32)
-        score = -self.weight[:rows] * np.asarray(family.gradient(self.target[:rows], logit))
-        curvature = np.asarray(family.curvature(logit))
-        information = self.weight[:rows] * np.maximum(curvature, MIN_CURVATURE_SHARE * curvature.mean())
+        mean = np.asarray(family.mean_target(logit))
+        score, variance = self.weight[:rows] * (self.target[:rows] - mean), family.variance(mean)
+        information = self.weight[:rows] * np.maximum(variance, MIN_VARIANCE_SHARE * variance.mean())
         residual_share = max(1 - terms / rows, 0.5)  # of the degrees of freedom
         dispersion = max(float(score @ score / information.sum()) / residual_share, 1e-4) * self.design_effect
         return Linearisation(logit, score / dispersion, information / dispersion, dispersion)
@@ -135,3 +138,36 @@ class WideTrainingData:
             if (loss(logit) - at_start).sum() / current.dispersion - expected < STEP_TOLERANCE + abs(expected) / 2:
                 return float(step)
         return 0.0
+
+
+def sum_normal_equations(
+    design: Callable[[np.ndarray], np.ndarray],
+    rows: np.ndarray,
+    target: np.ndarray,
+    weight: np.ndarray,
+    squared_scores: np.ndarray | None = None,
+    sharing: int = 1,
+) -> list[np.ndarray]:
+    """Return the Gram matrix and the moments of weighted least squares, which is one Newton step of any wide model.
+
+    Args:
+        design: Gives the regressors of some rows, by [regressor, row].
+        rows: The indices of the rows to sum over.
+        target: Every row's target.
+        weight: Every row's weight.
+        squared_scores: Every row's squared score over its weight. With these, each regressor's sandwich variance is
+            returned too.
+        sharing: The number of fits that run at once, and so share the cores.
+    """
+
+    def sum_block(block: np.ndarray) -> list[np.ndarray]:
+        root_weight = np.sqrt(weight[block]).astype(np.float32)
+        single = design(block) * root_weight
+        values = single.astype(np.float64)  # near-equal regressors need the digits
+        sums = [values @ values.T, values @ (target[block] * root_weight)]
+        return sums if squared_scores is None else [*sums, (np.square(single) @ squared_scores[block]).astype(float)]
+
+    helpers = threads.count() // sharing if len(rows) >= MIN_ROWS_FOR_THREADS else 0
+    blocks = np.array_split(rows, len(rows) // BLOCK_ROWS + 1)
+    by_block = threads.map_ahead(sum_block, blocks, helpers if helpers > 1 else 0)
+    return functools.reduce(lambda totals, sums: list(map(operator.iadd, totals, sums)), by_block)

@@ -23,28 +23,30 @@ class StackedRegression:
     Attributes:
         family: The target's link.
         sparse: The sparse regression.
-        ridge: The ridge regression.
+        ridge: The ridge regression, or None if that stands in for the networks too.
         weights: Those of the networks, the sparse regression and the ridge regression.
     """
 
     family: OutcomeFamily
     sparse: WideModel
-    ridge: WideModel
+    ridge: WideModel | None
     weights: np.ndarray
 
     @classmethod
     def fit(
-        cls, data: WideTrainingData, basis: RidgeBasis, network_logits: np.ndarray, rng: np.random.Generator
+        cls, data: WideTrainingData, basis: RidgeBasis | None, network_logits: np.ndarray, rng: np.random.Generator
     ) -> tuple[Self, np.ndarray]:
         """Return the fitted regression, and its models' out-of-fold predictions by [model, row, arm].
 
         Args:
             data: The rows to fit to.
-            basis: The ridge regression's terms.
+            basis: The ridge regression's terms, or None if the `network_logits` are a ridge regression's.
             network_logits: The networks' out-of-fold logits, by [row, arm].
             rng: The source of the sparse regression's random choices.
         """
-        model = cls(data.family, fit_sparse_model(data, rng), fit_ridge_glm(data, basis), np.empty(0))
+        model = cls(
+            data.family, fit_sparse_model(data, rng), fit_ridge_glm(data, basis) if basis else None, np.empty(0)
+        )
         out_of_fold = np.hstack(
             [model(data.columns[:, rows], network_logits[rows], weights) for rows, weights in _blocks(data)]
         )
@@ -55,7 +57,8 @@ class StackedRegression:
     def __call__(self, columns: tf.Tensor, network_logits: tf.Tensor, member_weights: tf.Tensor | None) -> tf.Tensor:
         """Return expected targets by [model, row, arm]. See `WideModel` for the columns and the weights."""
         sparse = self.family.mean_logit + self.sparse(columns, member_weights)
-        return self.family.mean_target(tf.stack([network_logits, sparse, self.ridge(columns, member_weights)]))
+        ridge = self.ridge(columns, member_weights) if self.ridge else network_logits
+        return self.family.mean_target(tf.stack([network_logits, sparse, ridge]))
 
     def average(self, by_model: tf.Tensor) -> tf.Tensor:
         """Return the weighted average of the models' predictions."""
@@ -74,6 +77,7 @@ class StackedEffects:
         network_logits: The networks' out-of-fold logits, by [row, arm].
         propensities: By [row, arm], under the rows' weights.
         rng: The source of the sparse regression's random choices.
+        from_ridge: Whether the `network_logits` are a ridge regression's, which then need not be fitted again.
 
     Attributes:
         weights: Those of the three models' heterogeneity. Their sum is the factor by which it is shrunk.
@@ -86,10 +90,11 @@ class StackedEffects:
         network_logits: np.ndarray,
         propensities: np.ndarray,
         rng: np.random.Generator,
+        from_ridge: bool = False,
     ) -> None:
         self._level_column, self._family = data.level_column, data.family
         self._arm_shares = propensities.mean(axis=0)[:, np.newaxis]
-        self._outcomes, by_model = StackedRegression.fit(data, basis, network_logits, rng)
+        self._outcomes, by_model = StackedRegression.fit(data, None if from_ridge else basis, network_logits, rng)
         outcomes = np.asarray(self._outcomes.average(by_model))
         expected = (outcomes * propensities).sum(axis=1)
         precision = data.precision(expected, outcomes[np.arange(len(data.arm)), data.arm])
@@ -162,7 +167,7 @@ def predict_out_of_fold(data: WideTrainingData, model: WideModel) -> np.ndarray:
 
 
 def _weighted_sum(by_model: tf.Tensor, weights: np.ndarray) -> tf.Tensor:
-    return tf.reduce_sum(by_model * weights[:, np.newaxis, np.newaxis], axis=0)
+    return tf.add_n([weight * part for weight, part in zip(weights.tolist(), tf.unstack(by_model), strict=True)])
 
 
 def _blocks(data: WideTrainingData) -> Sequence[tuple[slice, np.ndarray]]:

@@ -13,7 +13,7 @@ from scipy.linalg import block_diag
 from scipy.special import softmax
 
 from liftline.trainer.uplift.dose import dose_components
-from liftline.trainer.uplift.wide.data import WideTrainingData
+from liftline.trainer.uplift.wide.data import WideTrainingData, sum_normal_equations
 from liftline.trainer.uplift.wide.terms import BASELINE, BLOCK_ROWS, Ramp, Term, TermEvaluator, WideModel
 
 MAX_SEGMENTS = 6  # of a numeric input's piecewise-linear curve
@@ -67,9 +67,9 @@ def _curve(column: int, values: np.ndarray, segments: int) -> tuple[list[Ramp], 
     ramps = [Ramp(column, low, high, ordered.clip(low, high).mean()) for low, high in itertools.pairwise(knots)]
     if knots[0] == knots[-1]:
         return ramps, np.zeros((1, 1))
-    midranks = (np.searchsorted(ordered, knots) + np.searchsorted(ordered, knots, "right")) / (2 * len(ordered))
-    rises, widths = np.diff(midranks), np.diff(knots)
-    line = rises / max(np.interp(ordered, knots, midranks).std(), 0.175)  # a rare flag is not blown up
+    shares = (np.searchsorted(ordered, knots) + np.searchsorted(ordered, knots, "right")) / (2 * len(ordered))
+    rises, widths = np.diff(shares), np.diff(knots)
+    line = rises / max(np.interp(ordered, knots, shares).std(), 0.175)  # a rare flag is not blown up
     if len(ramps) == 1:
         return ramps, (line / widths)[:, np.newaxis]
     return ramps, np.column_stack([line, np.diag(np.sqrt(6 * CURVE_VARIANCE * rises))]) / widths[:, np.newaxis]
@@ -83,16 +83,18 @@ def fit_ridge_glm(data: WideTrainingData, basis: RidgeBasis) -> WideModel:
     treated = np.eye(data.arms, dtype=np.float32)[1:, data.arm]
     evaluate, logit = TermEvaluator(basis.terms), data.columns[data.level_column]
 
-    def design(rows: np.ndarray | slice) -> np.ndarray:
-        return np.vstack([treated[:, rows], evaluate(data.columns[:, rows])])
+    def design(rows: np.ndarray) -> np.ndarray:
+        return np.vstack([treated.take(rows, axis=1), evaluate(data.columns.take(rows, axis=1))])
+
+    def predict(rows: slice) -> np.ndarray:
+        by_arm, by_term = np.split(coefficients, [len(treated)])
+        return np.asarray(by_arm @ treated[:, rows] + by_term @ evaluate(data.columns[:, rows]))
 
     for step in range(MAX_NEWTON_STEPS):
         current = data.linearise(logit)
         grams, moments = _sum_equations(design, current.working_response, current.information, data)
         coefficients = posterior_mean(grams[-1], moments[-1], basis.prior_root, LEVEL_SCALES).astype(np.float32)
-        logit = np.hstack(
-            [coefficients @ design(slice(at, at + BLOCK_ROWS)) for at in range(0, len(logit), BLOCK_ROWS)]
-        )
+        logit = np.hstack([predict(slice(at, at + BLOCK_ROWS)) for at in range(0, len(logit), BLOCK_ROWS)])
         if data.family.link == "identity":  # the equations are exact, but for the dispersion of the first guess
             factor = current.dispersion / data.linearise(logit).dispersion
             grams, moments = factor * grams, factor * moments
@@ -136,7 +138,7 @@ def fit_ridge_effects(
 
     def regress(contrast: np.ndarray, target: np.ndarray) -> np.ndarray:
         def design(rows: np.ndarray) -> np.ndarray:
-            return evaluate(data.columns[:, rows]) * contrast[rows].astype(np.float32)
+            return evaluate(data.columns.take(rows, axis=1)) * contrast[rows].astype(np.float32)
 
         equations = zip(*_sum_equations(design, target, precision * (contrast != 0), data), strict=True)
         return np.array([posterior_mean(*sums, root, EFFECT_SCALES) for sums in equations])
@@ -165,15 +167,9 @@ def _sum_equations(
 
     `design` gives the regressors of some rows, by [regressor, row].
     """
-    width = len(design(np.arange(1)))
-    grams, moments = np.zeros((data.members + 1, width, width)), np.zeros((data.members + 1, width))
-    root_weight = np.sqrt(weight).astype(np.float32)
-    for member in range(data.members):
-        rows = np.flatnonzero((data.member == member) & (weight > 0))
-        for block in np.split(rows, range(BLOCK_ROWS, len(rows), BLOCK_ROWS)):
-            values = np.asarray(design(block) * root_weight[block], np.float64)
-            grams[member] += values @ values.T
-            moments[member] += values @ (target[block] * root_weight[block])
+    of_members = (np.flatnonzero((data.member == member) & (weight > 0)) for member in range(data.members + 1))
+    sums = [sum_normal_equations(design, rows, target, weight) for rows in of_members]  # the last has no rows
+    grams, moments = map(np.array, zip(*sums, strict=True))
     return grams.sum(axis=0) - grams, moments.sum(axis=0) - moments
 
 

@@ -79,6 +79,7 @@ class WideSample:
         first: tuple[np.ndarray, np.ndarray],
         propensities: np.ndarray | None,
         rng: np.random.Generator,
+        from_ridge: bool = False,
     ) -> StackedEffects:
         """Fit the regressions of an outcome, and average them with a first model.
 
@@ -91,6 +92,7 @@ class WideSample:
             first: The first model's out-of-fold level by [row, 1], and its logits by [row, arm].
             propensities: On observational data, the out-of-fold estimates by [row, arm].
             rng: The source of the sparse regression's random choices.
+            from_ridge: Whether the first model is the ridge regression.
         """
         level, logits = first
         inputs = [level] if propensities is None else [level, propensities]
@@ -98,7 +100,7 @@ class WideSample:
         if propensities is None:  # under the design weights, they are the shares of the arms that the stratum has
             propensities = self._arm_shares * stratum_arms(self._rows, data.arms)
         propensities = (propensities / propensities.sum(axis=1, keepdims=True)).astype(np.float32)
-        return StackedEffects(data.reweighted_by_variance(), self.basis, logits, propensities, rng)
+        return StackedEffects(data.reweighted_by_variance(), self.basis, logits, propensities, rng, from_ridge)
 
 
 def wide_columns(family: OutcomeFamily, features: tf.Tensor, level: tf.Tensor, *propensities: tf.Tensor) -> tf.Tensor:

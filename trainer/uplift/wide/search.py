@@ -24,7 +24,12 @@ from liftline.trainer.uplift.wide.averaging import (
     average_models,
     prune_terms,
 )
-from liftline.trainer.uplift.wide.data import Linearisation, WideTrainingData
+from liftline.trainer.uplift.wide.data import (
+    MIN_ROWS_FOR_THREADS,
+    Linearisation,
+    WideTrainingData,
+    sum_normal_equations,
+)
 from liftline.trainer.uplift.wide.terms import (
     BASELINE,
     BLOCK_ROWS,
@@ -49,7 +54,6 @@ JITTER = 1e-5  # of the diagonal, so that terms which repeat each other leave th
 MIN_EFFECT_ROWS = 15  # the effective number of treated rows, and of control rows, that a term of an effect needs
 # How likely a column is to matter: a number, its logarithm, one of its codes, a token; and the networks' level.
 BLOCK_WEIGHTS, LEVEL_WEIGHT = (1.0, 0.5, 0.1, 0.5), 2.0
-MIN_ROWS_FOR_THREADS = 10_000  # with fewer, a search mostly holds the GIL
 
 Coefficients = dict[Term, float]
 
@@ -205,20 +209,21 @@ def _sum_equations(
 ) -> tuple[NormalEquations, np.ndarray]:
     """Return the terms' normal equations, and the empirical (sandwich) variance of each one's score."""
     count, applies = len(terms), data.scopes[[term.scope for term in terms]]
-    root_weight = np.sqrt(current.information)
-    response = (current.working_response - data.family.mean_logit) * root_weight
-    squared_residuals = current.score**2 / np.maximum(current.information, 1e-30)
+    target, weight = current.working_response - data.family.mean_logit, current.information
+    squared_scores = current.score**2 / np.maximum(weight, 1e-30)
     gram, moment, score_variance = np.zeros((count, count)), np.zeros(count), np.zeros(count)
     for arm in range(data.arms):
         active = np.flatnonzero(applies[:, arm]).tolist()
-        evaluate, active_gram = TermEvaluator([terms[index] for index in active]), np.zeros((len(active), len(active)))
-        factors = applies[active, arm]
-        for block in _arm_blocks(data, arm, len(current.logit)):
-            values = np.asarray(evaluate(data.columns.take(block, axis=1)) * root_weight[block], np.float64)
-            active_gram += values @ values.T
-            moment[active] += factors * (values @ response[block])
-            score_variance[active] += factors**2 * (np.square(values) @ squared_residuals[block])
-        gram[np.ix_(active, active)] += active_gram * factors * factors[:, np.newaxis]
+        evaluate, factors = TermEvaluator([terms[index] for index in active]), applies[active, arm]
+
+        def design(rows: np.ndarray, evaluate: TermEvaluator = evaluate) -> np.ndarray:
+            return np.asarray(evaluate(data.columns.take(rows, axis=1)))
+
+        rows = np.flatnonzero(data.arm[: len(target)] == arm)
+        sums = sum_normal_equations(design, rows, target, weight, squared_scores, sharing=data.members)
+        gram[np.ix_(active, active)] += sums[0] * factors * factors[:, np.newaxis]
+        moment[active] += factors * sums[1]
+        score_variance[active] += factors**2 * sums[2]
     return NormalEquations(gram + np.diag(JITTER * np.diag(gram) + 1e-20), moment), score_variance
 
 

@@ -12,6 +12,7 @@ multiplies likely terms by every coarse ramp of every column, and keeps the prod
 against the current residuals. Mutation makes small random changes to likely terms, which also fine-tunes their knots.
 """
 
+import bisect
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -71,10 +72,12 @@ class TermEvaluator:
 
     def __init__(self, terms: Sequence[Term]) -> None:
         one = Ramp(0, 0.0, 0.0, -1.0)  # pads all terms to the same number of factors
-        ramps = sorted({one, *(ramp for term in terms for ramp in term.factors)})
+        factors = [term.factors for term in terms]
+        degree = max(1, *map(len, factors))
+        padded = [(*of_term, *[one] * degree)[:degree] for of_term in factors]
+        ramps = list(dict.fromkeys(itertools.chain(*zip(*padded, strict=True))))
         ramp_index = {ramp: index for index, ramp in enumerate(ramps)}
-        degree = max(1, *(len(term.factors) for term in terms))
-        padded = [(*term.factors, *[one] * degree)[:degree] for term in terms]
+        self._starts_in_order = len({of_term[0] for of_term in padded}) == len(terms)
         self._factors = np.array([[ramp_index[ramp] for ramp in factors] for factors in padded]).T
         self._columns = np.array([ramp.column for ramp in ramps])
         self._low, self._high, self._zero = np.array(ramps, np.float32).T[1:, :, np.newaxis]
@@ -84,9 +87,9 @@ class TermEvaluator:
         library, gather = (np, operator.getitem) if isinstance(columns, np.ndarray) else (tf, tf.gather)
         inputs = gather(columns, self._columns % columns.shape[0])
         ramps = library.minimum(library.maximum(inputs, self._low), self._high) - self._zero
-        values = gather(ramps, self._factors[0])
+        values = ramps[: self._factors.shape[1]] if self._starts_in_order else gather(ramps, self._factors[0])
         for factor in self._factors[1:]:
-            values *= gather(ramps, factor)
+            values = values * gather(ramps, factor)
         return values
 
 
@@ -101,9 +104,10 @@ class WideModel:
     def __init__(self, terms: Sequence[Term], kernels: np.ndarray) -> None:
         published = np.union1d(0, np.flatnonzero(kernels[-1].any(axis=1)))
         self._evaluate_published = TermEvaluator([terms[index] for index in published])
-        self._published_kernel = kernels[-1, published].astype(np.float32)
         self._evaluate = TermEvaluator(terms)
-        self._member_kernels = kernels[:-1].astype(np.float32)
+        # By [..., output, term]. TensorFlow multiplies four times faster if it need not transpose the terms' values.
+        self._published_kernel = kernels[-1, published].T.astype(np.float32)
+        self._member_kernels = kernels[:-1].transpose(0, 2, 1).astype(np.float32)
 
     def __call__(self, columns: tf.Tensor, member_weights: tf.Tensor | None = None) -> tf.Tensor:
         """Turn inputs by [column, row] into outputs by [row, output].
@@ -111,10 +115,11 @@ class WideModel:
         They come from the published fit or, given `out_of_fold_weights`, from the members' fits.
         """
         if member_weights is None:
-            return tf.matmul(self._evaluate_published(columns), self._published_kernel, transpose_a=True)
-        members, _, outputs = self._member_kernels.shape
-        joined = tf.matmul(self._evaluate(columns), np.hstack(list(self._member_kernels)), transpose_a=True)
-        return mix_members(tf.transpose(tf.reshape(joined, [-1, members, outputs]), [1, 0, 2]), member_weights)
+            return tf.transpose(tf.matmul(self._published_kernel, self._evaluate_published(columns)))
+        members, outputs, terms = self._member_kernels.shape
+        joined = tf.matmul(self._member_kernels.reshape(-1, terms), self._evaluate(columns))
+        by_row = tf.reshape(member_weights, [members, 1, -1])
+        return tf.transpose(mix_members(tf.reshape(joined, [members, outputs, -1]), by_row))
 
 
 FINE_QUANTILES = 512
@@ -152,16 +157,19 @@ class Knots:
         sample = values[:KNOT_SAMPLE_ROWS]
         self._column = column
         self._quantiles = np.sort(sample)[np.linspace(0, len(sample) - 1, FINE_QUANTILES + 1).astype(int)]
-        self._fine = np.unique(self._quantiles)
-        coarse = np.unique(self._quantiles[np.linspace(0, FINE_QUANTILES, COARSE_QUANTILES + 1).astype(int)])
-        steps = [(low, self._fine[np.searchsorted(self._fine, low) + 1]) for low in coarse[:-1]]
+        self._fine: list[float] = np.unique(self._quantiles).tolist()
+        coarse = np.unique(self._quantiles[np.linspace(0, FINE_QUANTILES, COARSE_QUANTILES + 1).astype(int)]).tolist()
+        steps = [(low, self._fine[bisect.bisect_right(self._fine, low)]) for low in coarse[:-1]]
         line = (coarse[0], coarse[-1])
         self.spans = [line, *sorted({*itertools.combinations(coarse, 2), *steps} - {line})]
-        self.bins = np.searchsorted(coarse[:-1], values).astype(np.uint8)
+        self.bins = np.zeros(len(values), np.uint8)
+        for edge in coarse[:-1]:  # so few comparisons take a third of the time of a binary search
+            self.bins += values > edge
         sample_bins = self.bins[:KNOT_SAMPLE_ROWS]
         counts = np.maximum(np.bincount(sample_bins, minlength=len(coarse)), 1)
         bin_means = np.bincount(sample_bins, sample, len(coarse)) / counts
-        self.binned_ramps = np.array([np.clip(bin_means, low, high) - low for low, high in self.spans])
+        lows, highs = np.array(self.spans).T[..., np.newaxis]
+        self.binned_ramps = np.clip(bin_means, lows, highs) - lows
 
     @property
     def bin_count(self) -> int:
@@ -179,15 +187,16 @@ class Knots:
 
     def ramps(self, low: float, high: float) -> list[Ramp]:
         """Return a span's three ramps: zero on average, zero below it, and zero above it. In a product they differ."""
-        zeros = np.clip(self._quantiles, low, high).mean(), low, high
+        zeros = np.minimum(np.maximum(self._quantiles, low), high).sum() / len(self._quantiles), low, high
         return [Ramp(self._column, float(low), float(high), float(zero)) for zero in zeros]
 
     def perturb(self, ramp: Ramp, rng: np.random.Generator) -> Ramp:
         """Return `ramp` with one knot or both moved at random, or narrowed to a step."""
-        last, ends = len(self._fine) - 1, np.searchsorted(self._fine, [ramp.low, ramp.high])
+        last, ends = len(self._fine) - 1, [bisect.bisect_left(self._fine, end) for end in (ramp.low, ramp.high)]
         distance = max(last * 10 ** rng.uniform(-2.5, -0.7), 1) * rng.standard_normal()
-        moves = [(distance, 0), (0, distance), (distance, distance), ends.mean() + distance - ends + (0, 1)]
-        low, high = np.sort(np.clip(np.round(ends + moves[rng.integers(len(moves))]), 0, last).astype(int))
+        start, end, middle = ends[0] + distance, ends[1] + distance, sum(ends) / 2 + distance
+        moved = [(start, ends[1]), (ends[0], end), (start, end), (middle, middle + 1)][rng.integers(4)]
+        low, high = sorted(min(max(round(place), 0), last) for place in moved)
         if low == high:
             return ramp
         same_zero = {ramp.low: 1, ramp.high: 2}.get(ramp.zero, 0)
