@@ -1,10 +1,12 @@
 """Launch the training task where `--trainer` says. Wherever that is, its results come back as files."""
 
 import contextlib
+import ctypes
 import dataclasses
 import os
 from typing import Any, Generic, TypeVar
 
+import pyarrow as pa
 import pydantic
 
 from liftline import progress, storage
@@ -69,10 +71,18 @@ def _train_locally(prepared: str, out: str, options: TrainerSettings) -> None:
     """Run the task in this process, on local folders, since TensorFlow lacks Beam's file systems and options."""
     from liftline.trainer import task
 
+    _release_freed_memory()
     readable = contextlib.nullcontext(prepared) if storage.is_local(prepared) else storage.local_copy(prepared)
     with readable as local_prepared, storage.written_locally(out) as local_out, task.choose_devices(prepared):
         progress.say(f"Training on this machine, with {task.describe_devices(detect_task_kind(prepared))}.")
         task.train(local_prepared, local_out, options, _checkpoint_folder(options))
+
+
+def _release_freed_memory() -> None:
+    """Return to the system what the Beam job's threads have freed, and Arrow's allocator and glibc's still keep."""
+    pa.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _train_on_vertex(prepared: str, out: str, options: TrainerSettings) -> None:

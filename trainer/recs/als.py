@@ -316,9 +316,9 @@ class ImpressionMF(RelevanceModel):
         def half_sweep(rows: np.ndarray, columns: np.ndarray, n_rows: int) -> HalfSweep:
             # The blocks hold the pairs' numbers, by which each pair's column, weight and target are looked up.
             blocks = PaddedBlocks.from_matrix(csr.from_pairs(rows, np.arange(shown.nnz), (n_rows, shown.nnz)))
-            by_pair = [np.pad(array.astype(np.float32), (0, 1)) for array in (weights, weighted_targets)]
+            weight_of, target_of = (np.pad(array.astype(np.float32), (0, 1)) for array in (weights, weighted_targets))
             column_of = np.pad(columns, (0, 1))
-            return lambda own, fixed: _solve_shown(own, fixed, blocks, column_of, *by_pair, ridge)
+            return lambda own, fixed: _solve_shown(own, fixed, blocks, column_of, weight_of, target_of, ridge)
 
         n_users, n_items = log.shape
         return _alternate(self, half_sweep(user, item, n_users), half_sweep(item, user, n_items), shown, start, seed)

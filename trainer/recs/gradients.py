@@ -20,6 +20,7 @@ import numpy as np
 import tensorflow as tf
 from scipy.sparse import csr_array
 
+from liftline import devices
 from liftline.stats.ranking.backend import NUMPY, Array, Backend
 from liftline.stats.ranking.interactions import transpose
 from liftline.trainer.recs import gpu
@@ -161,6 +162,7 @@ class PairGradients:
 
     def __init__(self, function: GradientFunction, pairs: csr_array, state_bytes: float) -> None:
         self.backend = gpu.choose_backend(gpu.suits_steps(pairs.nnz), state_bytes + GPU_BYTES_PER_PAIR * pairs.nnz)
+        devices.configure(use_gpu=self.backend.on_gpu)
         self._function = function
         self._blocks = [RowBlocks.from_matrix(matrix, self.backend) for matrix in (pairs, transpose(pairs))]
 
@@ -176,4 +178,4 @@ class PairGradients:
 @functools.cache
 def _compiled(function: GradientFunction, **specs: object) -> GradientFunction:
     """Return a function as a graph for arguments of these types. No size is fixed, so no other log traces it again."""
-    return tf.function(function, autograph=False).get_concrete_function(**specs)  # type: ignore[no-any-return]
+    return tf.function(function, autograph=False).get_concrete_function(**specs)

@@ -118,9 +118,8 @@ def relative_click_rates(log: Interactions) -> tuple[np.ndarray, np.ndarray]:
     The model is `E[clicks[u, i]] = impressions[u, i] * user_rate[u] * item_factor[i]`. Impressions count by the
     examination probability of their positions, so position bias is taken out. The two sides are fitted in turn.
     """
-    clicks, impressions = sum(
-        np.array([rows[COUNT].sum(), rows[IMPRESSIONS].sum(dtype=float)]) for rows in log.blocks()
-    )
+    totals = [(rows[COUNT].sum(), rows[IMPRESSIONS].sum(dtype=float)) for rows in log.blocks()]
+    clicks, impressions = np.sum(totals, axis=0)
     overall, (n_users, n_items) = clicks / impressions, log.shape
 
     def ratios(side: str, other: str, other_factors: np.ndarray, n_groups: int) -> np.ndarray:

@@ -56,6 +56,10 @@ class Factors(Factorization):
         """Return the fit that gives all users the same score for each item."""
         return cls(np.ones((n_users, 1), np.float32), scores.astype(np.float32)[:, None], np.ones(1, np.float32))
 
+    def spooled(self) -> Self:
+        """Return the fit with its users' factors in a file if they are large, to be kept while another is made."""
+        return dataclasses.replace(self, users=spool.concatenate([self.users.ravel()]).reshape(self.users.shape))
+
     def truncated(self, columns: int) -> "Factors":
         """Return a copy with only the leading `columns`."""
         users, items, fallback = (array[..., :columns].copy() for array in (self.users, self.items, self.fallback))
@@ -77,7 +81,7 @@ class RelevanceModel(abc.ABC):
     name: ClassVar[str]
     can_truncate: ClassVar[bool] = False
     is_logit: ClassVar[bool] = False
-    factor_copies: ClassVar[float] = 2.5
+    factor_copies: ClassVar[float] = 2.25
     pair_bytes: ClassVar[int] = 0
 
     @abc.abstractmethod
@@ -183,4 +187,5 @@ def noise_level(clicks: csr_array, item_weights: np.ndarray | float = 1.0) -> fl
 def copy_earlier_rows(initial: np.ndarray, earlier: np.ndarray) -> np.ndarray:
     """Overwrite the first rows of `initial` with those of an `earlier` fit, for a warm start, and return it."""
     initial[: len(earlier)] = earlier
+    spool.release(earlier)
     return initial

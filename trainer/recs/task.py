@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -44,39 +45,36 @@ def train(source: str, out: str, options: RecsModelSettings) -> SearchRecord:
             f"Only {n_clicks} distinct clicks are left for training, and a model needs {MIN_TRAINING_CLICKS}. "
             "Give a log of 1,000 clicks or more."
         )
-    folder = storage.join(out, HELD_OUT)
-    before_test = training + validation
-    _write_test(folder, holdout, before_test.clicks, test)
-    log = before_test + test
-
     order = _TrainingOrder(holdout.train.pairs)
-    holdout = dataclasses.replace(holdout, train=order.known(holdout.train), validation=order.known(holdout.validation))
-    del training, validation, test, before_test
     given, sample = click_files.read_given_propensities(source), click_files.read_sample_half(source, Split.VALIDATION)
     propensities = None if given is None else given[order.items]
-    result = select_model(
-        holdout,
-        options.model,
-        unbiased=sample and (order.known(Interactions(sample[0])).pairs, order.known(Interactions(sample[1])).pairs),
-        eta=options.eta,
-        clip=options.clip,
-        factors=options.factors,
-        propensities=None if propensities is None else propensities[: holdout.train.shape[1]],
-        seed=options.seed,
-        on_fit=lambda: progress.advance(n_clicks),
-    )
+    with ThreadPoolExecutor(1) as thread:  # Merging takes only one core, so it runs beside the search.
+        whole = thread.submit(_write_logs, out, holdout, training, validation, test, order)
+        train_part, validation_part = threads.map_ahead(order.known, (holdout.train, holdout.validation), 2)
+        holdout = dataclasses.replace(holdout, train=train_part, validation=validation_part)
+        del training, validation, test, train_part, validation_part
+        result = select_model(
+            holdout,
+            options.model,
+            unbiased=sample
+            and (order.known(Interactions(sample[0])).pairs, order.known(Interactions(sample[1])).pairs),
+            eta=options.eta,
+            clip=options.clip,
+            factors=options.factors,
+            propensities=None if propensities is None else propensities[: holdout.train.shape[1]],
+            seed=options.seed,
+            on_fit=lambda: progress.advance(n_clicks),
+        )
     card = dataclasses.replace(card, settings=result.model.to_settings())
-    _write_models(source, folder, card, order, result.fits)
+    _write_models(source, storage.join(out, HELD_OUT), card, order, result.fits)
 
     model, record = result.model, result.record
-    start = None if isinstance(model, Blend) else result.factors
+    start = None if isinstance(model, Blend) else result.factors.spooled()
     del result, holdout  # These fits are as large as the next.
-    published = model.fit(order.whole(log), propensities=propensities, start=start, seed=options.seed)
+    published = model.fit(whole.result(), propensities=propensities, start=start, seed=options.seed)
     del start
-    folder = storage.join(out, MODEL)
-    click_files.write_interactions(folder, log)
-    click_files.write_given_propensities(folder, given)
-    _write_models(source, folder, card, order, {click_files.PUBLISHED: published})
+    click_files.write_given_propensities(storage.join(out, MODEL), given)
+    _write_models(source, storage.join(out, MODEL), card, order, {click_files.PUBLISHED: published})
     return record
 
 
@@ -84,6 +82,22 @@ def _read_split(source: str, card: RecsModelCard, split: Split) -> Interactions:
     """Return one part of a prepared log, read shard by shard."""
     parts = (select(shard, np.flatnonzero(shard["split"] == split)) for shard in click_files.read_shards(source))
     return Interactions.from_rows(parts, (card.users, card.items))
+
+
+def _write_logs(
+    out: str,
+    holdout: Holdout,
+    training: Interactions,
+    validation: Interactions,
+    test: Interactions,
+    order: "_TrainingOrder",
+) -> Interactions:
+    """Write the pairs that both model folders hold, and return the whole log in the training `order`."""
+    before_test = training + validation
+    _write_test(storage.join(out, HELD_OUT), holdout, before_test.clicks, test)
+    log = before_test + test
+    click_files.write_interactions(storage.join(out, MODEL), log)
+    return order.whole(log)
 
 
 def _write_test(folder: str, holdout: Holdout, seen: csr_array, test: Interactions) -> None:
