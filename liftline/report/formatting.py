@@ -1,8 +1,9 @@
 """Look up metrics, and write numbers and intervals as verdicts and reports show them."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from liftline.stats.common.intervals import ALPHA, Estimate, Metric
 
@@ -16,8 +17,7 @@ def format_number(value: float | None, digits: int = 3) -> str:
         return NOT_ESTIMABLE
     if not 1e-7 <= abs(value) < 1e15:
         return f"{value + 0:.{digits}g}"  # adding 0 drops the sign of -0.0
-    places = max(digits - 1 - math.floor(math.log10(abs(value))), 0)
-    return f"{value:,.{places}f}"
+    return f"{value:,.{_places(abs(value), digits)}f}"
 
 
 def format_interval(estimate: Estimate, scale: float = 1.0, unit: str = "", label: str = "") -> str:
@@ -25,12 +25,45 @@ def format_interval(estimate: Estimate, scale: float = 1.0, unit: str = "", labe
 
     All three figures are rounded to where the interval's width has two digits.
     """
-    value, margin = estimate.value * scale, estimate.margin() * scale
-    if not 1e-9 < margin < 1e15:
-        return format_number(value) + ("" if math.isnan(value) else unit)
-    places = max(1 - math.floor(math.log10(2 * margin)), 0)
-    middle, low, high = (f"{figure:z,.{places}f}" for figure in (value, estimate.low * scale, estimate.high * scale))
-    return f"{middle}{unit} ({label}{low} to {high})"
+    if not (places := _interval_places(estimate, scale)):
+        return format_number(estimate.value * scale) + ("" if math.isnan(estimate.value) else unit)
+    return _write(estimate, scale, places[0], unit, label)
+
+
+def format_column(estimates: Iterable[Estimate], scale: float = 1.0, unit: str = "") -> list[str]:
+    """Write estimates as `format_interval` does, but all to one precision.
+
+    That is the finest that any of them asks for, and at most one digit more than the typical one does.
+    """
+    estimates = list(estimates)
+    wanted = [places for estimate in estimates for places in _interval_places(estimate, scale)]
+    sizes = (abs(estimate.value * scale) for estimate in estimates)
+    wanted = sorted(wanted or [_places(size, 3) for size in sizes if 1e-7 <= size < 1e15] or [0])
+    places = min(wanted[-1], wanted[(len(wanted) - 1) // 2] + 1)
+    return [_write(estimate, scale, places, unit) for estimate in estimates]
+
+
+def format_p_value(p_value: float) -> str:
+    """Write a p-value to three places."""
+    return "" if math.isnan(p_value) else "< 0.001" if p_value < 0.001 else f"{p_value:.3f}"
+
+
+def _places(size: float, digits: int) -> int:
+    return max(digits - 1 - math.floor(math.log10(size)), 0)
+
+
+def _interval_places(estimate: Estimate, scale: float) -> list[int]:
+    """Return the decimal places at which an interval's width has two digits, or nothing if there is no interval."""
+    margin = estimate.margin() * abs(scale)
+    return [_places(2 * margin, 2)] if 1e-9 < margin < 1e15 else []
+
+
+def _write(estimate: Estimate, scale: float, places: int, unit: str = "", label: str = "") -> str:
+    if math.isnan(estimate.value):
+        return NOT_ESTIMABLE
+    ends = sorted((estimate.low * scale, estimate.high * scale))
+    middle, low, high = (f"{figure:z,.{places}f}" for figure in (estimate.value * scale, *ends))
+    return middle + unit + ("" if math.isnan(ends[0]) else f" ({label}{low} to {high})")
 
 
 def describe_counts(notes: Mapping[str, str], counts: Mapping[str, int]) -> list[str]:
@@ -60,8 +93,11 @@ class MetricLookup:
 
     def get(self, metric: str, arm: str = "", model: str = "", slice: str = "all") -> Estimate:
         """Return one row's estimate, or NaN if there is no such row."""
-        rows = (row for row in self.all(metric) if (row.arm, row.model, row.slice) == (arm, model, slice))
-        return next((row.estimate for row in rows), Estimate(math.nan))
+        return self._estimates.get((metric, arm, model, slice), Estimate(math.nan))
+
+    @functools.cached_property
+    def _estimates(self) -> dict[tuple[str, str, str, str], Estimate]:
+        return {(row.metric, row.arm, row.model, row.slice): row.estimate for row in reversed(self.metrics)}
 
     @property
     def scale(self) -> float:
@@ -70,12 +106,20 @@ class MetricLookup:
 
     @property
     def unit(self) -> str:
-        """The unit of a difference in the outcome."""
-        return "percentage points" if self.binary else "per row"
+        """The unit of a difference in the outcome. An amount keeps its own, which has no name here."""
+        return "percentage points" if self.binary else ""
 
     def level(self, estimate: Estimate) -> str:
         """Write a mean outcome, without its interval."""
         return format_number(estimate.value * self.scale) + ("%" if self.binary else "")
+
+    def levels(self, estimates: Iterable[Estimate]) -> list[str]:
+        """Write mean outcomes to one precision, without their intervals."""
+        return format_column((Estimate(mean.value) for mean in estimates), self.scale, "%" if self.binary else "")
+
+    def changes(self, estimates: Iterable[Estimate]) -> list[str]:
+        """Write differences in the outcome to one precision, with their intervals."""
+        return format_column(estimates, self.scale)
 
     def change(self, estimate: Estimate, unit: str = "", label: str = "") -> str:
         """Write a difference in the outcome, with its interval."""

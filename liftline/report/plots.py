@@ -9,6 +9,7 @@ A report embeds a plot as SVG:
 
 import contextlib
 import io
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ import matplotlib
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from matplotlib.transforms import Bbox
@@ -47,20 +49,30 @@ def colour(index: int) -> str:
 
 
 @contextlib.contextmanager
-def new_axes(x: str, y: str, left: float = 0.15) -> Iterator[Axes]:
-    """Open a figure in the reports' style, with the axis labels `x` and `y`, and `left` as its left margin."""
+def new_axes(x: str, y: str, left: float = 0.15, height: float = SIZE[1]) -> Iterator[Axes]:
+    """Open a figure in the reports' style, with the axis labels `x` and `y`, a `left` margin and a `height`."""
     with matplotlib.rc_context(STYLE):
-        axes = Figure(SIZE).subplots(gridspec_kw={"left": left, "right": 0.97, "top": 0.96, "bottom": 0.15})
+        axes = Figure((SIZE[0], height)).subplots(
+            gridspec_kw={"left": left, "right": 0.97, "top": 1 - 0.14 / height, "bottom": 0.51 / height}
+        )
         axes.set(xlabel=x, ylabel=y)
         yield axes
 
 
 def to_svg(axes: Axes) -> Markup:
-    """Return the figure as an `<svg>` element. Call it inside `new_axes`, where the style applies."""
+    """Return the figure as an `<svg>` element. Call it inside `new_axes`, where the style applies.
+
+    The picture grows to hold any label that reaches beyond it.
+    """
     document = io.StringIO()
     figure = axes.get_figure(root=True)
     assert figure is not None
-    figure.savefig(document, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    FigureCanvasAgg(figure)  # which measures text
+    labelled = axes.get_tightbbox()
+    assert labelled is not None
+    box = Bbox.union([figure.bbox_inches, labelled.transformed(figure.dpi_scale_trans.inverted()).padded(0.04)])
+    metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    figure.savefig(document, format="svg", bbox_inches=box, metadata=metadata)
     return Markup("<svg" + document.getvalue().partition("<svg")[2])
 
 
@@ -91,6 +103,29 @@ def draw_bars(axes: Axes, names: Sequence[str], values: Sequence[float], margins
     axes.barh(names, values, xerr=margins, color=[colour(0)] + [GREY] * (len(names) - 1), alpha=0.6)
     axes.invert_yaxis()
     axes.set_xlim(left=min(0, *values))
+
+
+def draw_intervals(axes: Axes, names: Sequence[str], figures: np.ndarray, highlighted: Sequence[bool]) -> None:
+    """Draw estimates from the top down beside a line at zero, given `figures` by [estimate, value or low or high]."""
+    rows, colours = np.arange(len(names)), [colour(0) if highlight else GREY for highlight in highlighted]
+    axes.hlines(rows, figures[:, 1], figures[:, 2], colours, linewidth=2)
+    axes.scatter(figures[:, 0], rows, color=colours, zorder=3)
+    axes.axvline(0, color=GREY, linewidth=0.8)
+    axes.set_yticks(rows, list(map(wrap_label, names)))
+    axes.set_ylim(len(names) - 0.5, -0.5)
+
+
+def height_for(names: Sequence[str]) -> float:
+    """Return the height of a figure that has a row for each of these names."""
+    lines = max((wrap_label(name).count("\n") + 1 for name in names), default=1)
+    return 0.9 + max(0.27, 0.17 * lines + 0.04) * len(names)
+
+
+def wrap_label(text: str, width: int = 26) -> str:
+    """Break a user's label into lines. Only the middle of a very long one is left out, since ends tell labels apart."""
+    if len(text) > 3 * width:
+        text = f"{text[: 3 * width // 2]} … {text[-width:]}"
+    return textwrap.fill(text, width)
 
 
 def label_points(axes: Axes, x: Sequence[float], y: Sequence[float], labels: Sequence[str]) -> None:

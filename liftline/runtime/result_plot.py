@@ -39,9 +39,10 @@ def _draw_profit(axes: Axes, points: pd.DataFrame, record: RunRecord) -> None:
     axes.set(xlabel="Budget" if record.settings.get("count") is None else "Units treated", ylabel="Profit")
 
 
-def _draw_uplift(axes: Axes, points: pd.DataFrame, _record: RunRecord) -> None:
+def _draw_uplift(axes: Axes, points: pd.DataFrame, record: RunRecord) -> None:
     plots.draw_uplift_curves(axes, _curves(points))
-    axes.set(xlabel="Share treated, highest scores first", ylabel="Extra outcomes")
+    label = "Outcomes avoided" if record.settings.get("minimize") else "Extra outcomes"
+    axes.set(xlabel="Share treated, highest scores first", ylabel=label)
 
 
 def _draw_metrics(axes: Axes, metrics: pd.DataFrame, record: RunRecord) -> None:
@@ -50,6 +51,7 @@ def _draw_metrics(axes: Axes, metrics: pd.DataFrame, record: RunRecord) -> None:
         metric, label, title = next(name for name in metrics["metric"] if name.endswith("ndcg")), "model", "NDCG"
     else:
         metric, label, title = "mean_outcome", "arm", "Mean outcome"
+        title += " (lower is better)" if record.settings.get("minimize") else ""
     rows = metrics[(metrics["metric"] == metric) & (metrics["slice"] == "all")]
     plots.draw_bars(axes, list(rows[label]), list(rows["value"]), list(rows["high"] - rows["value"]))
     axes.set(xlabel=title)

@@ -407,10 +407,11 @@ def resolve_labels(trial: Trial, counts: dict[str, int]) -> Trial:
     allocation = tuple((find_label(arm, "--allocation"), share) for arm, share in trial.allocation)
     if allocation and (unplanned := {control, *arms} - dict(allocation).keys()):
         raise UsageError(f"--allocation has no share for {quote_names(sorted(unplanned))}. Give one for every arm.")
-    trial = dataclasses.replace(trial, control=control, arms=tuple(arms), allocation=allocation)
-    if trial.dose:
-        _ = trial.doses  # refuses labels that are no amounts
-    return trial
+    resolved = dataclasses.replace(trial, control=control, arms=tuple(arms), allocation=allocation)
+    if not trial.dose:
+        return resolved
+    doses = dict(zip(resolved.labels, resolved.doses, strict=True))  # refuses labels that are no amounts
+    return resolved if trial.arms else dataclasses.replace(resolved, arms=tuple(sorted(arms, key=doses.__getitem__)))
 
 
 def _usable_strata(present: np.ndarray, trial: Trial) -> np.ndarray:

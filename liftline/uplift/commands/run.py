@@ -164,7 +164,8 @@ def _train_and_score(
     with progress.stage("explain"):
         explanation = scored.groups.explain(folders.model, name, checks, scored.evaluation.metrics)
     metrics = effects + scored.evaluation.metrics + explanation.metrics
-    return UpliftReport(checks, metrics, scored.evaluation.curves, losses, explanation.traits)
+    report = UpliftReport(checks, metrics, scored.evaluation.curves, losses, explanation.traits)
+    return dataclasses.replace(report, main_features=explanation.main_features, ranges=ranges.by_arm)
 
 
 def _open_trial(job: Job, options: CheckSettings, trains_later: bool = False) -> tuple[Table, Trial, list[Feature]]:
