@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
 from liftline.stats.common.intervals import ALPHA, Estimate, Metric
@@ -33,13 +34,13 @@ def format_interval(estimate: Estimate, scale: float = 1.0, unit: str = "", labe
 def format_column(estimates: Iterable[Estimate], scale: float = 1.0, unit: str = "") -> list[str]:
     """Write estimates as `format_interval` does, but all to one precision.
 
-    That is the finest that any of them asks for, and at most one digit more than the typical one does.
+    That is the one that the typical figure asks for, or one digit more if some interval is narrower than that.
     """
     estimates = list(estimates)
-    wanted = [places for estimate in estimates for places in _interval_places(estimate, scale)]
+    of_intervals = [places for estimate in estimates for places in _interval_places(estimate, scale)]
     sizes = (abs(estimate.value * scale) for estimate in estimates)
-    wanted = sorted(wanted or [_places(size, 3) for size in sizes if 1e-7 <= size < 1e15] or [0])
-    places = min(wanted[-1], wanted[(len(wanted) - 1) // 2] + 1)
+    wanted = of_intervals or [_places(size, 3) for size in sizes if 1e-7 <= size < 1e15] or [0]
+    places = min(max(wanted), statistics.median_low(wanted) + 1) if of_intervals else statistics.median_high(wanted)
     return [_write(estimate, scale, places, unit) for estimate in estimates]
 
 

@@ -18,9 +18,10 @@ from liftline.stats.uplift.curves import DECILES
 from liftline.uplift.checks.overlap import BALANCE_METRICS
 from liftline.uplift.verdict import name_arm, ranked_arms, ranked_gains
 
-PLOTTED_FEATURES = 10
+PLOTTED_FEATURES, MAX_DOSE_TICKS = 10, 5
 BALANCED = 0.1  # the customary limit of a standardised difference
-PREDICTED = {"marker": "D", "linestyle": "", "color": "#1f2328", "markersize": 4}
+ABOVE: Any = {"loc": "lower right", "bbox_to_anchor": (1, 0.97), "ncols": 3}  # for a legend that covers no data
+PREDICTED: Any = {"marker": "D", "linestyle": "", "color": "#1f2328", "markersize": 4}
 
 Curves = Sequence[Mapping[str, Any]]
 
@@ -77,9 +78,9 @@ def plot_dose(trial: Trial, figures: MetricLookup) -> Markup:
         axes.vlines(x, low, high, color=plots.GREY, linewidth=1, alpha=0.6)
         axes.plot([doses[trial.control], *x], [0, *value], "o", color=plots.GREY, markersize=4, label="measured")
         axes.axhline(0, color=plots.GREY, linewidth=0.8)
-        if len(x) <= DECILES // 2:
+        if len(x) <= MAX_DOSE_TICKS:
             axes.set_xticks([doses[trial.control], *x])
-        axes.legend()
+        axes.legend(**ABOVE)
         return plots.to_svg(axes)
 
 
@@ -115,7 +116,7 @@ def plot_deciles(curves: Curves, trial: Trial, figures: MetricLookup, scores_are
                 legend["predicted"] = axes.plot(x, score, **PREDICTED)[0]
         axes.axhline(0, color=plots.GREY, linewidth=0.8)
         axes.set_xticks(deciles)
-        axes.legend(legend.values(), legend.keys())
+        axes.legend(legend.values(), legend.keys(), **ABOVE)
         return plots.to_svg(axes)
 
 
@@ -147,7 +148,7 @@ def plot_feature(trial: Trial, figures: MetricLookup, levels: Levels, arm: str, 
     with plots.new_axes(label, "", left=0.33, height=height) as axes:
         plots.draw_intervals(axes, _tick_labels(levels, known), observed, [True] * len(known))
         marks = [axes.collections[-1], *axes.plot(predicted[:, 0], np.arange(len(known)), zorder=4, **PREDICTED)]
-        axes.legend(marks, ["measured", "predicted"], loc="lower right", bbox_to_anchor=(1, 0.97), ncols=2)
+        axes.legend(marks, ["measured", "predicted"], **ABOVE)
         return plots.to_svg(axes)
 
 

@@ -199,7 +199,8 @@ def is_borne_out(group: str, measured: Mapping[str, Estimate], is_proven: bool) 
     """Return whether a group's `measured` uplift is as its name says.
 
     Those who gain or are put off must have an interval on that side of zero. An interval that holds zero is not enough
-    to call a group unmoved: the ranking must be proven, and the interval must rule out the uplift of one that moved.
+    to call a group unmoved: the ranking must be proven, and the interval must rule out half the uplift of one that
+    moved.
     """
     uplift = measured[group]
     if sign := GROUP_NAMES[group][2]:
@@ -209,7 +210,7 @@ def is_borne_out(group: str, measured: Mapping[str, Estimate], is_proven: bool) 
         for other in measured
         if GROUP_NAMES[other][2] and is_borne_out(other, measured, is_proven)
     ]
-    return is_proven and uplift.low <= 0 <= uplift.high and max(-uplift.low, uplift.high) < max(moved, default=0)
+    return is_proven and uplift.low <= 0 <= uplift.high and max(-uplift.low, uplift.high) < max(moved, default=0) / 2
 
 
 def _alike(figures: MetricLookup, columns: Mapping[str, Sequence[Estimate]]) -> dict[str, list[str]]:

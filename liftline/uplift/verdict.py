@@ -33,16 +33,17 @@ def verdict(checks: Checks, figures: MetricLookup, own_model: bool = True) -> li
     if not figures.all("effect"):
         paragraphs = [_describe_raw_differences(trial, figures)]
     else:
-        paragraphs = [_describe_effect(trial, figures)] if len(trial.arms) == 1 else _describe_arms(trial, figures)
+        paragraphs = [_describe_effect(trial, figures)] if len(trial.arms) == 1 else []
+        paragraphs = paragraphs or _describe_response(trial, figures) or _describe_arms(trial, figures)
         if trial.is_reweighted:
             whom = POPULATIONS[trial.estimand].format(arm="it")
             paragraphs[-1] += f" An arm's effect is that among {whom}, not among all."
+        paragraphs += [_describe_dose(trial, figures)] if trial.dose else []
         targeting = _describe_gains(trial, figures, own_model)
         if len({gain.model for gain in gains}) > 1:
             paragraphs = [_name_best_score(trial, figures), *targeting, *_compare_scores(trial, figures), *paragraphs]
         else:
             paragraphs += targeting
-        paragraphs += [_describe_dose(trial, figures)] if trial.dose else []
         paragraphs += [" ".join(_describe_segments(checks, figures))] if checks.segment_metrics else []
         paragraphs += [_describe_guardrail(checks, figures, name) for name in trial.guardrails]
     basis = [_describe_assumptions(checks)]
@@ -312,10 +313,23 @@ def _compare_scores(trial: Trial, figures: MetricLookup) -> list[str]:
 # Doses, segments and guardrails
 
 
+def _describe_response(trial: Trial, figures: MetricLookup) -> list[str]:
+    """Return the main finding as the response curve has it, if there are many doses and it is clear of zero."""
+    points = figures.all("dose_response")
+    if len(points) <= MAX_NAMED or not any(significant_sign(point.estimate, len(points)) for point in points):
+        return []
+    best = max(points, key=lambda point: trial.direction * point.estimate.value)
+    named = [point for point in points if point in (points[0], best, points[-1])]
+    sizes = figures.changes(point.estimate for point in named)
+    parts = _join([f"{size} at {point.arm}" for point, size in zip(named, sizes, strict=True)])
+    unit = f", in {figures.unit}," if figures.unit else ""
+    return [f"On the response curve, the effect of {trial.treatment} on {trial.outcome}{unit} is {parts}."]
+
+
 def _describe_dose(trial: Trial, figures: MetricLookup) -> str:
     slope, doses = figures.get("dose_slope"), [point.arm for point in figures.all("dose_response")]
     if math.isnan(slope.low):
-        return "There are too few doses with enough rows for a response curve."
+        return "There is no response curve: it takes two doses with enough rows, compared on one population."
     span = f"From {doses[0]} to {doses[-1]}, each further unit of {trial.treatment}"
     if sign := significant_sign(slope):
         return f"The dose matters. {span} {_verb(sign)} {trial.outcome} by {_size(figures, slope)} on average."

@@ -72,6 +72,7 @@ def test_strata_undo_the_bias_of_pooling():
     assert effect(batch, strata="region").value == pytest.approx(0, abs=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("design", DESIGNS)
 def test_intervals_cover_under_each_design(design, monkeypatch):
     monkeypatch.setattr(score_evaluation, "CURVE_BINS", 40)
@@ -143,6 +144,7 @@ def test_a_rare_event_in_a_small_control_is_not_taken_for_an_effect(control, eve
     assert false_gain < 0.025 and false_gain + false_loss < 0.08
 
 
+@pytest.mark.slow
 def test_rare_amounts_in_a_small_control_are_not_taken_for_an_effect():
     random, draws = np.random.default_rng(0), 1000
     outcomes = ((random.random(6000) < 0.03) * random.lognormal(0, 0.7, 6000) for _ in range(draws))

@@ -223,10 +223,10 @@ def test_every_arm_gets_its_share_of_few_clusters(stores, treated, paired):
     [
         ("simple", "heavy-tailed", 0.05),
         ("stratified", "rare", 0.05),
-        ("blocks of four", "count", 0.5),
+        pytest.param(("blocks of four", "count", 0.5), marks=pytest.mark.slow),
         ("clustered", "binary", 0.05, 40, False),
         ("clustered", "count", 0.05, 100, True),
-        ("logged propensities", "binary", 0.05),
+        pytest.param(("logged propensities", "binary", 0.05), marks=pytest.mark.slow),
     ],
 )
 def test_intervals_cover_in_the_hardest_designs(cell, coverage):

@@ -11,7 +11,6 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-from scipy.special import ndtri
 
 from liftline.stats.common.intervals import ALPHA, Estimate, Metric, holm_adjusted, mover_interval, safe_divide
 from liftline.stats.uplift.effects import Contrast, EffectEstimator
@@ -58,10 +57,9 @@ def arm_differences(
 
 def level_differences(contrasts: Sequence[Contrast], sizes: np.ndarray) -> Iterator[Estimate]:
     """Yield each level's effect minus the average effect of the other levels, weighted by their `sizes`."""
-    effects, correlations = [contrast.effect for contrast in contrasts], _correlations(contrasts)
+    correlations = _correlations(contrasts)
     for own in np.eye(len(contrasts)):
-        weights = own - sizes * (1 - own) / (sizes @ (1 - own))
-        yield mover_interval(_weighted_sum(contrasts, weights, correlations), effects, weights, correlations)
+        yield _corrected_sum(contrasts, own - sizes * (1 - own) / (sizes @ (1 - own)), correlations)
 
 
 def dose_metrics(
@@ -88,16 +86,14 @@ def dose_metrics(
         return [Metric("dose_slope", Estimate(np.nan))]
     contrasts, distance, rows = [contrasts[arm - 1] for arm in arms], doses[arms] - doses[0], rows[arms]
     correlations, root = _correlations(contrasts), np.sign(distance) * np.sqrt(np.abs(distance))
-    limit = ndtri(1 - ALPHA / 2 / len(arms))
 
     curve = [contrast.effect for contrast in contrasts]
     for degree in (degree for degree in DOSE_DEGREES if degree < len(arms) - 1):
         basis = np.polynomial.legendre.legvander(2 * (root - root.min()) / np.ptp(root) - 1, degree)
         hat = basis @ _least_squares(basis, rows)
-        gaps = (
-            _weighted_sum(contrasts, row, correlations) for row in (np.eye(len(arms)) - hat)[rows >= MIN_TESTED_ROWS]
-        )
-        if degree == DOSE_DEGREES[-1] or all(abs(gap.value) <= limit * gap.error for gap in gaps):
+        residuals = (np.eye(len(arms)) - hat)[rows >= MIN_TESTED_ROWS]
+        p_values = (_corrected_sum(contrasts, row, correlations).p_value for row in residuals)
+        if degree == DOSE_DEGREES[-1] or not any(p_value < ALPHA / len(residuals) for p_value in p_values):
             curve = [_weighted_sum(contrasts, row, correlations) for row in hat]
             break
     slope = _least_squares(np.vander(distance - distance.mean(), 2), rows)[0]
@@ -129,8 +125,13 @@ def _weighted_sum(contrasts: Sequence[Contrast], weights: np.ndarray, correlatio
     Its degrees of freedom are the harmonic mean of theirs, by their shares of the variance. Satterthwaite's would be
     more, and too many for terms that share clusters.
     """
-    effects = [contrast.effect for contrast in contrasts]
-    values, errors, degrees = np.array([(effect.value, effect.error, effect.degrees) for effect in effects]).T
-    terms, shares = weights * [contrast.error for contrast in contrasts], (weights * errors) ** 2 + 1e-300
-    error = np.sqrt(max(terms @ correlations @ terms, 0))
+    values, errors, degrees = np.array([(part.effect.value, part.error, part.effect.degrees) for part in contrasts]).T
+    terms = weights * errors
+    shares, error = terms**2 + 1e-200, np.sqrt(max(terms @ correlations @ terms, 0))
     return Estimate(weights @ values, error, max(shares.sum() / (shares / degrees).sum(), 1))
+
+
+def _corrected_sum(contrasts: Sequence[Contrast], weights: np.ndarray, correlations: np.ndarray) -> Estimate:
+    """Return a weighted sum of effects, with an interval that keeps their corrections for rare outcomes."""
+    effects = [contrast.effect for contrast in contrasts]
+    return mover_interval(_weighted_sum(contrasts, weights, correlations), effects, weights, correlations)

@@ -35,6 +35,40 @@ def test_scores_are_evaluated_and_compared(scored, tmp_path):
     assert (estimate.value, estimate.low) == pytest.approx((gain.value, gain.low))
 
 
+def test_the_questions_are_answered_from_text_where_lower_is_better(scored, tmp_path):
+    rows = scored[:20_000].to_pandas()
+    rows = rows.assign(lost=1 - rows.bought, calls=2.0 * rows.bought, plan=np.where(rows.truth > 0.05, "yes", "no"))
+    rows.drop(columns="bought").to_csv(tmp_path / "trial.csv", index=False)
+    options = COLUMNS | {"outcome": "lost", "minimize": True, "segments": "Plan,age", "guardrails": "calls"}
+    result = uplift.evaluate(tmp_path / "trial.csv", score="truth", **options, out=tmp_path / "out")
+
+    means = rows.groupby(["plan", "group"]).lost.mean()["yes"]
+    assert figure(result, "effect", slice="Plan=yes").value == pytest.approx(means["offer"] - means["holdout"])
+    effect = figure(result, "effect", slice="all")
+    assert effect.high < 0 < figure(result, "gain").low
+    assert figure(result, "uplift_at_100").value == pytest.approx(-effect.value)
+    assert figure(result, "effect_calls").value == pytest.approx(-2 * effect.value)
+    for words in ("so it helps", "cuts lost by", "differs by Plan", "raised the guardrail calls"):
+        assert words in result.verdict
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"segments": "bought"}, "which is the outcome"),
+        ({"segments": "Group"}, "which is the treatment"),
+        ({"segments": "customer", "id": "customer"}, "which is the id"),
+        ({"segments": "noise", "guardrails": "noise"}, "which is a guardrail"),
+        ({"segments": "regoin"}, "region"),
+        ({"segments": "region", "observational": True, "features": "age"}, "in --features as well"),
+        ({"guardrails": "bought"}, "two roles"),
+    ],
+)
+def test_a_wrong_segment_or_guardrail_is_refused(scored, options, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        uplift.evaluate(scored[:500], score="truth", **COLUMNS, **options, out=tmp_path)
+
+
 def test_out_of_fold_scores_get_wider_intervals(scored, tmp_path):
     widths = []
     for name in ("fresh", "out_of_fold_uplift"):
