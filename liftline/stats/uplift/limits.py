@@ -95,6 +95,11 @@ class Choices:
         """Return the amounts of one option of each item, by [item, amount]."""
         return np.asarray(self.amounts[np.arange(len(options)), options])
 
+    def bucket_totals(self, policy: np.ndarray) -> np.ndarray:
+        """Return the amounts that a policy takes, by [bucket, amount]."""
+        buckets = self.buckets
+        return np.array([np.bincount(buckets, amount, BUCKETS) for amount in self.taken(self.best(policy)).T], float).T
+
     def scales(self, limits: np.ndarray, weight: np.ndarray) -> np.ndarray:
         """Return a unit for each resource in which a solver's tolerances are small beside its limit."""
         scales = np.maximum(np.abs(limits), 1e-6 * weight @ np.abs(self.amounts[:, :, 1:]).max(axis=1))
@@ -221,13 +226,18 @@ class CoreProblem:
         # Several kinds of alike units may be indifferent but for rounding, and the core needs some of each.
         is_tied = best - second < TIE_TOLERANCE * np.abs(units.amounts[:, :, 0]).max(axis=1)
         order = np.lexsort((splitmix64(units.keys, Salt.TIE), np.where(is_tied, 0, best - second)))
-        others = units[order[MAX_CORE_UNITS:]]
-        buckets = others.buckets
+        # A unit takes the same option at all prices, unless they move its options by half of the gap between them.
+        is_priced = policies[:, 0] == 1
+        reach = np.abs(units.amounts).max(axis=1) @ np.abs(policies[is_priced] - policies[1]).max(axis=0)
+        others = order[MAX_CORE_UNITS:]
+        is_settled = (~is_tied & (best - second > 2.001 * reach))[others]
+        settled, unsettled = units[others[is_settled]], units[others[~is_settled]]
+        common = settled.bucket_totals(policies[1])
         totals = [
-            [np.bincount(buckets, amount, BUCKETS) for amount in others.taken(others.best(policy)).T]
-            for policy in policies
+            unsettled.bucket_totals(policy) + (common if priced else settled.bucket_totals(policy))
+            for policy, priced in zip(policies, is_priced, strict=True)
         ]
-        return cls(policies, units[order[:MAX_CORE_UNITS]], np.array(totals, float).transpose(2, 0, 1))
+        return cls(policies, units[order[:MAX_CORE_UNITS]], np.stack(totals, axis=1))
 
     def __add__(self, other: "CoreProblem") -> "CoreProblem":
         merged = CoreProblem.from_units(self.core + other.core, self.policies)

@@ -46,7 +46,8 @@ def rules(options: RulesSettings) -> Result:
             raise UsageError(" ".join(["There is no feature to make rules of.", *notes]))
 
         run = read_record(run_of(model))
-        units = options.units or run.rows["used"]
+        if not (units := options.units or run.rows.get("used")):
+            raise UsageError("The run does not say how many units its trial had. Give the --units to plan for.")
         search = RuleSearch(card.labels, _as_in_input(stored, run), campaign, options.depth, units)
         with progress.stage("rules"):
             found = analyse_held_out(job.engine, held_out, find_rules, search)

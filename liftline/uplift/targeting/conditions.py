@@ -108,12 +108,16 @@ class Levels(BinnedFeature):
         """Return the condition for a set of bins."""
         named = np.flatnonzero(allowed != allowed[-1])
         literals = ", ".join(self.literals[level] for level in named)
-        *others, last = (self.labels[level] for level in named)
+        *others, last = (self._quoted(self.labels[level]) for level in named)
         words = f"{', '.join(others)} or {last}" if others else last
         if not allowed[-1]:
             return Condition(f"{self.expression} IN ({literals})", f"{self.name} is {words}")
         sql = f"({self.expression} NOT IN ({literals}) OR {sql_name(self.name)} IS NULL)"
         return Condition(sql, f"{self.name} is not {words}")
+
+    @staticmethod
+    def _quoted(label: str) -> str:
+        return label if re.fullmatch(r"[\w.-]+", label) else f'"{label}"'
 
 
 def is_usable(feature: Feature) -> bool:

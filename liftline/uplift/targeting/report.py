@@ -28,6 +28,7 @@ from liftline.uplift.targeting.own_policy import OwnPolicy
 
 PROFIT_CURVES = "profit.csv"
 MAX_EXPECTED_PROFIT_GAP = 0.25  # between the list and the held-out rows, as a share, for those to count as its test
+OWN_OVERRUN = 1.1  # of a budget, from which the verdict says that the user's own policy passes it
 
 POLICY_NAMES = {
     POLICY: "this list",
@@ -37,6 +38,11 @@ POLICY_NAMES = {
     NOBODY: "treating nobody",
 }
 PAYS = {1: "so it pays", 0: "so it is not proven to pay", -1: "so it loses money"}  # by the sign of a profit
+LIMIT_NOTES = {
+    1: ", so the list would break that limit. Set a tighter one",
+    0: ", so the limit is not proven to hold",
+    -1: ", so the limit holds",
+}
 OBSERVATIONAL_NOTE = "Nothing was randomised, so this rests on the assumptions and warnings in the run's report."
 COUNT_NOTES = {
     "held_back": "Held back at random",
@@ -121,6 +127,12 @@ class CampaignSummary:
     def is_own(self, metric: Metric) -> bool:
         """Return whether a metric is of the user's own policy, or compares the list with it."""
         return self.own_policy is not None and metric.model.removeprefix(f"{POLICY} - ") == self.own_policy.name
+
+    def profit_rows(self, main: bool) -> list[Metric]:
+        """Return the profits of the list, the user's own policy and the plotted arm's baselines, or else the rest."""
+        plotted = {curve["arm"] for curve in self.curves}
+        rows = [row for row in self.lookup.all("profit") if (row.arm in plotted or self.is_own(row)) == main]
+        return sorted(rows, key=lambda row: (row.model != POLICY, not self.is_own(row)))
 
     def guardrail_rows(self) -> Iterator[tuple[str, float, Estimate, str]]:
         """Yield each guardrail, the list's expected and measured total effect on it, and its limits in words."""
@@ -220,22 +232,27 @@ def _describe_guardrails(summary: CampaignSummary) -> Iterator[str]:
         if not (_is_tested(summary) and measured.error > 0):
             yield "That is untested."
             continue
-        passed = (
-            significant_sign(dataclasses.replace(measured, value=measured.value - limit.bound)) == limit.sign
+        # The list takes the units whose harm the model puts lowest, and so tends to have more than it expects.
+        beyond = [
+            limit.sign * significant_sign(dataclasses.replace(measured, value=measured.value - limit.bound))
             for limit in summary.campaign.guardrail_limits
             if limit.guardrail == name
-        )
-        beyond = ", so the list would break that limit. Set a tighter one" if any(passed) else ""
-        yield f"Held-out rows put that at {format_interval(measured)}{beyond}."
+        ]
+        yield f"Held-out rows put that at {format_interval(measured)}{LIMIT_NOTES[max(beyond)] if beyond else ''}."
 
 
 def _describe_composition(composition: Composition) -> str:
-    """Say what most sets the list apart. The report has the rest, and the differences between its arms."""
-    shown = [trait for trait in composition.traits if not any(map(math.isnan, trait.shares))]
-    if composition.groups != ["", None] or not shown:
-        return ""
-    clauses = (f"{trait.text} for {trait.shares[0]:.0%} (the rest: {trait.shares[1]:.0%})" for trait in shown[:2])
-    return f"On the list, {', and '.join(clauses)}."
+    """Say what most sets the list apart, or the units of its different arms."""
+    names = [
+        "the rest" if group is None else f'those given "{group}"' if group else "the list"
+        for group in composition.groups
+    ]
+    sentences = []
+    for trait in [trait for trait in composition.traits if not any(map(math.isnan, trait.shares))][:2]:
+        shares = sorted(zip(trait.shares, names, strict=True), reverse=True)
+        (high, most), (low, least) = shares[0], shares[-1]
+        sentences.append(f"{trait.text} for {high:.0%} of {most}, against {low:.0%} of {least}")
+    return f"Who is on it: {'; '.join(sentences)}." if sentences else ""
 
 
 def _describe_own_policy(summary: CampaignSummary) -> Iterator[str]:
@@ -257,6 +274,15 @@ def _describe_own_policy(summary: CampaignSummary) -> Iterator[str]:
     lead = lookup.get("profit_difference", profit.arm, f"{POLICY} - {own.name}")
     if not math.isnan(lead.low) and _is_tested(summary):
         yield describe_lead("The list", "it", lead)
+    campaign = summary.campaign
+    if campaign.limit is not None and (spend if campaign.count is None else treated) > OWN_OVERRUN * campaign.limit:
+        yield f"Your rule does not keep to the {'budget' if campaign.count is None else 'count'}."
+    if campaign.guardrail_limits:
+        effects = (
+            f"{name} by {format_interval(lookup.get(GUARDRAIL_EFFECT.format(name), profit.arm, own.name))}"
+            for name in dict.fromkeys(limit.guardrail for limit in campaign.guardrail_limits)
+        )
+        yield f"No limit is put on your rule, which would change {' and '.join(effects)}."
 
 
 def _is_tested(summary: CampaignSummary) -> bool:

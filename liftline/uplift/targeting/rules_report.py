@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pandas as pd
 
 from liftline.artifacts.csv_tables import CommandReport, to_csv
@@ -81,49 +82,48 @@ class RulesReport:
     def _verdict(self) -> Iterator[str]:
         rules, control = self.found.rules, self.card.labels[0]
         treating = [rule for rule in rules if rule.arm != control]
-        for rule in treating:
-            who = f"where {rule.condition.words} ({rule.share:.0%} of the units)" if len(rules) > 1 else "to everybody"
-            yield f'Give "{rule.arm}" {who}.'
-        if len(rules) == 1:
+        if len(rules) > 1:
+            number = "One rule picks" if len(treating) == 1 else f"{len(treating)} rules pick"
+            yield f"{number} {sum(rule.share for rule in treating):.0%} of the units. {self._describe_profit()}"
+            for rule in treating:
+                yield f'Give "{rule.arm}" where {rule.condition.words} ({rule.share:.0%} of the units).'
+        else:
+            yield f'Give "{treating[0].arm}" to everybody. {self._describe_profit()}' if treating else "Treat nobody."
             within = "" if self.search.campaign.budget is None else " within the budget"
-            reason = f"No split of the units earned enough more{within} to stand out from the noise."
-            yield reason if treating else f"Treat nobody. {reason}"
-        elif len(treating) < len(rules):
-            yield f"Leave the other {1 - sum(rule.share for rule in treating):.0%} alone."
-        yield " ".join(self._describe_profit(bool(treating)))
+            yield f"No split of the units earned enough more{within} to stand out from the noise."
+        if comparison := " ".join(self._compare()):
+            yield comparison
         if not any((*self.search.campaign.costs.values(), *self.search.campaign.outcome_costs.values())):
             yield "Treatment was taken to be free. Give --value and --cost to weigh it against what it earns."
         if self.card.observational:
             yield OBSERVATIONAL_NOTE
         yield from self.notes
 
-    def _describe_profit(self, treats: bool) -> Iterator[str]:
-        metrics, units = self.metrics, f"For {self.search.units:,} units"
-        profit, model = metrics.get("profit", model=RULES), metrics.get("profit", model=POLICY)
-        if treats and math.isnan(profit.low):
-            yield "That is untested: too few of the rows that measure the rules are treated, or they lack overlap."
-            return
-        if treats:
-            spend = metrics.get("spend", model=RULES).value
-            costs = f" costs {format_money(spend)} and" if spend else ""
+    def _describe_profit(self) -> str:
+        profit, spend = self.metrics.get("profit", model=RULES), self.metrics.get("spend", model=RULES).value
+        if math.isnan(profit.low):
+            return "That is untested: too few of the rows that measure the rules are treated, or they lack overlap."
+        costs = f" costs {format_money(spend)} and" if spend else ""
+        return (
+            f"For {self.search.units:,} units, that{costs} earns a profit of "
+            f"{format_interval(profit, label='95% interval ')}, {PAYS[significant_sign(profit)]}."
+        )
+
+    def _compare(self) -> Iterator[str]:
+        """Yield what the model's list earns, and how the rules fare against it and against the best single arm."""
+        metrics, campaign = self.metrics, self.search.campaign
+        if not math.isnan((model := metrics.get("profit", model=POLICY)).low):
             yield (
-                f"{units}, that{costs} earns a profit of {format_interval(profit, label='95% interval ')}, "
-                f"{PAYS[significant_sign(profit)]}. This is measured on rows that had no part in choosing the rules."
+                "Profits are measured on rows that had no part in choosing the rules. "
+                f"There the model's list earns {format_interval(model)}."
             )
-        if not math.isnan(model.low):
-            yield f"{'On the same rows' if treats else units}, the model's list earns {format_interval(model)}."
-        best = max(self.search.campaign.costs, key=lambda arm: metrics.get("profit", arm, EVERYBODY).value)
-        said = False
+        profits = {arm: metrics.get("profit", arm, EVERYBODY).value for arm in campaign.costs}
+        best, subject = max(profits, key=lambda arm: np.nan_to_num(profits[arm], nan=-np.inf)), "The rules' policy"
         for name, arm in ((POLICY, ""), (EVERYBODY, best)):
-            lead = metrics.get("profit_difference", arm, f"{RULES} - {name}")
-            if lead.error > 0:
-                ignores = ", which ignores the budget," * (
-                    name == EVERYBODY and self.search.campaign.budget is not None
-                )
-                yield describe_lead(
-                    "It" if said else "This set of rules", self.policy_name(name, arm) + ignores, lead
-                ).replace(",.", ".")
-                said = True
+            if (lead := metrics.get("profit_difference", arm, f"{RULES} - {name}")).error > 0:
+                ignores = " regardless of the budget" * (name == EVERYBODY and campaign.budget is not None)
+                yield describe_lead(subject, self.policy_name(name, arm) + ignores, lead)
+                subject = "It"
 
 
 def describe_unused(missing: Sequence[str], untestable: Sequence[str]) -> list[str]:

@@ -31,7 +31,7 @@ def test_the_list_is_the_best_that_the_budget_buys_and_its_profit_is_measured(fi
     assert {"nobody", "everybody", "random", "likeliest_buyers"} < set(result.metrics.model)
     own = figure(result, "profit", model="member")
     assert own.value == pytest.approx((20 * trial.uplift - 0.7)[customers.member == 1].sum(), abs=own.high - own.low)
-    assert "your rule 'member' would treat" in result.verdict and "On the list, " in result.verdict
+    assert "your rule 'member' would treat" in result.verdict and "Who is on it: " in result.verdict
 
     # These are the trial's own rows, so the estimate is of those with the highest out-of-fold scores, unweighted.
     best = pd.read_parquet(Path(finished.folder, "held_out")).nlargest(10_000, "uplift")
