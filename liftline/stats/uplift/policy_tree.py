@@ -236,7 +236,8 @@ class _Search:
         if split < 0:
             return PolicyTree(value, cost, left)
         leaves = PolicyTree(np.nan, np.nan, left), PolicyTree(np.nan, np.nan, right)
-        return PolicyTree(value, cost, NO_ARM, *self._splits[split], leaves)
+        feature, split = self._splits[split]
+        return PolicyTree(value, cost, NO_ARM, feature, split, leaves)
 
     def _join(self, root: int, left: PolicyTree, right: PolicyTree) -> PolicyTree:
         value = left.value + right.value - self._penalties[root]

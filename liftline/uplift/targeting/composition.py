@@ -118,8 +118,8 @@ def _statements(feature: Feature, column: pa.Array, units: np.ndarray) -> dict[s
     few = np.unique(numbers[~np.isnan(numbers)])
     statements = {}
     if len(few) <= len(CUTS):
-        shown = (value for value in few.tolist() if disclosure.has_enough_units(units[numbers == value]))
-        statements = {f"{name} is {write(value)}": numbers == value for value in shown}
+        held = (value for value in few.tolist() if disclosure.has_enough_units(units[numbers == value]))
+        statements = {f"{name} is {write(value)}": numbers == value for value in held}
     over, up_to = ("after", "up to") if feature.kind is Kind.TIME else ("over", "at most")
     for cut in cuts if len(few) > 2 else ():
         statements |= {

@@ -223,7 +223,7 @@ def measure_targeting(
         order, arms = np.argsort(-profit.max(axis=1), stable=True), profit.argmax(axis=1)
         arms[order[np.cumsum(held_out.weight[order]) * held_out.scale > top_share]] = NO_ARM
         random = sum(held_out.population_total(arms == arm) * value.replicates for arm, value in enumerate(everybody))
-        alternatives = [PolicyValue(random, min(value.degrees for value in everybody))]
+        alternatives = [PolicyValue(np.asarray(random), min(value.degrees for value in everybody))]
     leads = [held_out.value_of(arms).lead_over(other) for other in alternatives]
     if any(np.isnan(lead.degrees) for lead in leads):
         return Goal([], alpha)

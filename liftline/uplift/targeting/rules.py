@@ -14,7 +14,7 @@ import pyarrow as pa
 from liftline.aggregates import HashSample
 from liftline.errors import UsageError, quote_names
 from liftline.ingest.features import Feature
-from liftline.stats.common.intervals import Estimate, Metric
+from liftline.stats.common.intervals import Estimate, Metric, safe_divide
 from liftline.stats.uplift.budget import NO_ARM
 from liftline.stats.uplift.policy import EVERYBODY, NOBODY, POLICY, HeldOutOffers, PolicyValue
 from liftline.stats.uplift.policy_tree import fit_policy_tree, rows_in_leaf
@@ -26,7 +26,7 @@ from liftline.uplift.targeting.held_out_sample import held_out_offers, read_amou
 RULES = "rules"  # their name in the `model` column of metrics.csv
 RULE = "rule {}"  # the `slice` of each, by its number from 1
 MEASURING_EVERY = 3  # one jackknife bucket in so many measures the rules
-PENALTY = 0.5  # for a split, in standard errors of the profit of treating everybody
+PENALTY = 0.5  # for a split, in standard errors of the profit of treating as many as the budget allows
 MIN_LEAF_ROWS, MIN_LEAF_SHARE = 250, 0.01  # of the rows that choose, so that a rule's effect can be measured
 
 
@@ -110,7 +110,9 @@ def _choose_leaves(
 
     choosing = dataclasses.replace(offers[chooses], population=float(weight[chooses].sum()))
     errors = [Estimate.from_replicates(value.replicates).error for value in _values_of_everybody(choosing)]
-    budget = search.campaign.budget
+    budget = np.inf if search.campaign.budget is None else search.campaign.budget
+    # A budget for a share of the units bounds what noise can seem to earn, by the root of that share.
+    affordable = np.fmin(safe_divide(budget, offers.population_total(offers.offers.size)), 1)
     tree = fit_policy_tree(
         features,
         reward,
@@ -118,9 +120,9 @@ def _choose_leaves(
         chooses,
         depth=search.depth,
         # The floor keeps rounding errors from deciding anything where the scores have no noise.
-        penalty=PENALTY * max(np.nan_to_num(np.mean(errors)), 1e-9 * np.abs(reward).sum()),
+        penalty=PENALTY * max(np.nan_to_num(np.mean(errors * np.sqrt(affordable))), 1e-9 * np.abs(reward).sum()),
         min_rows=max(MIN_LEAF_ROWS, round(MIN_LEAF_SHARE * chooses.sum())),
-        budget=np.inf if budget is None else budget / offers.scale,
+        budget=budget / offers.scale,
     )
     leaves = [
         (

@@ -106,6 +106,12 @@ def test_a_budget_binds_even_where_all_units_respond_alike():
     assert 1700 < sum(rows.sum() for rule, rows in zip(found.rules, members, strict=True) if rule.arm == "mail") <= 2000
 
 
+def test_a_small_budget_is_spent_although_it_earns_less_than_the_noise_of_all_rows():
+    campaign, random = Campaign(1.0, {"mail": 0.01}, budget=10), np.random.default_rng(0)
+    found = [rules_for(random, 30_000, lambda frame: 0 * frame.x + 0.15, campaign)[0] for _ in range(5)]
+    assert sum(each.rules[0].arm == "mail" for each in found) >= 4
+
+
 @pytest.mark.parametrize(
     ("slope", "cluster_size", "trials"),
     [(0, 1, 40), *(pytest.param(*case, 500, marks=pytest.mark.slow) for case in ((0, 1), (0.2, 1), (0.2, 20)))],
