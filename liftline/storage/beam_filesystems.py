@@ -34,9 +34,9 @@ from liftline.errors import AccessDenied, StorageFault, UsageError
 from liftline.storage.paths import File, Offline, absolute, is_local, join
 from liftline.storage.ranges import CONCURRENT_REQUESTS, RangeReader, RemoteInput
 
-_options: PipelineOptions | None = None  # as `opened_with` last gave them to Beam
 _offline = False
-_s3_lock = threading.Lock()
+_io: dict[bool, tuple[Any, Any, Any]] = {}  # see `_io_for`
+_io_lock = threading.Lock()
 
 
 class _CachedOptions(PipelineOptions):
@@ -75,10 +75,10 @@ def beam_options(beam_args: Sequence[str]) -> PipelineOptions:
 @contextlib.contextmanager
 def opened_with(beam_args: Sequence[str], offline: bool) -> Iterator[None]:
     """Hand Beam's options to its file systems. See `liftline.storage.opened_with`."""
-    global _options, _offline
-    _options = beam_options(beam_args)
-    FileSystems.set_options(_options)
-    if beam_args and _options.view_as(GoogleCloudOptions).no_auth:
+    global _offline
+    options = beam_options(beam_args)
+    FileSystems.set_options(options)
+    if beam_args and options.view_as(GoogleCloudOptions).no_auth:
         # Private: Beam's gs:// and BigQuery ignore --no_auth, and would look for credentials.
         auth._Credentials._credentials = auth._ApitoolsCredentialsAdapter(AnonymousCredentials())
         auth._Credentials._credentials_init = True
@@ -161,7 +161,7 @@ def _gcs_size(path: str) -> int:
 def _gcs_blob(path: str) -> Iterator[tuple[Any, Any]]:
     """Yield an object's handle in Google's client, and Beam's policy for retries."""
     bucket, name = gcsio.parse_gcs_path(path)
-    system = gcsio.GcsIO(pipeline_options=_job_options(path))
+    system = _io_for(path)
     try:
         yield system.client.bucket(bucket).blob(name), system._storage_client_retry  # private
     except NotFound as error:
@@ -169,7 +169,7 @@ def _gcs_blob(path: str) -> Iterator[tuple[Any, Any]]:
 
 
 def _s3_reader(path: str, size: int | None) -> RangeReader:
-    client, (bucket, key) = _s3_client(_job_options(path)), s3io.parse_s3_path(path)
+    client, (bucket, key) = _io_for(path).client, s3io.parse_s3_path(path)
 
     @beam_retry.with_exponential_backoff(num_retries=3, initial_delay_secs=1, retry_filter=_is_broken_stream)
     def fetch(start: int, stop: int) -> bytes:
@@ -191,18 +191,19 @@ def _is_broken_stream(error: Exception) -> bool:
     )
 
 
-def _s3_client(options: PipelineOptions) -> Any:
-    """Return Beam's client, which is slow to make. Threads may share it once it is made."""
-    with _s3_lock:
-        return _cached_s3_client(options, os.getpid(), os.environ.get("AWS_ENDPOINT_URL"))
+def _io_for(path: str) -> Any:
+    """Return Beam's `GcsIO` or `S3IO` for the current options. They are slow to make, and threads may share them."""
+    options, is_gcs = _job_options(path), path.startswith("gs://")
+    place = os.getpid(), os.environ.get("STORAGE_EMULATOR_HOST" if is_gcs else "AWS_ENDPOINT_URL")
+    with _io_lock:
+        known = _io.get(is_gcs)
+        if not known or known[0] is not options or known[1] != place:
+            made = gcsio.GcsIO(pipeline_options=options) if is_gcs else s3io.S3IO(options=options)
+            known = _io[is_gcs] = options, place, made
+    return known[2]
 
 
-@functools.lru_cache(1)
-def _cached_s3_client(options: PipelineOptions, *_identity: object) -> Any:
-    return s3io.S3IO(options=options).client
-
-
-def _job_options(path: str) -> PipelineOptions:
+def _job_options(path: str) -> Any:
     """Return the options with which Beam opens a path. On a worker, only its file systems know them."""
     system = FileSystems.get_filesystem(path)
     return system._pipeline_options if path.startswith("gs://") else system._options  # private
@@ -212,7 +213,7 @@ def create(path: str) -> BinaryIO:
     """Open an object for writing. It appears, whole, when the file is closed."""
     if FileSystems.get_scheme(_reachable(path)) != "s3":
         return FileSystems.create(path, compression_type=CompressionTypes.UNCOMPRESSED)
-    client = _s3_client(_job_options(path))
+    client = _io_for(path).client
     try:
         return io.BufferedWriter(UploaderStream(_S3Uploader(client, path), mode="wb"))
     except S3ClientError as error:
@@ -246,7 +247,7 @@ def move(source: str, target: str) -> None:
 def revise_in_gcs(path: str, change: Callable[[str], str | None]) -> None:
     """Replace an object's text by a conditional write, and start again if another writer came first."""
     bucket_name, key = gcsio.parse_gcs_path(_reachable(path))
-    bucket = gcsio.GcsIO(pipeline_options=_options).client.bucket(bucket_name)
+    bucket = _io_for(path).client.bucket(bucket_name)
     while True:
         blob = bucket.get_blob(key)
         generation = blob.generation if blob else 0

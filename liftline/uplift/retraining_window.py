@@ -11,7 +11,7 @@ the window, and for the arms that a unit was not offered. No model is ever evalu
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 import numpy as np
@@ -53,7 +53,8 @@ class WindowLog:
 
     Attributes:
         card: The current model's card.
-        trial: The design, in the log's own column names and with the model's arms.
+        trial: The design, in the log's own column names and with the model's arms. Its segments are those that are
+            no features.
         offered: The column with the one treated arm that a row might have received, if there is one.
         days: Each file's day.
         file_keys: A hash of each file's name. Without an id, a row's key comes from that and its row number, since a
@@ -71,7 +72,7 @@ class WindowLog:
     @property
     def columns(self) -> list[str]:
         """The columns that are read."""
-        return [*self.trial.columns, *filter(None, [self.offered]), *(feature.name for feature in self.card.features)]
+        return [*self.trial.columns_with(self.card.features), *filter(None, [self.offered]), *self.trial.segments]
 
     def randomised_rows(self, batch: pa.RecordBatch) -> tuple[TrialBatch, int]:
         """Return the rows whose arm was drawn by chance, and the number of those whose arm was certain."""
@@ -172,6 +173,7 @@ def window_rows(batch: pa.RecordBatch, log: WindowLog, counts: WindowCounts) -> 
         propensity = np.where(offered > 0, propensity, np.nan)
     columns = {
         **model_columns(units.batch, card, log.trial.id),
+        **_storable_columns(units.batch, log.trial.segment_features),
         card.outcome: units.outcome,
         **dict(zip(log.trial.guardrails, units.guardrails.T, strict=True)),
         ARM: pa.array(card.labels).take(log.arm_numbers(units.arm)),
@@ -196,10 +198,14 @@ def rows_for(rows: pa.RecordBatch, folder: str) -> Iterator[pa.RecordBatch]:
 
 def model_columns(batch: pa.RecordBatch, card: ModelCard, id_column: str | None) -> dict[str, pa.Array]:
     """Return the features and the id, in types that Parquet holds and that are read back as the same kinds."""
-    columns = {feature.name: _storable(values.feature_values(batch, feature), feature) for feature in card.features}
+    columns = _storable_columns(batch, card.features)
     if card.id and id_column:
         columns[card.id] = values.stored_column(batch, id_column, pa.string())
     return columns
+
+
+def _storable_columns(batch: pa.RecordBatch, features: Iterable[Feature]) -> dict[str, pa.Array]:
+    return {feature.name: _storable(values.feature_values(batch, feature), feature) for feature in features}
 
 
 def _storable(column: pa.Array, feature: Feature) -> pa.Array:

@@ -34,6 +34,18 @@ def test_options_keep_their_stored_fingerprint_until_a_newer_one_is_set(settings
     assert len({released, digest(format="csv"), digest(columns="a,b"), digest(columns="b,a")}) == 4
 
 
+@pytest.mark.parametrize(
+    ("settings", "given", "newer"),
+    [(ScoreSettings, {}, {"explain": 2})],
+)
+def test_a_question_that_is_asked_anew_runs_the_night_again(settings, given, newer):
+    def digest(**more):
+        options = build_settings(settings, PLACES | {"data": "d"} | given | more)
+        return fingerprints.digest(fingerprints.hashed_options(options, attempt.UNHASHED_OPTIONS))
+
+    assert len({digest(), *(digest(**{name: value}) for name, value in newer.items())}) == 1 + len(newer)
+
+
 def test_format_and_columns_reach_a_night_from_the_job_file_and_the_command_line(finished, tmp_path):
     units = customers(1, 200).to_pandas()
     shop = Shop(tmp_path, finished.folder, columns=list(units))

@@ -12,21 +12,23 @@ import datetime
 import math
 import traceback
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from liftline import progress, storage
+from liftline.artifacts.checks import Checks
 from liftline.artifacts.prepared import MODEL_CARD, ModelCard, read_model_card
 from liftline.artifacts.publishing import RECORD
 from liftline.artifacts.record import HELD_OUT, MODEL, REPORT_FILES, RunRecord, read_record, run_of
-from liftline.artifacts.serialization import to_json
+from liftline.artifacts.serialization import from_json, to_json
 from liftline.artifacts.trial import Trial
 from liftline.config.options import build_settings, option_names
 from liftline.config.read_options import ReadOptions
 from liftline.config.settings import TrainerSettings, UpliftModelSettings
 from liftline.errors import CheckFailed, Failure, NoInput, StorageFault, UsageError, quote_names
+from liftline.ingest.features import Feature
 from liftline.ingest.formats import stable_path
 from liftline.ingest.formats.names import normalize_column_name
 from liftline.ingest.preview import Preview
@@ -96,9 +98,12 @@ def _retrain(
     card, base_run = read_model_card(current.folder), _read_run(lineage.base)
     settings = _run_settings(retrain, card, base_run, schedule.file.out, current.folder)
     with lineage.store.new_attempt(decision.date, "uplift run", settings, OUTPUTS) as job:
-        table, log = _open_log(job, files, retrain, card, current, base_run)
+        segments = _run_segments(lineage.base)
+        table, log = _open_log(job, files, retrain, card, current, base_run, segments)
         night, night_id = _open_night(job, schedule, decision.date, card)
-        table = job.ingest(table, log.columns, verbatim=[log.trial.id, log.trial.strata, log.trial.cluster])
+        table = job.ingest(
+            table, log.columns, verbatim=[log.trial.id, log.trial.strata, log.trial.cluster, *log.trial.segments]
+        )
 
         folder, current_model = job.scratch("window"), job.open_model(current.folder)
         fitted = None if _is_split_by_id(log.trial, card, base_run) else _stored_rows(job, lineage.base, card)
@@ -108,7 +113,9 @@ def _retrain(
         if "drift" not in schedule.file.accept:
             _refuse_rescaled_outcome(folder, card)
 
-        _train_on_window(job, settings, folder, log)
+        # A report on pseudo-labels would pass predictions off as evidence.
+        has_pseudo_labels = bool(window.uncovered or log.offered)
+        _train_on_window(job, settings if has_pseudo_labels else _with_segments(settings, segments, log), folder, log)
 
         with progress.stage("compare"):
             retrained, shifted = retraining.compare_models(job.engine, folder, job.path(MODEL), card, window.shift)
@@ -117,8 +124,7 @@ def _retrain(
             _recalibrate(current.folder, job.path(MODEL), card, window.shift)
         decision = _with_outcome(decision, window, retrained, shifted if recalibrates else None)
 
-        # A report on pseudo-labels would pass predictions off as evidence, and after a shift it is of another model.
-        keeps_report = not (recalibrates or window.uncovered or log.offered)
+        keeps_report = not (recalibrates or has_pseudo_labels)  # after a shift it is of another model
         job.record.verdict = f"{decision.reason}\n{job.record.verdict}" if keeps_report else decision.reason
         for name in [
             *(() if keeps_report else (*EVALUATION_FILES, storage.join(MODEL, SCORE_RANGES))),
@@ -168,6 +174,22 @@ def _read_run(model: ModelVersion) -> RunRecord | None:
     return read_record(folder) if storage.exists(storage.join(folder, RECORD)) else None
 
 
+def _run_segments(model: ModelVersion) -> list[Feature]:
+    """Return the segments that a model's run reported on."""
+    path = storage.join(run_of(model.folder), CHECKS_FILE)
+    if not storage.exists(path):
+        return []
+    checks = from_json(Checks, storage.read(path), path)
+    return checks.trial.segments_as(checks.features)
+
+
+def _with_segments(settings: UpliftRunSettings, segments: Sequence[Feature], log: WindowLog) -> UpliftRunSettings:
+    """Return the settings with those of the `segments` that the window has."""
+    names = tuple(part.name for part in segments if part.name in (*settings.features, *log.trial.segments))
+    categories = (part.name for part in log.trial.segment_features if part.is_categorical)
+    return dataclasses.replace(settings, segments=names, categorical=(*settings.categorical, *categories))
+
+
 def _run_settings(
     retrain: RetrainSettings, card: ModelCard, base_run: RunRecord | None, out: str, start: str
 ) -> UpliftRunSettings:
@@ -203,13 +225,20 @@ def _open_log(
     card: ModelCard,
     current: ModelVersion,
     base_run: RunRecord | None,
+    segments: Sequence[Feature],
 ) -> tuple[Table, WindowLog]:
-    """Return the window's files as a table, and what its columns mean."""
+    """Return the window's files as a table, and what its columns mean. Any of the `segments` may be missing."""
     job.engine.require_reachable(retrain.data)
     job.record.inputs += files
     # The job's options name the columns of the written window, which the log does not have.
     table = job.tables.adopt(Table(tuple(files)), "log").with_plan(named=frozenset())
     trial, offered = _log_design(table, retrain, card, base_run.settings if base_run else {})
+    features = [feature.name for feature in card.features]
+    in_log = set(map(normalize_column_name, table.header(*features)))
+    others = tuple(
+        part for part in segments if part.name not in features and normalize_column_name(part.name) in in_log
+    )
+    trial = dataclasses.replace(trial, segments=tuple(part.name for part in others), segment_features=others)
     root = retrain.data.partition("{")[0]  # left out of the keys, so that a log may move
     log = WindowLog(
         card,

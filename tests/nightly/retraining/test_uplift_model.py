@@ -1,6 +1,7 @@
 """Nights that retrain an uplift model on a sliding window."""
 
 import json
+import pathlib
 import re
 import shutil
 
@@ -312,3 +313,54 @@ def test_a_saved_estimator_is_not_compared_on_the_rows_that_it_was_fitted_on(tmp
     shop.tonight(2)
     figures = shop.decision(2)["figures"]
     assert figures["rows_used"] == 10_000 and 900 < figures["rows_judged"] < 1100
+
+
+def discounts(rows, seed, more=0.0):
+    """A discount lowers the days to pay, most where x is high, and costs its amount."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame({"id": np.arange(rows) + seed * 10**6, "x": random.normal(size=rows)})
+    frame["plan"], frame["arm"] = random.choice(["basic", "plus"], rows), random.choice(["0", "5", "10"], rows)
+    dose = frame.arm.astype(int)
+    frame["days"] = 20 - dose / 10 * (2 + frame.x + more) + random.normal(size=rows)
+    return frame.assign(rebate=dose + random.normal(size=rows))
+
+
+@pytest.fixture(scope="module")
+def with_every_option(tmp_path_factory):
+    design = {"treatment": "arm", "control": "0", "outcome": "days", "id": "id", "features": "x"}
+    options = {"minimize": True, "guardrails": "rebate", "dose": True, "segments": "plan,x"}
+    return liftline.uplift.run(discounts(9000, 1), **design, **options, out=tmp_path_factory.mktemp("run"))
+
+
+@pytest.mark.slow
+def test_a_retraining_keeps_the_runs_direction_guardrails_doses_and_segments(with_every_option, tmp_path):
+    shop = Mailer(tmp_path, with_every_option.folder, explain=1).retrain(randomised=True, days=1, every=1)
+    for day, log in ((1, discounts(12_000, 2, more=2)), (2, discounts(12_000, 3, more=4).drop(columns="plan"))):
+        units = discounts(2000, 10 + day)[["id", "x"]]
+        shop.deliver(day, pa.Table.from_pandas(units))
+        shop.log(day, log)
+        shop.night(day)
+        decision, served = shop.decision(day), shop.served().merge(units)
+        assert decision["reason"].startswith("The retrained model was promoted."), decision["reason"]
+        assert decision["figures"]["effect"] == pytest.approx(0.75 * (2 + 2 * day), abs=0.3)
+        assert np.abs(served.uplift_10 - (2 + served.x + 2 * day)).mean() < 0.4
+        assert served.effect_rebate_10.mean() == pytest.approx(10, abs=0.5) and set(served.reason_1.dropna()) == {"x"}
+
+        result = liftline.Result(next(shop.out.glob(f"models/{date(day)}/*/run.json")).parent)
+        assert json.loads((pathlib.Path(result.folder) / "model/liftline.json").read_text())["dose"]
+        assert ("plan=plus" in set(result.metrics["slice"])) == ("plan" in log)
+        assert result.metrics["slice"].str.startswith("x").any()
+
+
+@pytest.mark.slow
+def test_with_minimize_a_worse_model_gives_way_to_the_current_one_at_the_new_level(with_every_option, tmp_path):
+    shop = Mailer(tmp_path, with_every_option.folder).retrain(randomised=True, epochs=1)
+    units = discounts(2000, 11)[["id", "x"]]
+    shop.deliver(1, pa.Table.from_pandas(units))
+    log = discounts(6000, 2, more=2)
+    trained_on = ~in_test_quarter(unit_keys(pa.record_batch(log), "id"))
+    shop.log(1, log.assign(x=np.where(trained_on, -log.x, log.x)))  # so the new model learns the opposite order
+    shop.night(1)
+    served = shop.served().merge(units)
+    assert "promoted at the window's level" in shop.decision(1)["reason"]
+    assert np.abs(served.uplift_10 - (4 + served.x)).mean() < 0.4
