@@ -9,6 +9,7 @@ from liftline.artifacts import prepared
 from liftline.trainer.uplift.data import TensorBatch, row_count, slice_rows, token_bags
 
 ONE_HOT_TOKENS = 128  # the commonest tokens have the lowest ids
+MIN_ONE_HOT_SHARE = 1 / 2000  # of the rows. Among more tokens than that, a rarer one has only its embedding
 MIN_INDICATOR_SCALE = 0.35  # so that standardising does not blow up a rare value's column
 # A numeric input gets a logarithm beside it if it has more than this skewness, and at least so many distinct values.
 MIN_SKEWNESS = 1.5
@@ -43,12 +44,14 @@ class DesignMatrix:
         outcome, arm = (np.asarray(sample[name][:FEATURE_SAMPLE_ROWS]) for name in (prepared.OUTCOME, prepared.ARM))
         self._code_columns, self._code_values = _find_codes(numeric, outcome, arm)
         self._token_columns = min(tokens - 1, ONE_HOT_TOKENS)
-        self.block_widths = len(numeric), len(logs), len(self._code_columns), self._token_columns
         if self._code_columns:
             self._code_mean, self._code_scale = _indicator_moments(self._match_codes(numeric.T).numpy())
         if self._token_columns:
             counts = self._count_tokens(slice_rows(sample, 0, min(FEATURE_SAMPLE_ROWS, row_count(sample)))).numpy()
-            self._token_mean, self._token_scale = _indicator_moments(counts)
+            if tokens - 1 > ONE_HOT_TOKENS:
+                self._token_columns = max(int(np.sum((counts != 0).mean(axis=0) >= MIN_ONE_HOT_SHARE)), 1)
+            self._token_mean, self._token_scale = _indicator_moments(counts[:, : self._token_columns])
+        self.block_widths = len(numeric), len(logs), len(self._code_columns), self._token_columns
 
     def __call__(self, rows: TensorBatch) -> tf.Tensor:
         """Return the matrix, by [row, column]."""
