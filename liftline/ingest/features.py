@@ -93,3 +93,8 @@ def model_inputs(features: Sequence[Feature]) -> list[ModelInput]:
         if feature.kind is Kind.WEIGHTED_CATEGORIES:
             inputs.append(ModelInput(f"x{number}_weights", f"{feature.name}.weights", False, True))
     return inputs
+
+
+def feature_number(key: str) -> int:
+    """Return the position of the feature that a `ModelInput` with this key belongs to."""
+    return int(key.removeprefix("x").removesuffix("_weights"))

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from liftline import storage
+from liftline import storage, threads
 from liftline.aggregates import HashSample, Mergeable
 from liftline.artifacts.checks import Checks
 from liftline.artifacts.prepared import ModelCard, read_model_card
@@ -74,14 +74,16 @@ class ProfileSample(Mergeable):
         sample = self.sample.rows()
 
         def sketch_features(units: np.ndarray | None) -> dict[str, ColumnSketch]:
+            columns = (sample[FEATURE.format(feature.name)].combine_chunks() for feature in features)
+            sketches = threads.map_ahead(functools.partial(sketch_column, units=units), columns, threads.spare())
             return {
                 feature.name: dataclasses.replace(
-                    sketch_column(sample[FEATURE.format(feature.name)].combine_chunks(), units),
+                    sketch,
                     unseen=self.unseen.get(feature.name, 0) / self.rows,
                     recased=self.recased.get(feature.name, 0) / self.rows,
                     dates=feature.kind is Kind.TIME,
                 )
-                for feature in features
+                for feature, sketch in zip(features, sketches, strict=True)
             }
 
         scores = {name: sample[name].combine_chunks() for name in PROFILED_SCORES}

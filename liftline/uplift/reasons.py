@@ -32,7 +32,7 @@ from liftline.artifacts.prepared import ModelCard
 from liftline.artifacts.record import CHECKS_FILE, run_of
 from liftline.artifacts.serialization import from_json
 from liftline.errors import UsageError
-from liftline.ingest.features import Feature, Kind
+from liftline.ingest.features import Feature, Kind, feature_number
 from liftline.ingest.values import feature_values
 from liftline.stats.common.drift import ColumnSketch
 from liftline.uplift.drift_profile import read_training_profile, sample_held_out
@@ -46,7 +46,7 @@ REFERENCE_UPLIFT = "reference_uplift"
 REFERENCE_ROWS = 1000
 WALKS = 8  # each from a reference row of its own, and in both directions
 MAX_PLAYERS = 32  # of more features, only the most influential are switched singly, and all others together
-BLOCK_VALUES = 1 << 20  # of the rows that are explained at once
+BLOCK_VALUES = 1 << 22  # of the rows that are explained at once
 OTHER_LABEL = "\0"  # stands for the categories that are too rare to be listed, and is in no vocabulary
 
 
@@ -159,8 +159,8 @@ class Explainer:
             changes = np.array([np.abs(change).max(axis=1) for change in scorer.shuffled_changes(rows)])
             numbers = np.sort(np.argsort(-np.linalg.norm(changes, 4, axis=1))[:players])  # a rare, large move counts
         self.names = [features[number].name for number in numbers]
-        player_of = {f"x{number}": player for player, number in enumerate(numbers)}
-        self._players = {key: player_of.get(key.partition("_")[0], len(numbers)) for key in rows.schema.names}
+        player_of = {number: player for player, number in enumerate(numbers)}
+        self._players = {key: player_of.get(feature_number(key), len(numbers)) for key in rows.schema.names}
         self._orders = [rng.permutation(max(self._players.values()) + 1) for _ in range(WALKS)]
         self._starts = scorer.inputs_from_values([_stratified_sample(column, rng) for column in reference.rows.columns])
         self._offsets = self._walk(rows).mean(axis=1, keepdims=True)

@@ -5,6 +5,8 @@ module loads TensorFlow.
 """
 
 import dataclasses
+import hashlib
+import pathlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +21,7 @@ from liftline.artifacts import prepared
 from liftline.artifacts.prepared import read_model_card
 from liftline.artifacts.trial import Split, Trial
 from liftline.errors import UsageError
-from liftline.ingest.features import Kind, model_inputs
+from liftline.ingest.features import Kind, feature_number, model_inputs
 from liftline.ingest.values import feature_values
 from liftline.uplift.batches import TEST_FOLD, TrialBatch
 from liftline.uplift.reasons import Explainer
@@ -31,6 +33,9 @@ if TYPE_CHECKING:
 
 LETTER_CASES = (pc.utf8_lower, pc.utf8_upper, pc.utf8_title, pc.utf8_capitalize)
 MAX_RECASED_ROWS = 250  # of a batch, on which other letter cases are tried
+SHUFFLED_ROWS_PER_CALL = 16_000
+
+_last_loaded: dict[tuple[Any, ...], Any] = {}
 
 
 class Scorer:
@@ -49,7 +54,7 @@ class Scorer:
         self.card, self._trial = read_model_card(model) if isinstance(model, str) else model.card, trial
         self.device = devices.scoring_device(gpu_worker)
         with tf.device(self.device):
-            self._model = _load(model) if isinstance(model, str) else model
+            self._model = _load(model, self.device) if isinstance(model, str) else model
         self._adapter = TensorAdapter(adapter_config(self.card.features))
         self._inputs = model_inputs(self.card.features)
         self.explainer: Explainer | None = None
@@ -104,13 +109,23 @@ class Scorer:
         return np.column_stack([outputs[name] for name in self.card.uplift_columns.values()])
 
     def shuffled_changes(self, columns: pa.RecordBatch) -> Iterator[np.ndarray]:
-        """Yield for each feature how far the `uplifts` of some `input_columns` move when it alone is shuffled."""
-        shuffled = self.tensors(columns.take(np.random.default_rng(0).permutation(len(columns))))
-        original = self.tensors(columns)
-        before = self.uplifts(original)
-        for number in range(len(self.card.features)):
-            keys = original.keys() & {f"x{number}", f"x{number}_weights"}
-            yield self.uplifts(original | {key: shuffled[key] for key in keys}) - before
+        """Yield for each feature how far the `uplifts` of some `input_columns` move when it alone is shuffled.
+
+        A call has a fixed cost for each column, so on wide data one takes a copy of the rows for each of many features.
+        """
+        rows, features = len(columns), len(self.card.features)
+        before, shuffled = self.uplifts(self.tensors(columns)), np.random.default_rng(0).permutation(rows)
+        copies = max(SHUFFLED_ROWS_PER_CALL // max(rows, 1), 1)
+        for numbers in np.split(np.arange(features), range(copies, features, copies)):
+            unmoved, changed = np.tile(np.arange(rows), len(numbers)), {}
+            for key in columns.schema.names:
+                is_own = np.repeat(numbers == feature_number(key), rows) if feature_number(key) in numbers else None
+                changed[key] = columns[key].take(
+                    unmoved if is_own is None else np.where(is_own, shuffled[unmoved], unmoved)
+                )
+            yield from (
+                self.uplifts(self.tensors(pa.record_batch(changed))).reshape(len(numbers), *before.shape) - before
+            )
 
     def training_moments(self) -> dict[str, tuple[float, float]]:
         """Return the mean and standard deviation of each numeric feature in training.
@@ -152,10 +167,16 @@ class Scorer:
         return list((still_unseen.min(axis=0) < unseen[tried]).mean(axis=0) * len(rows))
 
 
-def _load(folder: str) -> Any:
+def _load(folder: str, device: str) -> Any:
+    """Load a SavedModel, unless it is the same as the last one. A run needs its model in two stages."""
     with storage.local_copy(folder) as copy:
         try:
-            return tf.saved_model.load(copy)
+            files = sorted([*pathlib.Path(copy).glob("*.pb"), *pathlib.Path(copy).glob("*/*")])
+            key = folder, device, *(hashlib.sha256(file.read_bytes()).digest() for file in files if file.is_file())
+            if (model := _last_loaded.get(key)) is None:
+                _last_loaded.clear()
+                model = _last_loaded[key] = tf.saved_model.load(copy)
+            return model
         except (OSError, ValueError, IndexError, tf.errors.OpError) as error:
             raise UsageError(f"The model in {folder} is damaged. Copy it whole, or train it again.") from error
 

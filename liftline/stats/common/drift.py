@@ -80,9 +80,9 @@ class QuantileSketch:
             return cls()
 
         ranks = ((np.arange(QUANTILES) + 0.5) * rows / QUANTILES).astype(int)
-        reach = math.ceil(disclosure.MIN_UNITS / 2 * rows / len(np.unique(units)))
+        reach = math.ceil(disclosure.MIN_UNITS / 2 * rows / (1 + np.count_nonzero(np.diff(np.sort(units)))))
         means = [clipped[max(rank - reach, 0) : rank + reach + 1].mean() for rank in ranks]
-        codes = np.unique(exact, return_inverse=True)[1]
+        codes = np.cumsum(np.append(False, exact[1:] != exact[:-1]))
         is_common = disclosure.may_show_codes(codes, units[order])[codes[ranks]]
         quantiles = np.where(is_common, exact[ranks], [disclosure.round_significant(mean, digits) for mean in means])
         clipped_share = max(np.mean(exact < clipped), np.mean(exact > clipped))
@@ -144,11 +144,12 @@ class ColumnSketch:
             return QuantileSketch.redacted(numbers[rows], units[rows])
 
         finite = np.isfinite(numbers)
+        of_all = quantiles(finite)
         return cls(
             len(numbers),
             blank=1 - int(finite.sum()) / max(len(numbers), 1),
-            numbers=quantiles(finite),
-            nonzero=quantiles(finite & (numbers != 0)),
+            numbers=of_all,
+            nonzero=of_all if numbers.all() else quantiles(finite & (numbers != 0)),
             zeros=float(np.mean(numbers == 0)) if len(numbers) else 0.0,
         )
 

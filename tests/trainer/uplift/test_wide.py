@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import numpy as np
@@ -19,6 +20,7 @@ from liftline.trainer.uplift.wide.data import WideTrainingData
 from liftline.trainer.uplift.wide.ridge import RidgeBasis, fit_ridge_effects, fit_ridge_glm, posterior_mean
 from liftline.trainer.uplift.wide.search import fit_sparse_model
 from liftline.trainer.uplift.wide.stacking import effect_weights, outcome_weights, upper_tail
+from liftline.trainer.uplift.wide.terms import Term, TermProposer, arm_scopes
 
 
 def test_the_sampler_agrees_with_enumerating_every_model():
@@ -163,3 +165,25 @@ def test_stacking_follows_the_model_that_predicts_and_shrinks_noise():
     np.testing.assert_allclose(effect_weights(predictions, predictions[0] + noise, precision), [1, 0, 0], atol=0.06)
     np.testing.assert_allclose(outcome_weights(predictions, predictions[2] + noise, precision), [0, 0, 1], atol=0.06)
     assert effect_weights(predictions, noise, precision).sum() < 0.05
+
+
+def test_among_hundreds_of_columns_screening_still_proposes_a_step_and_a_valley():
+    random, rows = np.random.default_rng(0), 3000
+    x, arm = random.normal(size=(300, rows)).astype(np.float32), random.integers(2, size=rows)
+    residuals = (arm - 0.5) * (x[170] > 0.5) + 0.5 * (np.abs(x[290]) - 0.8) + random.normal(size=rows)
+    proposer = TermProposer(x, arm_scopes(2)[:, arm], [Term(0), Term(1)], np.ones(300), random)
+    proposed = proposer.screen({}, np.float32(residuals), np.ones(rows, np.float32))
+    assert {(1, 170), (0, 290)} <= {(term.scope, ramp.column) for term in proposed for ramp in term.ramps}
+
+
+def test_a_ridge_regression_of_doses_finds_a_curve_whose_size_varies():
+    random, rows, doses = np.random.default_rng(0), 6000, np.arange(13)
+    x, arm = random.normal(size=(3, rows)), random.integers(13, size=rows)
+    truth = np.outer(0.5 * x[0], doses / 12)
+    residuals = truth[np.arange(rows), arm] - truth.mean(axis=1) + random.normal(size=rows)
+    data, errors = training_data(x, arm, residuals), []
+    for given in ((), tuple(doses)):
+        basis, propensities = RidgeBasis(data.columns[:3], data.block_widths), np.full((rows, 13), 1 / 13)
+        model = fit_ridge_effects(dataclasses.replace(data, doses=given), basis, residuals, np.ones(rows), propensities)
+        errors.append(np.mean((model(data.columns) - truth[:, 1:]) ** 2))
+    assert errors[1] < 0.7 * errors[0]

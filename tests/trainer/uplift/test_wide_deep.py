@@ -76,6 +76,7 @@ def test_out_of_fold_scores_find_no_gain_where_the_effect_is_constant():
     assert np.mean(z_scores) < 0.45 and np.sum(np.array(z_scores) > 1.96) <= 3
 
 
+@pytest.mark.slow
 def test_a_constant_outcome_has_no_uplift(tmp_path):
     features = {prepared.DENSE: pa.FixedSizeListArray.from_arrays(np.linspace(-1, 1, 300, dtype=np.float32), 1)}
     predicted = predictions(tmp_path, features, np.arange(300) % 2, np.full(300, 5), np.arange(300) % prepared.FOLDS)

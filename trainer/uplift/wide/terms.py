@@ -15,7 +15,7 @@ against the current residuals. Mutation makes small random changes to likely ter
 import bisect
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,6 +131,7 @@ PARENTS = 24
 SCREENED_PRODUCTS = 40
 SCREENED_LINES = 100
 MUTATIONS = 150
+MAX_SCREENED_COLUMNS, PROMISING_COLUMNS = 256, 64  # of more than the first, only so many are screened
 RAMP_PENALTY = 6  # in squared standard errors, for each ramp of a parent in screening
 
 # The prior.
@@ -237,8 +238,10 @@ class TermProposer:
         """
         if not self.knots:
             return
-        parents, knots = self._draw_parents(inclusion), list(self.knots.values())
-        statistics = list(map(_score_statistics, knots, self._sum_by_bin(parents, score, information)))
+        parents = self._draw_parents(inclusion)
+        products = self._parent_products(parents, score, information)
+        knots = [self.knots[column] for column in self._promising_columns(products, len(score), inclusion)]
+        statistics = list(map(_score_statistics, knots, _sum_by_bin(knots, products, len(score))))
 
         of_lines = np.array([by_span[0, : len(self._constants)] for by_span in statistics])
         for column, constant in _largest_cells(of_lines, SCREENED_LINES):
@@ -297,23 +300,41 @@ class TermProposer:
                 odds[index] *= factor / (len(self._constants) - 1)
         return odds
 
-    def _sum_by_bin(self, parents: Sequence[Term], score: np.ndarray, information: np.ndarray) -> list[np.ndarray]:
-        """Return for each column, by [bin, ...], the score of each parent and then the information of each."""
-        rows, all_knots = len(score), list(self.knots.values())
-        applies = self._applies[:, :rows].copy()
+    def _parent_products(
+        self, parents: Sequence[Term], score: np.ndarray, information: np.ndarray
+    ) -> Callable[[slice], np.ndarray]:
+        """Return a function that gives, by [..., row], some rows' score of each parent and then the information."""
+        applies = self._applies[:, : len(score)].copy()
         applies[1:] -= (applies[1:] @ information / information.sum())[:, np.newaxis]  # as if the baseline adapted
         evaluate, scopes = TermEvaluator(parents), [parent.scope for parent in parents]
-        bin_counts = [knots.bin_count for knots in all_knots]
-        bin_numbers = np.concatenate([np.arange(count, dtype=np.uint8) for count in bin_counts])[:, np.newaxis]
 
-        def sum_block(start: int) -> np.ndarray:
-            block = slice(start, min(start + BLOCK_ROWS, rows))
+        def products(block: slice) -> np.ndarray:
             values = evaluate(self._columns[:, block]) * applies[scopes, block]
-            in_bin = np.repeat([knots.bins[block] for knots in all_knots], bin_counts, axis=0) == bin_numbers
-            return in_bin.astype(np.float32) @ np.vstack([values * score[block], values**2 * information[block]]).T
+            return np.vstack([values * score[block], values**2 * information[block]])
 
-        sums = sum(map(sum_block, range(0, rows, BLOCK_ROWS)), np.zeros((len(bin_numbers), 2 * len(parents))))
-        return np.split(sums, np.cumsum(bin_counts[:-1], dtype=int))
+        return products
+
+    def _promising_columns(self, products: Callable[[slice], np.ndarray], rows: int, inclusion: Inclusion) -> list[int]:
+        """Return the columns to screen. Of very many, they are those in use and those that best fit as a line or a V.
+
+        That is sure independence screening (Fan and Lv 2008), at a thirtieth of the cost of trying every ramp.
+        """
+        columns = list(self.knots)
+        if len(columns) <= MAX_SCREENED_COLUMNS:
+            return columns
+        sample = self._columns[columns, :BLOCK_ROWS]
+        centre = sample.mean(axis=1, keepdims=True)
+        spread = np.abs(sample - centre).mean(axis=1, keepdims=True)
+
+        def sum_block(block: slice) -> np.ndarray:
+            line = self._columns[columns, block] - centre
+            shapes, (score, information) = np.array([line, np.abs(line) - spread]), np.vsplit(products(block), 2)
+            return np.array([shapes @ score.T, shapes**2 @ information.T])
+
+        score, information = np.sum([sum_block(block) for block in _row_blocks(rows)], axis=0)
+        best = np.argsort(-(score**2 / (information + 1e-30)).max(axis=(0, 2)), stable=True)[:PROMISING_COLUMNS]
+        likely = (term for term in filter(self._is_mutable, inclusion) if inclusion[term] > 0.5)
+        return sorted({*(columns[index] for index in best), *(ramp.column for term in likely for ramp in term.ramps)})
 
     def _with_random_scope(self, term: Term) -> Term:
         return self._constants[int(self._rng.integers(len(self._constants)))]._replace(ramps=term.ramps)
@@ -344,6 +365,22 @@ class TermProposer:
             return []
         boosted = np.array([weights[term] * (1 if term.scope == BASELINE else 3) for term in terms])
         return [terms[index] for index in self._rng.choice(len(terms), count, p=boosted / boosted.sum())]
+
+
+def _row_blocks(rows: int) -> list[slice]:
+    return [slice(start, min(start + BLOCK_ROWS, rows)) for start in range(0, rows, BLOCK_ROWS)]
+
+
+def _sum_by_bin(all_knots: Sequence[Knots], products: Callable[[slice], np.ndarray], rows: int) -> list[np.ndarray]:
+    """Return for each column the sums of the first rows' `products`, by [bin, ...]."""
+    bin_counts = [knots.bin_count for knots in all_knots]
+    bin_numbers = np.concatenate([np.arange(count, dtype=np.uint8) for count in bin_counts])[:, np.newaxis]
+
+    def sum_block(block: slice) -> np.ndarray:
+        in_bin = np.repeat([knots.bins[block] for knots in all_knots], bin_counts, axis=0) == bin_numbers
+        return np.asarray(in_bin.astype(np.float32) @ products(block).T, np.float64)
+
+    return np.split(sum(map(sum_block, _row_blocks(rows)), np.zeros(())), np.cumsum(bin_counts[:-1], dtype=int))
 
 
 def _score_statistics(knots: Knots, sums: np.ndarray) -> np.ndarray:
