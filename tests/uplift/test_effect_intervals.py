@@ -234,6 +234,7 @@ def test_intervals_cover_in_the_hardest_designs(cell, coverage):
     assert measured.ours > 0.9 and measured.width < 1.35  # three standard errors below 95%
 
 
+@pytest.mark.slow
 def test_the_curves_band_covers_from_its_start():
     covered = []
     for seed in range(150):

@@ -30,6 +30,8 @@ def test_a_run_finds_the_true_effects(finished, trial):
     assert np.corrcoef(scores.uplift, trial.uplift)[0, 1] > 0.8
     assert np.abs(scores.baseline - trial.baseline).mean() < 0.025
     assert finished.verdict.splitlines()[1].startswith("Targeting by the model beats random")
+    page = Path(finished.report).read_text()
+    assert "Persuadables" in page and "(others: " in page and "Uplift by past_spend" in page and "two_tower" not in page
 
 
 def assert_gain_is_of(result, scores, frame):
@@ -204,5 +206,9 @@ def test_a_trained_run_is_replaced_only_by_another_and_is_no_recs_run(finished, 
 
 def test_a_checked_folder_goes_on_to_be_prepared(trial, tmp_path):
     pq.write_table(trial.table[:2000], path := tmp_path / "trial.parquet")
-    checked = uplift.check(path, **trial.options, out=tmp_path / "run").record.timings["check"]
-    assert uplift.prepare(path, **trial.options, out=tmp_path / "run").record.timings["check"] == checked
+    options = {**trial.options, "segments": "member,age", "strata": "region", "out": tmp_path / "run"}
+    checked = uplift.check(path, **options)
+    metrics, prepared = checked.metrics, uplift.prepare(path, **options)
+    assert prepared.record.timings["check"] == checked.record.timings["check"]
+    assert "member=true" in set(metrics.slice)
+    pd.testing.assert_frame_equal(prepared.metrics, metrics)

@@ -55,8 +55,11 @@ def test_an_observational_log_of_three_arms_gives_the_true_effects(random, tmp_p
     odds = np.exp(np.outer(x, [0, 1, -1]))
     arm, propensities = (np.log(odds) + random.gumbel(size=(rows, 3))).argmax(axis=1), odds / odds.sum(1, keepdims=True)
     y = 3 * x + np.choose(arm, [0, 1 + x, -2]) + random.normal(size=rows)
-    log = pd.DataFrame({"arm": np.array(["C", "A", "B"])[arm], "y": y, "x": x})
-    result = uplift.run(log, **OPTIONS, observational=True, out=tmp_path)
+    log = pd.DataFrame({"arm": np.array(["C", "A", "B"])[arm], "y": y, "x": x, "cost": x + 2 * (arm == 2)})
+    result = uplift.run(log, **OPTIONS, observational=True, segments="x", guardrails="cost", out=tmp_path)
+    in_top_quarter = result.metrics.query("metric == 'effect' and arm == 'A'").iloc[-1]
+    assert in_top_quarter.slice.startswith("x=over") and in_top_quarter.value == pytest.approx(2.125, abs=0.4)
+    assert figure(result, "effect_cost", arm="B").value == pytest.approx(2, abs=0.05)
     for number, label, truth in ((1, "A", 1 + x), (2, "B", np.full(rows, -2))):
         efficiency_bound = np.mean(1 / propensities[:, 0] + 1 / propensities[:, number]) + truth.var()
         assert_efficient(figure(result, "effect", arm=label), truth.mean(), np.sqrt(efficiency_bound / rows))
