@@ -225,7 +225,8 @@ class AipwSums(Mergeable):
         return metrics + [Metric("effect_adjusted", effects[arm], arm) for arm in trial.arms], checks
 
     def _estimate_study(self, sample: StudySample, checks: Checks) -> tuple[list[Metric], Checks]:
-        trial, metrics = checks.trial, []
+        trial = checks.trial
+        metrics: list[Metric] = []
         fixed_effects = {arm: _FixedEffects.from_sample(sample, arm, checks) for arm in trial.arms}
 
         def shifts(part: Trial, residual: str = _RESIDUAL, level: tuple[str, int] | None = None) -> dict[int, Estimate]:

@@ -107,7 +107,7 @@ class UpliftReport:
             deciles=report_plots.plot_deciles(curves, trial, figures, self.own_model),
             ranges=report_tables.score_ranges(figures, self.ranges[arm]) if self.ranges else None,
             groups=report_tables.groups(figures, arm, model, self.traits, is_proven) if self.traits else None,
-            top_traits=self.traits.get((arm, "top"), []),
+            top_traits=self.traits.get((arm, "top"), []),  # `explanation.TOP`, whose module loads TensorFlow
             importances=report_plots.plot_importances(figures, arm) if self.traits else None,
             features={name: plot for name, plot in features.items() if plot},
         )

@@ -151,7 +151,8 @@ def with_segments(sums: SumsBySegment, checks: Checks) -> Checks:
 def segment_metrics(sums: SumsBySegment, checks: Checks, find_shifts: FindShifts | None = None) -> tuple[Metric, ...]:
     """Return the value for `Checks.segment_metrics`, given the sums of all rows."""
     metrics: dict[tuple[str, str, str], Metric] = {}  # comparisons of different populations each count the control
-    between_levels, between_arms, pairs = [], [], 0
+    between_levels: list[list[Metric]] = []
+    between_arms, pairs = [], 0
     for trial in checks.trial.comparisons:
         for levels in checks.segments:
             estimates = list(

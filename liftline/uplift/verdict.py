@@ -339,7 +339,9 @@ def _describe_dose(trial: Trial, figures: MetricLookup) -> str:
 def _describe_segments(checks: Checks, figures: MetricLookup) -> Iterator[str]:
     """Yield a sentence for each of the columns by which the effect differs most clearly, and one for the others."""
     trial, tests = checks.trial, sorted(figures.all("segment_difference_p"), key=lambda test: test.estimate.value)
-    differing, alike, untested = [], [], []
+    differing = []
+    alike: list[str] = []
+    untested: list[str] = []
     for levels in checks.segments:
         strongest = next((test for test in tests if test.slice in levels.slices), None)
         if strongest and strongest.estimate.value < ALPHA:
