@@ -218,7 +218,7 @@ class AipwSums(Mergeable):
             effects = {arm: contrast.effect for arm, contrast in zip(trial.arms, contrasts, strict=True)}
             plain = (metric for metric in checks.metrics if metric.metric == "effect")
             effects |= {metric.arm: metric.estimate for metric in plain if metric.estimate.degrees < MIN_DEGREES}
-            metrics = []
+            metrics: list[Metric] = []
         else:
             metrics, checks = self._estimate_study(_as_study(self.sample.rows(), trial), checks)
             effects = {metric.arm: metric.estimate for metric in metrics if metric.metric == "effect"}
