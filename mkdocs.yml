@@ -53,6 +53,7 @@ nav:
       - docs/how-to/designs.md
       - docs/how-to/observational.md
       - docs/how-to/targeting.md
+      - docs/how-to/explaining.md
       - docs/how-to/click-logs.md
       - docs/how-to/debiasing.md
       - docs/how-to/impressions.md

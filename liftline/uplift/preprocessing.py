@@ -187,7 +187,7 @@ class Analyzers(Protocol):
 class KeyCounts:
     """How often each category's fingerprint occurs. `+` merges two.
 
-    tf.Transform's own vocabulary makes a Beam element of each key, which takes a minute for a million of them.
+    tf.Transform's own vocabulary makes a Beam element of each key, which is slow for a million of them.
 
     Attributes:
         keys: The distinct keys, sorted.

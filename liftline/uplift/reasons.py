@@ -159,7 +159,7 @@ class Explainer:
             changes = np.array([np.abs(change).max(axis=1) for change in scorer.shuffled_changes(rows)])
             numbers = np.sort(np.argsort(-np.linalg.norm(changes, 4, axis=1))[:players])  # a rare, large move counts
         self.names = [features[number].name for number in numbers]
-        player_of = {number: player for player, number in enumerate(numbers)}
+        player_of = {int(number): player for player, number in enumerate(numbers)}
         self._players = {key: player_of.get(feature_number(key), len(numbers)) for key in rows.schema.names}
         self._orders = [rng.permutation(max(self._players.values()) + 1) for _ in range(WALKS)]
         self._starts = scorer.inputs_from_values([_stratified_sample(column, rng) for column in reference.rows.columns])

@@ -101,3 +101,18 @@ def test_a_row_is_explained_alike_alone_by_the_estimator_and_by_a_model_without_
     with pytest.warns(UserWarning, match="no values of 'region'"):
         moved = liftline.UpliftModel.load(shutil.copytree(run / "model", tmp_path / "moved")).explain(row).iloc[0]
     np.testing.assert_allclose(moved, explained, atol=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["observational", "plain", "warm"])
+def test_guardrails_are_modelled_in_every_kind_of_run(run, variant, tmp_path):
+    options = {"observational": {"observational": True}, "plain": {"model": "plain", "epochs": 8}}
+    trial = simulate(2500, seed=2)[0].assign(tags=lambda rows: [[region] for region in rows.region], refund=0.0)
+    trial.loc[:2, "refund"] = -20  # too rare to model, which must do no harm
+    design = DESIGN | {"features": "debt,age,region,tags", "guardrails": "complained,refund"}
+    more = options.get(variant, {"start": run})
+    result = liftline.uplift.run(trial, **design, minimize=True, dose=True, **more, out=tmp_path / "run")
+    scores = liftline.uplift.score(result, trial[:300], explain=2, out=tmp_path / "scores").scores.sort_values("id")
+    assert rmse(scores.effect_complained_20, 0.4 * (trial.region[:300] == "north")) < 0.1
+    assert np.corrcoef(scores.uplift_20, trial.debt[:300])[0, 1] > 0.8 and scores.reason_1.mode()[0] == "debt"
+    assert scores.effect_refund_20.abs().max() < 0.5

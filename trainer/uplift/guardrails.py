@@ -60,7 +60,7 @@ class GuardrailModel:
         self, model: UpliftEstimator, shards: ShardReader, manifest: prepared.Manifest, rng: np.random.Generator
     ) -> None:
         self.network, self.family, self.members = model.network, model.family, max(model.members, 2)
-        self._model, self._arm_shares = model, np.float32(manifest.arm_shares)[:, np.newaxis]
+        self._model, self._arm_shares = model, np.array(manifest.arm_shares, np.float32)[:, np.newaxis]
         # Other runs are evaluated on test rows, and so few coefficients do not fit the noise of their training rows.
         self._is_cross_fitted = manifest.card.cross_fitted or manifest.card.observational
 
@@ -140,7 +140,7 @@ def case_control_sample(
     Lerman 1977, "The estimation of choice probabilities from choice based samples").
     """
     of_events = min(rate / 2 / event_share, 1)
-    rates, parts = np.float32([(rate - of_events * event_share) / (1 - event_share), of_events]), []
+    rates, parts = np.array([(rate - of_events * event_share) / (1 - event_share), of_events], np.float32), []
     for batch in shards.unshuffled(SCAN_ROWS):
         probability = np.where(batch[column].to_numpy() == 0, *rates)
         drawn = np.flatnonzero(rng.random(len(batch), np.float32) < probability)

@@ -116,7 +116,7 @@ class _BuildVocabulary(beam.PTransform):
     def expand(self, batches: beam.PCollection) -> tuple[beam.PCollection, ...]:
         counts = batches | "Keys" >> beam.Map(operator.itemgetter(0)) | Summarise(KeyCounts.from_keys)
         vocabulary = counts | "Rank" >> beam.Map(
-            lambda total: (total or KeyCounts.from_keys(np.int64([]))).vocabulary()
+            lambda total: (total or KeyCounts.from_keys(np.empty(0, np.int64))).vocabulary()
         )
         return tuple(vocabulary | f"Array {number}" >> beam.Map(operator.itemgetter(number)) for number in range(2))
 

@@ -193,6 +193,7 @@ def test_its_score_is_the_gain_of_its_predictions(model):
         model.score(NEW_X, NEW_Y, NEW_T * 2)
 
 
+@pytest.mark.slow
 def test_a_pipeline_is_cross_validated_with_routing_and_without():
     pipeline, numbers = make_pipeline(StandardScaler(), UpliftModel(epochs=3)), X[["age", "spend"]]
     one_split = {"cv": [next(KFold(2).split(X))], "error_score": "raise"}

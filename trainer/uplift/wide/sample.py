@@ -41,7 +41,7 @@ class WideSample:
         self.basis = RidgeBasis(features, block_widths)
         self.arm = rows[prepared.ARM].to_numpy()
         design = to_tensors(rows.select([prepared.ARM, prepared.WEIGHT, prepared.PROPENSITY]))
-        self._arm_shares = np.float32(manifest.arm_shares)
+        self._arm_shares = np.array(manifest.arm_shares, np.float32)
         self._weight = design_weights(design, self._arm_shares).numpy()
 
     def training_data(
