@@ -31,6 +31,7 @@ References:
     Hahn, Murray and Carvalho (2020). Bayesian regression tree models for causal inference. Bayesian Analysis 15(3).
 """
 
+import dataclasses
 import math
 
 import numpy as np
@@ -154,7 +155,9 @@ class WideDeepEnsemble:
         """
         group, estimates = current_group(), np.zeros(3)
         if group.is_chief:
-            cold = cross_fitting_function(self, self._manifest, to_tensors(self._sample[:1]))(self._sample)[OUTCOMES]
+            card = dataclasses.replace(self._manifest.card, guardrails=())  # those are fitted later
+            manifest = dataclasses.replace(self._manifest, card=card)
+            cold = cross_fitting_function(self, manifest, to_tensors(self._sample[:1]))(self._sample)[OUTCOMES]
             targets = DistillationTargets.estimate(self._sample, cold, self.network.arm_shares, self.family)
             estimates = np.array([targets.teacher_weight, targets.scale, targets.shift])
         return DistillationTargets(self.family, *group.all_reduce(estimates).tolist())
