@@ -21,7 +21,7 @@ from liftline.trainer.recs import gpu, gradients
 from liftline.trainer.recs.als import WMF
 from liftline.trainer.recs.logistic import ExposureMF
 
-USERS, ITEMS, CLICKS, LISTED_USERS, K = 40_000, 20_000, 2_000_000, 4096, 50
+USERS, ITEMS, CLICKS, LISTED_USERS, K = 20_000, 20_000, 1_000_000, 4096, 50
 used_operations: set[str] = set()
 
 

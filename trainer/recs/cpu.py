@@ -9,7 +9,7 @@ from typing import TypeVar
 import pyarrow as pa
 import threadpoolctl
 
-MAX_THREADS = 16  # ALS holds the GIL for about a sixteenth of its time
+MAX_THREADS = 12  # ALS and top-K search hold the GIL for about a tenth of their time, so more would wait for it
 
 T = TypeVar("T")
 R = TypeVar("R")

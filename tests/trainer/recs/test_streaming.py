@@ -6,6 +6,7 @@ import pytest
 from liftline import devices
 from liftline.config.settings import RecsModelSettings
 from liftline.errors import UsageError
+from liftline.recs.recommender import ModelFolder
 from liftline.stats.ranking import spool
 from liftline.stats.ranking.interactions import Interactions
 from liftline.trainer import task
@@ -47,6 +48,20 @@ def test_a_fit_from_files_in_small_blocks_equals_one_in_memory(model, monkeypatc
     monkeypatch.setattr(item_to_item, "HELD_CLICKS", 100)
     assert np.ptp(expected) > 0.01
     np.testing.assert_allclose(all_scores(model.fit(random_log())), expected, atol=1e-3)
+
+
+def test_a_blend_that_is_trained_stored_and_opened_in_files_lists_the_same(prepared_clicks, tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "CLICK_PARTS", [(model, 0.3, np.inf) for model in (WMF(factors=4), EASE(), RP3Beta())])
+
+    def scores(out):
+        task.train(prepared_clicks, str(out), RecsModelSettings(eta=0.1))
+        folder = ModelFolder(str(out / "model"))
+        return folder.model("published").lists(np.arange(folder.card.users), 5, folder.seen)[1]
+
+    expected = scores(tmp_path / "held")
+    monkeypatch.setattr(spool, "MAX_HELD_BYTES", 64)
+    monkeypatch.setattr(spool, "BLOCK_ENTRIES", 500)
+    np.testing.assert_allclose(scores(tmp_path / "spooled"), expected, rtol=0.01, atol=0.01)
 
 
 @pytest.mark.parametrize(
