@@ -36,7 +36,10 @@ def test_options_keep_their_stored_fingerprint_until_a_newer_one_is_set(settings
 
 @pytest.mark.parametrize(
     ("settings", "given", "newer"),
-    [(ScoreSettings, {}, {"explain": 2})],
+    [
+        (ScoreSettings, {}, {"explain": 2}),
+        (TargetSettings, {"value": 2}, {"limit": "refunds=5", "cost_per_outcome": "1", "compare": "mine"}),
+    ],
 )
 def test_a_question_that_is_asked_anew_runs_the_night_again(settings, given, newer):
     def digest(**more):

@@ -364,3 +364,16 @@ def test_with_minimize_a_worse_model_gives_way_to_the_current_one_at_the_new_lev
     served = shop.served().merge(units)
     assert "promoted at the window's level" in shop.decision(1)["reason"]
     assert np.abs(served.uplift_10 - (4 + served.x)).mean() < 0.4
+
+
+@pytest.mark.slow
+def test_a_night_keeps_to_a_limit_on_a_guardrail_with_the_retrained_model(with_every_option, tmp_path):
+    campaign = {"value": 5, "cost": 1, "limit": "rebate=3000"}
+    shop = Mailer(tmp_path, with_every_option.folder, "uplift target", **campaign).retrain(randomised=True, days=1)
+    units = discounts(2000, 11)[["id", "x"]]
+    shop.deliver(1, pa.Table.from_pandas(units))
+    shop.log(1, discounts(9000, 2, more=2))
+    targets = shop.night(1).latest.targets.merge(units)
+    assert shop.decision(1)["state"] == "promoted" and targets.x.min() > 0
+    assert targets.arm.astype(int).sum() == pytest.approx(3000, rel=0.1)
+    assert shop.night(1).nights[0].state == "unchanged"
