@@ -153,12 +153,14 @@ class NightAttempt:
             step: Which part to run. The submit step ends by raising `JobSubmitted`.
         """
         store, outputs = self._store, self._command.outputs
+        is_renewed = self._model.folder != self._schedule.model_folder()
+        options, left_out = self._command.for_renewed_model(self._options) if is_renewed else (self._options, [])
         draft = self._submitted_draft(fingerprint) if step is JobStep.COLLECT else None
         try:
             with store.new_attempt(self._date, self._name, self._options, outputs, step, draft) as job:
                 if step is JobStep.SUBMIT:
                     job.write(SUBMITTED, fingerprint)
-                profile, ids = self._command.run(job, self._options)
+                profile, ids = self._command.run(job, options)
                 assert profile and profile.redacted
                 fingerprints.require_unchanged(fingerprint, self.fingerprint())
                 night = self._measure(job, fingerprint, profile, ids)
@@ -171,7 +173,7 @@ class NightAttempt:
         if not store.read_whole(name):
             raise NotReady("Another run is publishing the same job. Run again.")
         message = f"Published {name}. {job.record.verdict.splitlines()[0]} {self._model.promotion}"
-        return dataclasses.replace(status, message=message.strip())
+        return dataclasses.replace(status, message=message.strip(), warnings=[*status.warnings, *left_out])
 
     def _submitted_draft(self, fingerprint: str) -> str:
         """Return the newest draft that a job was submitted for with this fingerprint."""

@@ -36,6 +36,7 @@ from liftline.uplift.drift_profile import PROFILE_ROWS, build_profile, read_trai
 from liftline.uplift.repeated_ids import SAMPLED_IDS
 from liftline.uplift.settings import ApplyModelSettings, ScoreSettings
 from liftline.uplift.targeting.campaign import parse_campaign
+from liftline.uplift.targeting.held_out_sample import HeldOutTable, stored_name
 from liftline.uplift.targeting.settings import TargetSettings
 
 WEIGHTS = "variables/variables.index"  # in an uplift model's folder
@@ -88,6 +89,10 @@ class NightlyJob(abc.ABC):
     @abc.abstractmethod
     def training_profile(self, options: Any) -> DataProfile:
         """Return the baseline of a first night."""
+
+    def for_renewed_model(self, options: Any) -> tuple[Any, list[str]]:
+        """Return the options without those that a model which a night made cannot serve, and a warning for each."""
+        return options, []
 
     def features(self, options: Any) -> list[str]:
         """Return the columns of the night's data that the model reads."""
@@ -159,6 +164,15 @@ class _TargetJob(_UpliftJob):
 
     def run(self, job: Job, options: TargetSettings) -> JobSummary:
         return JobSummary(target.target_stages(job, options))
+
+    def for_renewed_model(self, options: TargetSettings) -> tuple[TargetSettings, list[str]]:
+        """Leave out `compare` if the model has no held-out rows with that column, rather than withhold the list."""
+        if not (name := options.compare):
+            return options, []
+        if (rows := HeldOutTable.from_model(options.run, [name])) and stored_name(rows.columns, name):
+            return options, []
+        warning = f"The list was not compared with {name!r}, since the retrained model has no held-out rows with it."
+        return dataclasses.replace(options, compare=None), [warning]
 
     def counts(self, job: Job, options: TargetSettings) -> dict[str, int]:
         counts = super().counts(job, options)

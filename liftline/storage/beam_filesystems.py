@@ -184,7 +184,7 @@ def _s3_reader(path: str, size: int | None) -> RangeReader:
 
 def _is_broken_stream(error: Exception) -> bool:
     """Return whether a download broke off midway, which is the one fault that boto3 does not retry."""
-    from botocore import exceptions
+    from botocore import exceptions  # type: ignore[import-untyped]
 
     return isinstance(
         error, exceptions.ResponseStreamingError | exceptions.ReadTimeoutError | exceptions.IncompleteReadError

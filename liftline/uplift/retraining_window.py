@@ -11,7 +11,7 @@ the window, and for the arms that a unit was not offered. No model is ever evalu
 """
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Self
 
 import numpy as np
@@ -60,6 +60,7 @@ class WindowLog:
         file_keys: A hash of each file's name. Without an id, a row's key comes from that and its row number, since a
             file's own number changes as the window slides.
         fresh: For each file, whether the current model is sure not to have trained on its test rows.
+        kept: The columns that are copied for `--keep`, with their types.
     """
 
     card: ModelCard
@@ -68,11 +69,13 @@ class WindowLog:
     days: tuple[str, ...]
     file_keys: tuple[int, ...]
     fresh: tuple[bool, ...]
+    kept: Mapping[str, pa.DataType] = dataclasses.field(default_factory=dict)
 
     @property
     def columns(self) -> list[str]:
         """The columns that are read."""
-        return [*self.trial.columns_with(self.card.features), *filter(None, [self.offered]), *self.trial.segments]
+        others = *filter(None, [self.offered]), *self.trial.segments, *self.kept
+        return [*self.trial.columns_with(self.card.features), *others]
 
     def randomised_rows(self, batch: pa.RecordBatch) -> tuple[TrialBatch, int]:
         """Return the rows whose arm was drawn by chance, and the number of those whose arm was certain."""
@@ -174,6 +177,7 @@ def window_rows(batch: pa.RecordBatch, log: WindowLog, counts: WindowCounts) -> 
     columns = {
         **model_columns(units.batch, card, log.trial.id),
         **_storable_columns(units.batch, log.trial.segment_features),
+        **{name: values.stored_column(units.batch, name, kind) for name, kind in log.kept.items()},
         card.outcome: units.outcome,
         **dict(zip(log.trial.guardrails, units.guardrails.T, strict=True)),
         ARM: pa.array(card.labels).take(log.arm_numbers(units.arm)),

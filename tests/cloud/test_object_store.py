@@ -30,6 +30,7 @@ def test_files_are_found_moved_and_removed_without_touching_their_neighbours(any
             read(f"{bucket}/run/a")
 
 
+@pytest.mark.slow
 def test_an_uplift_run_goes_from_a_bucket_to_a_bucket(bucket, tmp_path):
     trial, run = liftline.simulate.trial(4000), f"{bucket}/runs/offer"
     storage.write_parquet(f"{bucket}/trial/a.parquet", trial.table[:3000])

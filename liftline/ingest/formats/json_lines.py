@@ -176,7 +176,7 @@ def _parse_flat(block: bytes) -> pa.Table | None:
 
 def _flat_schema(objects: Sequence[JsonObject]) -> pa.Schema | None:
     """Return the type of each key, or None unless each has values of one plain type."""
-    fields = {}
+    fields: dict[str, pa.DataType] = {}
     for key in dict.fromkeys(itertools.chain.from_iterable(objects)):
         kinds = frozenset(type(row.get(key)) for row in objects) - {type(None)}
         if kinds not in _PLAIN_TYPES or len(fields) == MAX_FLAT_KEYS:

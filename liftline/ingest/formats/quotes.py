@@ -205,7 +205,7 @@ class QuoteNormalizer:
         data = np.frombuffer(text, np.uint8, stop)
         breaks = b"\r\n" if b"\r" in text else b"\n"
         if b"\\" not in text and len(self._separator) == 1:
-            marks = (_bits_of(data, mark) for mark in (b'"', breaks, self._separator))
+            marks = _bits_of(data, b'"'), _bits_of(data, breaks), _bits_of(data, self._separator)
             if _all_quotes_enclose(*marks, may_hold_separator=self._separator != b"\t"):
                 return []
         line_starts, quotes = line_starts_in(data, breaks), np.flatnonzero(data == QUOTE)

@@ -40,7 +40,7 @@ from liftline.nightly.settings import RetrainSettings
 from liftline.runtime.job import Job
 from liftline.stats.common.corruption import UNIT_CHANGE_FACTOR
 from liftline.stats.uplift.promotion import MIN_UNITS_PER_ARM, LevelShift, ModelComparison
-from liftline.uplift import retraining_window
+from liftline.uplift import held_out, retraining_window
 from liftline.uplift.commands.run import CHECKS_FILE, run_stages
 from liftline.uplift.commands.score import row_identity
 from liftline.uplift.commands.trial_inputs import declare_trial_types
@@ -100,10 +100,10 @@ def _retrain(
     with lineage.store.new_attempt(decision.date, "uplift run", settings, OUTPUTS) as job:
         segments = _run_segments(lineage.base)
         table, log = _open_log(job, files, retrain, card, current, base_run, segments)
+        log = _with_kept_columns(log, table, lineage.base)
         night, night_id = _open_night(job, schedule, decision.date, card)
-        table = job.ingest(
-            table, log.columns, verbatim=[log.trial.id, log.trial.strata, log.trial.cluster, *log.trial.segments]
-        )
+        verbatim = [log.trial.id, log.trial.strata, log.trial.cluster, *log.trial.segments, *log.kept]
+        table = job.ingest(table, log.columns, verbatim=verbatim)
 
         folder, current_model = job.scratch("window"), job.open_model(current.folder)
         fitted = None if _is_split_by_id(log.trial, card, base_run) else _stored_rows(job, lineage.base, card)
@@ -115,7 +115,9 @@ def _retrain(
 
         # A report on pseudo-labels would pass predictions off as evidence.
         has_pseudo_labels = bool(window.uncovered or log.offered)
-        _train_on_window(job, settings if has_pseudo_labels else _with_segments(settings, segments, log), folder, log)
+        if not has_pseudo_labels:
+            settings = _with_reported_columns(settings, segments, log)
+        _train_on_window(job, settings, folder, log)
 
         with progress.stage("compare"):
             retrained, shifted = retraining.compare_models(job.engine, folder, job.path(MODEL), card, window.shift)
@@ -183,11 +185,28 @@ def _run_segments(model: ModelVersion) -> list[Feature]:
     return checks.trial.segments_as(checks.features)
 
 
-def _with_segments(settings: UpliftRunSettings, segments: Sequence[Feature], log: WindowLog) -> UpliftRunSettings:
-    """Return the settings with those of the `segments` that the window has."""
+def _with_reported_columns(
+    settings: UpliftRunSettings, segments: Sequence[Feature], log: WindowLog
+) -> UpliftRunSettings:
+    """Return the settings with those of the `segments` that the window has, and the columns that it keeps."""
     names = tuple(part.name for part in segments if part.name in (*settings.features, *log.trial.segments))
     categories = (part.name for part in log.trial.segment_features if part.is_categorical)
-    return dataclasses.replace(settings, segments=names, categorical=(*settings.categorical, *categories))
+    return dataclasses.replace(
+        settings, segments=names, keep=tuple(log.kept), categorical=(*settings.categorical, *categories)
+    )
+
+
+def _with_kept_columns(log: WindowLog, table: Table, model: ModelVersion) -> WindowLog:
+    """Return the log with those of its columns that a model's run kept, such as costs or a policy to compare with."""
+    folder = storage.join(run_of(model.folder), HELD_OUT)
+    stored, prefix = Table.from_path(folder).header() if storage.exists(folder) else (), held_out.COLUMN.format("")
+    used = set(map(normalize_column_name, filter(None, [*log.columns, log.card.id, log.card.outcome])))
+    unused = set(map(normalize_column_name, table.header(*log.columns))) - used
+    names = [name.removeprefix(prefix) for name in stored if name.startswith(prefix)]
+    if not (names := [name for name in names if normalize_column_name(name) in unused]):
+        return log
+    preview = Preview.from_table(table, names)
+    return dataclasses.replace(log, kept={name: preview.stored_type(name) for name in names})
 
 
 def _run_settings(

@@ -322,13 +322,13 @@ def discounts(rows, seed, more=0.0):
     frame["plan"], frame["arm"] = random.choice(["basic", "plus"], rows), random.choice(["0", "5", "10"], rows)
     dose = frame.arm.astype(int)
     frame["days"] = 20 - dose / 10 * (2 + frame.x + more) + random.normal(size=rows)
-    return frame.assign(rebate=dose + random.normal(size=rows))
+    return frame.assign(rebate=dose + random.normal(size=rows), mine=np.where(frame.x > 1, "10", "0"))
 
 
 @pytest.fixture(scope="module")
 def with_every_option(tmp_path_factory):
     design = {"treatment": "arm", "control": "0", "outcome": "days", "id": "id", "features": "x"}
-    options = {"minimize": True, "guardrails": "rebate", "dose": True, "segments": "plan,x"}
+    options = {"minimize": True, "guardrails": "rebate", "dose": True, "segments": "plan,x", "keep": "mine"}
     return liftline.uplift.run(discounts(9000, 1), **design, **options, out=tmp_path_factory.mktemp("run"))
 
 
@@ -367,8 +367,8 @@ def test_with_minimize_a_worse_model_gives_way_to_the_current_one_at_the_new_lev
 
 
 @pytest.mark.slow
-def test_a_night_keeps_to_a_limit_on_a_guardrail_with_the_retrained_model(with_every_option, tmp_path):
-    campaign = {"value": 5, "cost": 1, "limit": "rebate=3000"}
+def test_a_night_keeps_to_a_limit_and_compares_a_policy_with_the_retrained_model(with_every_option, tmp_path):
+    campaign = {"value": 5, "cost": 1, "limit": "rebate=3000", "compare": "mine"}
     shop = Mailer(tmp_path, with_every_option.folder, "uplift target", **campaign).retrain(randomised=True, days=1)
     units = discounts(2000, 11)[["id", "x"]]
     shop.deliver(1, pa.Table.from_pandas(units))
@@ -376,4 +376,10 @@ def test_a_night_keeps_to_a_limit_on_a_guardrail_with_the_retrained_model(with_e
     targets = shop.night(1).latest.targets.merge(units)
     assert shop.decision(1)["state"] == "promoted" and targets.x.min() > 0
     assert targets.arm.astype(int).sum() == pytest.approx(3000, rel=0.1)
-    assert shop.night(1).nights[0].state == "unchanged"
+    again = shop.night(1)
+    assert again.nights[0].state == "unchanged" and "mine" in again.latest.verdict
+
+    shutil.rmtree(next(shop.out.glob("models/*/*/held_out")))  # as after a shift, or a window with pseudo-labels
+    shop.deliver(2, pa.Table.from_pandas(discounts(2000, 12)[["id", "x"]]))
+    status = shop.night(2).nights[0]
+    assert status.state == "published" and "not compared with 'mine'" in " ".join(status.warnings)
