@@ -24,6 +24,7 @@ def difference_in_means(trial):
     return trial.y[trial.arm == 1].mean() - trial.y[trial.arm == 0].mean()
 
 
+@pytest.mark.slow
 def test_a_run_parses_its_text_once_and_gives_the_results_of_parquet(trial, tmp_path, monkeypatch):
     trial.to_csv(tmp_path / "trial.csv", index=False, sep=";", decimal=",", float_format="%.2f")
     trial.to_parquet(tmp_path / "trial.parquet")
