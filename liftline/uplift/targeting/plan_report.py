@@ -156,8 +156,8 @@ def _describe_design(plan: TrialPlan, options: PlanSettings) -> str:
     rest = f"{_percent(design.treated_share)} in each treated arm" if arms > 1 else "the rest treated"
     return (
         f"Sizes count all arms, with {_percent(design.control_share)} in control and "
-        f"{'the rest as in the run' if options.run else rest}. Such a trial succeeds {_percent(options.power)} of the "
-        f"time. If there is nothing to find, it makes a false finding {_percent(options.alpha)} of the time"
+        f"{'the rest as in the run' if options.run else rest}. Such a trial shows each true finding "
+        f"{_percent(options.power)} of the time, and a false one {_percent(options.alpha)} of the time"
         f"{f', over the {arms} treated arms together' if arms > 1 else ''}."
     )
 
