@@ -445,7 +445,7 @@ def _check_convention(total: Estimate, share_in_use: float, tally: SettledTally)
     gap = Estimate(abs(total.value - expected), error, total.degrees)
     weight, squares, rows = (tally.sum_by_arm(column) for column in (cells.weight, cells.squares, cells.rows))
     # Propensities that hardly vary may be rounded, as a third is, but can do no harm.
-    if gap.value > 4 * (rows * squares / weight**2 - 1).max() or gap.bounds(WARN_CONVENTION_ALPHA)[0] <= 0:
+    if not 1e-9 < gap.value <= 4 * (rows * squares / weight**2 - 1).max() or gap.bounds(WARN_CONVENTION_ALPHA)[0] <= 0:
         return None
     message = f"{tally.trial.propensity!r} does not fit how often each arm was received. {PROPENSITY_ADVICE}"
     return Finding(TrialCheck.PROPENSITIES, "stop" if gap.bounds(FALSE_STOP_RATE / 10)[0] > 0 else "warn", message)

@@ -1,5 +1,6 @@
 """The checks of how the arms were assigned: each finds its fault in many spellings, and passes what is sound."""
 
+import dataclasses
 import importlib
 from pathlib import Path
 
@@ -8,11 +9,13 @@ import pandas as pd
 import pytest
 
 from liftline import uplift
+from liftline.artifacts.trial import Trial
 from liftline.errors import UsageError
+from liftline.stats.common.intervals import Estimate
 from liftline.uplift import tally
-from liftline.uplift.checks import survey
+from liftline.uplift.checks import assignment, survey
 from support import figure
-from trials import checks_of, levels_of, log_of
+from trials import batch_of, checks_of, levels_of, log_of, tally_of
 
 ROWS = 6000
 DAYS = pd.Timestamp("2026-03-01") + pd.to_timedelta(np.arange(20), "D")
@@ -248,6 +251,14 @@ def test_rows_lost_from_one_arms_clusters_are_a_sample_ratio_mismatch(stores, ra
 def test_mistakes_in_the_design_options_are_named(options, message, sound, tmp_path):
     with pytest.raises(UsageError, match=message):
         uplift.check(sound, **COLUMNS, features="x", **options, out=tmp_path)
+
+
+def test_propensities_that_are_exactly_the_arms_shares_pass():
+    tally = tally_of(batch_of(log_of(np.arange(300) % 3 == 0, 0.0, p=1 / 3)), Trial("arm", "C", "y", propensity="p"))
+    tally = dataclasses.replace(
+        tally, cells=dataclasses.replace(tally.cells, squares=tally.cells.squares * (1 + 1e-15))
+    )
+    assert assignment._check_convention(Estimate(1 + 2e-16, 0.0, 255), 1.0, tally) is None
 
 
 def test_the_other_convention_of_propensities_stops_even_where_the_weights_add_up(random):
