@@ -53,6 +53,7 @@ bench-survey: .venv/ready
 # DATA is a folder with the files that benchmarks/trial_splits.py and click_splits.py name.
 bench-real: .venv/ready .venv-peers/ready
 	$(BIN)/python benchmarks/uplift_quality.py --data '$(DATA)'
+	$(BIN)/python benchmarks/uplift_rules.py '$(DATA)'
 	$(BIN)/python benchmarks/real_logs.py --data '$(DATA)'
 
 # Pins the newest versions that pyproject.toml allows. No one version of the two excluded packages suits every Python.

@@ -51,9 +51,11 @@ nav:
       - docs/tutorials/incremental.md
   - How to:
       - docs/how-to/designs.md
+      - docs/how-to/questions.md
       - docs/how-to/observational.md
       - docs/how-to/targeting.md
       - docs/how-to/explaining.md
+      - docs/how-to/planning.md
       - docs/how-to/click-logs.md
       - docs/how-to/debiasing.md
       - docs/how-to/impressions.md

@@ -70,7 +70,7 @@ def _take_over_process() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")  # or TensorFlow spends a second on loading Keras 3
-    devices.allow_hiding_gpus()
+    devices.own_process()
     atexit.register(gc.freeze)  # or Python spends another on searching the libraries for garbage
 
 

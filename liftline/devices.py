@@ -20,13 +20,13 @@ NVIDIA_DRIVER = "/dev/nvidiactl"
 CGROUP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 MIN_TRIAL_ROWS_FOR_GPU = 50_000_000  # the gradient steps on fewer take a CPU about as long as starting CUDA and XLA
 
-_may_hide_gpus = False
+_is_first_use = False  # whether this process is Liftline's own, and has not used TensorFlow yet
 
 
-def allow_hiding_gpus() -> None:
-    """Let the first use of TensorFlow hide the GPUs, if it needs none. That is final, so it suits only a program."""
-    global _may_hide_gpus
-    _may_hide_gpus = True
+def own_process() -> None:
+    """Let the first use of TensorFlow hide the GPUs and set its threads. That is final, so only a program may."""
+    global _is_first_use
+    _is_first_use = True
 
 
 def gpu_suits_trial(rows: int) -> bool:
@@ -43,10 +43,10 @@ def configure(use_gpu: bool = True) -> None:
     """
     import tensorflow as tf
 
-    global _may_hide_gpus
-    if _may_hide_gpus and not use_gpu and os.environ.get(GPUS_VARIABLE, "0") == "0":
+    global _is_first_use
+    if _is_first_use and not use_gpu and os.environ.get(GPUS_VARIABLE, "0") == "0":
         os.environ.update(CPU_ONLY)
-    _may_hide_gpus = False
+    _is_first_use = False
     # Otherwise the first process takes all of a GPU's memory, and Beam runs several on a machine.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     # TensorFloat-32 keeps three digits, and an uplift is a small difference between two predictions.
@@ -118,6 +118,8 @@ def scoring_device(gpu_worker: bool = False) -> str:
     the GPU saves.
     """
     if not gpu_worker:
+        if _is_first_use:  # a model's blocks of rows run in parallel already, and sharing each operation only spins
+            os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
         configure(use_gpu=False)
         return CPU
     require_gpus(1, "Dataflow's worker_accelerator", "leave that option out")
@@ -127,7 +129,7 @@ def scoring_device(gpu_worker: bool = False) -> str:
 
 def on_cpu() -> contextlib.AbstractContextManager[object]:
     """Return a context in which TensorFlow, if it is in use, takes a GPU only where this thread names one."""
-    if _may_hide_gpus or not (tf := sys.modules.get("tensorflow")):
+    if _is_first_use or not (tf := sys.modules.get("tensorflow")):
         return contextlib.nullcontext()
     configure()
     return tf.device(CPU) if tf.config.list_physical_devices("GPU") else contextlib.nullcontext()

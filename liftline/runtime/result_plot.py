@@ -26,7 +26,7 @@ def draw(record: RunRecord, read_table: Callable[[str], pd.DataFrame], axes: Axe
         "propensities": _draw_propensities,
     }
     output = next((name for name in figures if name in record.outputs), None)
-    if output is None:
+    if output is None or record.command in ("uplift rules", "uplift plan"):  # their metrics are of other kinds
         raise UsageError(f"`liftline {record.command}` wrote nothing to plot.")
     with rc_context({"text.parse_math": False}):
         axes = axes or pyplot.subplots(figsize=plots.SIZE, layout="constrained")[1]

@@ -59,7 +59,7 @@ def test_a_damaged_cuda_stops_only_those_who_want_a_gpu(cusolver, monkeypatch):
 )
 def test_only_a_program_whose_first_work_needs_no_gpu_hides_them(monkeypatch, is_program, asked, uses, hidden):
     monkeypatch.setattr(os, "environ", {devices.GPUS_VARIABLE: asked} if asked else {})
-    monkeypatch.setattr(devices, "_may_hide_gpus", is_program)
+    monkeypatch.setattr(devices, "_is_first_use", is_program)
     for use_gpu in uses:
         devices.configure(use_gpu)
     assert (os.environ.get("CUDA_VISIBLE_DEVICES") == "-1") == hidden
