@@ -38,7 +38,7 @@ LEARNING_RATE, MOMENTUM = 0.1, 0.8
 SAMPLED_COLUMNS = 256
 HYPERPRIOR_ROWS = 100  # A learned variance leans toward its start as if that had this many rows behind it.
 WINDOW_STEPS = 10  # Steps are noisy, so the fit is updated, and convergence tested, after this many.
-STEP_COPIES = 14  # of the parameters, at the peak: with their priors, momentum, gradients, curvatures and means
+STEP_COPIES = 17  # of the parameters, at the peak: with their priors, momentum, gradients, curvatures and means
 FIXED_VARIANCE = 1e-8  # a prior variance that holds a parameter at its prior mean
 
 
