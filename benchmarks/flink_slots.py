@@ -37,7 +37,7 @@ def seconds(cluster: Cluster, folder: pathlib.Path, data: str, slots: int) -> fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--files", type=int, default=64, help=f"Each has {FILE_ROWS:,} rows.")
+    parser.add_argument("--files", type=int, default=48, help=f"Each has {FILE_ROWS:,} rows.")
     files = parser.parse_args().files
     if not has_only_loopback():
         parser.error("Run this under `unshare --map-root-user --net`.")
