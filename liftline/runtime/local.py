@@ -33,7 +33,6 @@ from liftline.runtime.workers import WorkerPool, current_pool
 
 BUNDLES_PER_WORKER = 2  # more would even out slow cores better, but each writes its own files and partial sums
 
-Response = beam_fn_api_pb2.InstructionResponse
 Elements = tuple[str, bytes]  # the name of one of a stage's inputs or outputs, and some encoded elements
 
 
@@ -79,14 +78,14 @@ class _PooledBundleManager(BundleManager):
 
     def process_bundle(
         self, inputs: Mapping[str, Iterable[bytes]], outputs: Mapping[str, bytes], *timers: Any, **options: Any
-    ) -> tuple[Response, list[Any]]:
+    ) -> Any:
         context, bundles = self.bundle_context_manager, []
         if len(inputs) == 1:
             ((name, encoded),) = inputs.items()
             parts = _cut(b"".join(encoded or ()), context.get_input_coder_impl(name), self._pool.size)
             bundles = list(enumerate((name, part) for part in parts))
         if len(bundles) <= 1:
-            return self._in_launcher.process_bundle(inputs, outputs, *timers, **options)  # type: ignore[no-any-return]
+            return self._in_launcher.process_bundle(inputs, outputs, *timers, **options)
 
         descriptor = context.process_bundle_descriptor
         servicer, is_rehearsal = context.execution_context.state_servicer, options.get("dry_run")
@@ -99,7 +98,8 @@ class _PooledBundleManager(BundleManager):
             for output, content in () if is_rehearsal else elements:
                 context.get_buffer(outputs[output], output).append(content)
         metrics = list(monitoring_infos.consolidate(merged.monitoring_infos))
-        return Response(process_bundle={"monitoring_infos": metrics, "residual_roots": merged.residual_roots}), []
+        result = {"monitoring_infos": metrics, "residual_roots": merged.residual_roots}
+        return beam_fn_api_pb2.InstructionResponse(process_bundle=result), []
 
 
 def _cut(encoded: bytes, coder: CoderImpl, workers: int) -> list[bytes]:
