@@ -74,10 +74,15 @@ class DeepEnsemble(keras.layers.Layer):
         # Of two members, only one trains on a row. If they have about as many rows, each gets half of every batch.
         self._splits_batches = members == 2 and abs(np.mean(sample[prepared.FOLD] % members) - 0.5) < MAX_HALF_IMBALANCE
         self.backbone = Backbone(sample, manifest.tokens, members, arm_rows.sum())
-        towers = [Tower((*LEVEL_WIDTHS, 1), family.mean_logit), Tower((*EFFECT_WIDTHS, treated_arms), 0.0)]
+        towers = [
+            Tower(members, (*LEVEL_WIDTHS, 1), family.mean_logit),
+            Tower(members, (*EFFECT_WIDTHS, treated_arms), 0.0),
+        ]
         if manifest.card.observational:
             rows_in_later_arms = np.cumsum(arm_rows[::-1])[::-1][1:]
-            towers.append(Tower((*PROPENSITY_WIDTHS, treated_arms), np.log(rows_in_later_arms / arm_rows[:-1])))
+            towers.append(
+                Tower(members, (*PROPENSITY_WIDTHS, treated_arms), np.log(rows_in_later_arms / arm_rows[:-1]))
+            )
         self.towers = towers
         self._gradient_variance = self.add_weight("noise", (), initializer="zeros", trainable=False)
 
@@ -186,21 +191,23 @@ def continuation_propensities(passes: tf.Tensor) -> tf.Tensor:
 
 
 class Tower(keras.layers.Layer):
-    """A multilayer perceptron for each member, on inputs by [member, row, input].
+    """A multilayer perceptron for each member, on inputs by [member, row, input] or by [row, input].
 
     Args:
+        members: The number of perceptrons.
         widths: The width of each layer, the output's included.
         output_bias: The initial bias of the outputs.
     """
 
-    def __init__(self, widths: Sequence[int], output_bias: Any) -> None:
+    def __init__(self, members: int, widths: Sequence[int], output_bias: Any) -> None:
         super().__init__()
+        self._members = members
         self._widths = widths
         self._output_bias = output_bias
 
     def build(self, input_shape: tf.TensorShape) -> None:
         """Create the weights. The last layer's start small, so that the first predictions are near the bias."""
-        members, _, inputs = input_shape
+        members, inputs = self._members, input_shape[-1]
         self.kernels, self.biases = [], []
         for depth, (fan_in, fan_out) in enumerate(itertools.pairwise((inputs, *self._widths)), 1):
             is_last = depth == len(self._widths)
@@ -234,8 +241,14 @@ class Tower(keras.layers.Layer):
 
 def _perceptron(inputs: tf.Tensor, kernels: Sequence[Any], biases: Sequence[Any], add: Callable[..., Any]) -> tf.Tensor:
     for depth, (kernel, bias) in enumerate(zip(kernels, biases, strict=True)):
-        inputs = add(tf.matmul(tf.nn.relu(inputs) if depth else inputs, kernel), bias)
+        inputs = add(_product(tf.nn.relu(inputs) if depth else inputs, kernel), bias)
     return inputs
+
+
+def _product(inputs: tf.Tensor, kernel: Any) -> tf.Tensor:
+    """Return `inputs @ kernel`. Inputs that all members share are read once, in one wide product."""
+    is_shared = inputs.shape.rank < kernel.shape.rank
+    return tf.einsum("ri,mio->mro", inputs, kernel) if is_shared else tf.matmul(inputs, kernel)
 
 
 class Backbone(keras.layers.Layer):
@@ -251,8 +264,8 @@ class Backbone(keras.layers.Layer):
             self._inverse_counts = tf.constant(1 / np.maximum(counts, 1), tf.float32)
 
     def call(self, rows: TensorBatch) -> tf.Tensor:
-        """Return the inputs by [member, row, input]."""
-        return tf.stack(self.call_unstacked(rows))
+        """Return the inputs by [member, row, input], or by [row, input] if the members share them."""
+        return self.design_matrix(rows) if self.embed is None else tf.stack(self.call_unstacked(rows))
 
     def call_unstacked(self, rows: TensorBatch) -> list[tf.Tensor]:
         """Return each member's inputs by [row, input]."""
