@@ -16,6 +16,7 @@ from liftline import progress, storage
 from liftline.artifacts import click_files
 from liftline.artifacts.click_files import RecsModelCard, read_sample_half
 from liftline.artifacts.click_log import ClickColumns
+from liftline.artifacts.parking import fetch, park
 from liftline.artifacts.serialization import FORMAT_VERSION, to_json, to_npz
 from liftline.artifacts.trial import Split
 from liftline.artifacts.vocabulary import ID, DistinctKeys, Vocabulary, id_keys
@@ -38,7 +39,6 @@ from liftline.stats.ranking.interactions import check_pair_count
 from liftline.transforms.combiners import Summarise, sum_collections
 from liftline.transforms.io import ReadIds, ReadTable, WriteParquet
 from liftline.transforms.parallel import LargeElement, Redistribute
-from liftline.transforms.parking import fetch, park
 from liftline.transforms.recs import CountClicks, EvaluateLists, PackClicks, Recommend
 from liftline.transforms.spill import GroupByKeyRange
 

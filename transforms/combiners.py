@@ -10,24 +10,20 @@ import argparse
 import dataclasses
 import functools
 import math
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
-import pyarrow as pa
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.windowed_value import WindowedValue
 
-from liftline import storage
 from liftline.aggregates import Mergeable, add
-from liftline.artifacts import codec
+from liftline.artifacts import codec, parking
 from liftline.transforms.parallel import LargeElement, MapBatches, Redistribute, local_workers
 
 MAX_SHUFFLED_BYTES = 2000
 MIN_FILES_PER_MERGE = 4
-COMPRESSION = "zstd"
 
 
 class SumOptions(PipelineOptions):
@@ -111,7 +107,7 @@ class _PartialSum(Mergeable):
     """The sum of `inline` and of the contents of the `parked` files."""
 
     inline: Any = None
-    parked: tuple[tuple[str, int], ...] = ()  # each file's path and uncompressed size
+    parked: tuple[str, ...] = ()
 
 
 class _SumBundleFn(beam.DoFn):
@@ -134,9 +130,7 @@ class _SumBundleFn(beam.DoFn):
     def _park_if_large(self, total: Any) -> _PartialSum:
         if self._folder is None or len(content := codec.encode(total)) < MAX_SHUFFLED_BYTES:
             return _PartialSum(total)
-        path = storage.join(self._folder, uuid.uuid4().hex)
-        storage.write(path, pa.compress(content, COMPRESSION, asbytes=True))
-        return _PartialSum(parked=((path, len(content)),))
+        return _PartialSum(parked=(parking.park_encoded(content, self._folder),))
 
 
 def _group_parked(partial: _PartialSum | None) -> Iterator[tuple[int, _PartialSum]]:
@@ -151,5 +145,4 @@ def _fetch_total(partial: _PartialSum | None) -> Any:
     """Add up the parked files, one at a time."""
     if partial is None:
         return None
-    contents = (pa.decompress(storage.read(path), size, COMPRESSION, asbytes=True) for path, size in partial.parked)
-    return functools.reduce(add, map(codec.decode, contents), partial.inline)
+    return functools.reduce(add, map(parking.fetch, partial.parked), partial.inline)

@@ -14,6 +14,7 @@ from apache_beam.utils.shared import Shared
 from liftline import devices, progress, storage, threads
 from liftline.artifacts import click_files
 from liftline.artifacts.click_log import ClickColumns
+from liftline.artifacts.parking import fetch, park
 from liftline.artifacts.serialization import from_npz, to_npz
 from liftline.artifacts.trial import Split
 from liftline.artifacts.vocabulary import narrow_ids
@@ -26,7 +27,6 @@ from liftline.stats.ranking.interactions import COUNT, ITEM, USER
 from liftline.trainer.recs.cpu import thread_count
 from liftline.transforms.combiners import SumGlobally, Summarise
 from liftline.transforms.parallel import LargeElement, MapBatches, Redistribute, is_local
-from liftline.transforms.parking import fetch, park
 from liftline.transforms.spill import GroupByKeyRange
 
 TEXT_IDS = pa.string(), pa.string()

@@ -24,7 +24,6 @@ from liftline.errors import UsageError
 from liftline.ingest.features import Kind, feature_number, model_inputs
 from liftline.ingest.values import feature_values
 from liftline.uplift.batches import TEST_FOLD, TrialBatch
-from liftline.uplift.reasons import Explainer
 from liftline.uplift.scores import ScoredBatch, scores_from
 from liftline.uplift.tensors import adapter_config, to_input_columns
 
@@ -47,7 +46,7 @@ class Scorer:
         gpu_worker: Whether this is a cluster's worker that was given GPUs. Anywhere else the CPU is faster.
 
     Attributes:
-        explainer: Once one is set, scored batches also have their `reasons`.
+        explain: Once this is set to `Explainer.reasons`, scored batches also have their `reasons`.
     """
 
     def __init__(self, model: "str | RawInputModel", trial: Trial | None = None, gpu_worker: bool = False) -> None:
@@ -57,7 +56,7 @@ class Scorer:
             self._model = _load(model, self.device) if isinstance(model, str) else model
         self._adapter = TensorAdapter(adapter_config(self.card.features))
         self._inputs = model_inputs(self.card.features)
-        self.explainer: Explainer | None = None
+        self.explain: Callable[[pa.RecordBatch, np.ndarray], pa.RecordBatch] | None = None
 
     def __call__(self, batch: pa.RecordBatch) -> ScoredBatch:
         """Score a batch that has the model's features, with all that the drift gates need to know of it."""
@@ -80,7 +79,7 @@ class Scorer:
             recased = dict(zip(categorical, self._count_recased(columns, outputs[prepared.UNSEEN]), strict=True))
         cross_fitted = {name: outputs[name] for name in outputs.keys() & {"outcomes", "propensities", "guardrails"}}
         scores = scores_from(self.card, outputs)
-        reasons = self.explainer.reasons(columns, scores["best_arm"].indices.to_numpy()) if self.explainer else None
+        reasons = self.explain(columns, scores["best_arm"].indices.to_numpy()) if self.explain else None
         return ScoredBatch(batch, scores, unseen, cross_fitted, None, recased, self.card, reasons)
 
     def input_columns(self, batch: pa.RecordBatch) -> pa.RecordBatch:

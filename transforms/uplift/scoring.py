@@ -74,7 +74,7 @@ class _UpliftModelHandler(ModelHandler[pa.RecordBatch, ScoredBatch, "Scorer"]):
 
         scorer = Scorer(self._model, self._trial, self._has_gpu)
         if self._explain and self._reference:
-            scorer.explainer = Explainer(scorer, self._reference, self._explain)
+            scorer.explain = Explainer(scorer, self._reference, self._explain).reasons
         return scorer
 
     def run_inference(
