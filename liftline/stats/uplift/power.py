@@ -7,7 +7,7 @@ if d were 0. With t the critical value of a two-sided test, and F the distributi
 
 For two rates this is the formula of Fleiss, Levin and Paik (2003, chapter 4) without a correction for continuity.
 Randomising clusters of m units multiplies both variances by the design effect 1 + (m - 1) * ICC (Donner and Klar 2000),
-and the degrees of freedom are those of the clusters.
+and the degrees of freedom are Welch's, for the clusters of the two arms that are compared.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from scipy.special import stdtr
 
 from liftline.stats.common.intervals import t_quantile
 
-MIN_CLUSTERS = 4
+MIN_CLUSTERS = 2  # in each arm, without which it has no variance
 MAX_UNITS = 1e15
 
 
@@ -33,16 +33,26 @@ class Contrast:
         variance: That of its estimate, times the trial's size.
         null_variance: The same as the test takes it.
         cluster_size: The units that are randomised together.
+        shares: Of the trial's units, those that it compares in control and in the treated arm.
     """
 
     value: float
     variance: float
     null_variance: float
     cluster_size: float = 1.0
+    shares: tuple[float, float] = (0.5, 0.5)
+
+    @property
+    def least_units(self) -> int:
+        """The smallest trial that gives an interval."""
+        return math.ceil(MIN_CLUSTERS * self.cluster_size / min(self.shares) - 1e-9)
 
     def power(self, units: float, alpha: float) -> float:
         """Return the probability that a trial of this size gives an interval above zero."""
-        degrees = max(units / self.cluster_size, MIN_CLUSTERS) - 2
+        if units < self.least_units:
+            return 0.0
+        clusters = np.array(self.shares) * units / self.cluster_size
+        degrees = float((1 / clusters).sum() ** 2 / (1 / (clusters**2 * (clusters - 1))).sum())
         margin = t_quantile(1 - alpha / 2, degrees) * math.sqrt(self.null_variance)
         return float(stdtr(degrees, (self.value * math.sqrt(units) - margin) / (math.sqrt(self.variance) or 1e-300)))
 
@@ -80,8 +90,8 @@ class Design:
             null_variance = pooled * (1 - pooled) * (1 / control + 1 / treated)
         else:
             variance = null_variance = self.deviation**2 * (1 / control + 1 / treated)
-        scale = self.design_effect / share
-        return Contrast(abs(effect), scale * variance, scale * null_variance, self.cluster_size)
+        scale, shares = self.design_effect / share, (share * control, share * treated)
+        return Contrast(abs(effect), scale * variance, scale * null_variance, self.cluster_size, shares)
 
     def detectable_effect(self, units: float, power: float, alpha: float, direction: int = 1) -> float:
         """Return the smallest effect in a direction that a trial of this size detects with this power, or NaN."""
@@ -104,8 +114,8 @@ def required_units(contrasts: Sequence[Contrast], power: float, alpha: float) ->
     """Return the smallest trial with this `joint_power`, or NaN if there is none, as when a contrast is not above 0."""
     if not all(contrast.value > 0 for contrast in contrasts) or not joint_power(contrasts, MAX_UNITS, alpha) >= power:
         return math.nan
-    least = MIN_CLUSTERS * max(contrast.cluster_size for contrast in contrasts)
+    least = max(contrast.least_units for contrast in contrasts)
     if joint_power(contrasts, least, alpha) >= power:
-        return float(math.ceil(least))
+        return float(least)
     log_units = optimize.brentq(lambda x: joint_power(contrasts, np.exp(x), alpha) - power, *np.log([least, MAX_UNITS]))
     return float(math.ceil(np.exp(log_units)))

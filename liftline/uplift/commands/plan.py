@@ -50,7 +50,7 @@ def _plan_from_run(job: Job, given: str, options: PlanSettings) -> planning.Tria
     model, targeting = storage.join(run, MODEL), None
     if storage.exists(model):
         card = read_model_card(model)
-        campaign = parse_terms(card, options.value or "1", options.cost, ())
+        campaign = parse_terms(card, options.value or "1", options.cost, (), None)
         if held_out := HeldOutTable.from_model(model, campaign.columns):
             held_out.require(campaign.columns, "--value or --cost")
             terms = (

@@ -77,6 +77,16 @@ class Campaign:
         return self.budget if self.count is None else self.count
 
     @property
+    def is_free(self) -> bool:
+        """Whether no arm costs anything."""
+        return not any((*self.costs.values(), *self.outcome_costs.values()))
+
+    @property
+    def counts_units(self) -> bool:
+        """Whether a list's outlay is its number of units. Lists that are free and unlimited have no other."""
+        return self.count is not None or (self.is_free and self.budget is None)
+
+    @property
     def quantised_limit(self) -> float | None:
         """The limit in the quanta in which it is spent. See `quantise`."""
         return None if self.limit is None else float(quantise(self.limit, self.limit, up=False))
@@ -102,7 +112,7 @@ class Campaign:
     def offers(self, keys: np.ndarray, gain: np.ndarray, cost: np.ndarray) -> Offers:
         """Return the units' offers, given each one's `uplift * value` and cost by [unit, arm]."""
         profit = gain - cost
-        size = cost if self.count is None else np.ones(cost.shape)
+        size = np.ones(cost.shape) if self.counts_units else cost
         if self.limit is not None:  # an offer that can never fit must not stop the ranking above those that can
             profit = np.where(size > self.limit, np.minimum(profit, 0), profit)
         is_charged = hash_uniform(pair_keys(np.array([self.seed]), keys), Salt.HOLDBACK) >= self.holdback
@@ -138,9 +148,17 @@ def parse_campaign(options: TargetSettings, card: ModelCard, model: str) -> Camp
 
 
 def parse_terms(
-    card: ModelCard, value: str, cost: Sequence[str], cost_per_outcome: Sequence[str], leave_out: Sequence[str] = ()
+    card: ModelCard,
+    value: str,
+    cost: Sequence[str],
+    cost_per_outcome: Sequence[str],
+    leave_out: Sequence[str] | None = (),
 ) -> Campaign:
-    """Return a campaign without limits, from the options of those names. Without any cost, the arms are free."""
+    """Return a campaign without limits, from the options of those names. Without any cost, the arms are free.
+
+    `leave_out` is None for a command that has no such option.
+    """
+    other_fix, leave_out = "" if leave_out is None else ", or name the arm in --leave-out", leave_out or ()
     arms = card.labels[1:]
     if card.dose:
         doses = dict(zip(card.labels, Trial("the run", card.labels[0], card.outcome, arms=arms).doses, strict=True))
@@ -152,11 +170,13 @@ def parse_terms(
     offered = [arm for arm in arms if normalize_name(arm) not in left_out]
     priced = costs if cost or not cost_per_outcome else outcome_costs
     if missing := [arm for arm in offered if arm not in priced]:
-        raise UsageError(f"There is no --cost for {quote_names(missing)}. Give one, or name the arm in --leave-out.")
+        raise UsageError(f"There is no --cost for {quote_names(missing)}. Give one{other_fix}.")
     if unknown := [arm for arm in leave_out if normalize_name(arm) not in map(normalize_name, arms)]:
         raise UsageError(f"--leave-out names no arm {quote_names(unknown)}. The arms are {quote_names(arms)}.")
     if not offered:
         raise UsageError("--leave-out leaves no arm to offer.")
+    for arm in offered:
+        _refuse_negative_cost(arm, costs[arm], outcome_costs.get(arm, 0.0), card)
     amount = _parse_amount(value, "--value", -MAX_AMOUNT)
     if card.minimize and isinstance(amount, float) and amount < 0:
         raise UsageError(
@@ -169,6 +189,17 @@ def parse_terms(
         direction=card.direction,
         guardrails={name: [card.guardrail_columns(name)[arm] for arm in offered] for name in card.guardrails},
     )
+
+
+def _refuse_negative_cost(arm: str, cost: Amount, outcome_cost: Amount, card: ModelCard) -> None:
+    """Raise if treating a unit could bring money in, which the profit would then count as earned."""
+    if isinstance(cost, str) or isinstance(outcome_cost, str) or outcome_cost >= 0:
+        return
+    if cost == 0 or (card.binary and cost + outcome_cost < 0):
+        raise UsageError(
+            f"--cost-per-outcome {outcome_cost:g} would make the cost of {arm!r} negative. For a reward to each unit "
+            f"without {card.outcome!r}, give --cost {-outcome_cost:g} too."
+        )
 
 
 def _parse_costs(entries: Sequence[str], arms: Sequence[str], option: str, minimum: float) -> dict[str, Amount]:
@@ -210,7 +241,10 @@ def _parse_limits(entries: Sequence[str], guardrails: Sequence[str]) -> tuple[Gu
         sign, name = -1 if name.endswith(">") else 1, name.removesuffix(">").removesuffix("<")
         bound = _parse_amount(amount, "--limit", -MAX_AMOUNT)
         if not name or isinstance(bound, str):
-            raise UsageError(f"--limit cannot be {entry}. Write GUARDRAIL=X, such as {guardrails[0]}=1200.5.")
+            raise UsageError(
+                f"--limit cannot be {','.join(entries)}. Write GUARDRAIL=X, such as {guardrails[0]}=1200.5. "
+                f"A limit on a fall needs quotes, as in '{guardrails[0]}>=-1200.5'."
+            )
         if (guardrail := known.get(normalize_column_name(name))) is None:
             raise UsageError(
                 f"--limit names no guardrail {name!r}.{suggestion(name, guardrails)} "

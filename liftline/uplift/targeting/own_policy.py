@@ -1,5 +1,6 @@
 """Read the user's own policy, which `uplift target --compare` names, from a column of the held-out rows."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Literal
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from liftline.artifacts.prepared import ModelCard
+from liftline.artifacts.trial import Trial
 from liftline.errors import UsageError, quote_names
 from liftline.ingest import values
 from liftline.ingest.formats.names import normalize_column_name, normalize_name
@@ -40,6 +42,16 @@ def validate_compared(column: str, card: ModelCard, rows: HeldOutTable | None) -
     rows.require([column], "--compare")
 
 
+def _arms_by_amount(texts: pa.Array, labels: Sequence[str]) -> dict[str, str]:
+    """Return the arm that each bare number stands for, as 20 does for "20%". Only 0 and 1 are flags instead."""
+    with contextlib.suppress(UsageError, pa.ArrowInvalid):  # the arms are no amounts, or the column has no numbers
+        arms = dict(zip(Trial("the run", labels[0], "", arms=tuple(labels[1:])).doses, labels, strict=True))
+        numbers = dict(zip(texts.to_pylist(), values.to_number(texts).to_pylist(), strict=True))
+        if not set(numbers.values()) <= {0, 1, None}:
+            return {normalize_name(text): arms[number] for text, number in numbers.items() if number in arms}
+    return {}
+
+
 def read_own_policy(
     rows: pa.RecordBatch, column: str, labels: Sequence[str], offered: Sequence[str]
 ) -> tuple[OwnPolicy, list[GivenPolicy]]:
@@ -50,6 +62,7 @@ def read_own_policy(
     cells = values.to_label(rows[stored_name(rows.schema.names, column)]).dictionary_encode()
     texts, codes = cells.dictionary.to_pylist(), cells.indices.to_numpy()
     known = {normalize_name(label): label for label in labels} | {"": labels[0]}
+    known = _arms_by_amount(cells.dictionary, labels) | known
     if not any(texts):
         raise UsageError(f"--compare names {column!r}, which is blank in all of the run's held-out rows.")
 

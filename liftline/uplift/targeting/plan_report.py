@@ -23,8 +23,7 @@ MAX_LISTED_ARMS = 3  # in the verdict
 
 def build_report(plan: TrialPlan, options: PlanSettings, record: RunRecord) -> CommandReport:
     """Return the verdict, the page and the metrics."""
-    paragraphs = [*_describe_effects(plan, options), *_describe_targeting(plan, options)]
-    paragraphs += [*_describe_given_size(plan, options), _describe_design(plan, options)]
+    paragraphs = verdict(plan, options)
     goals = {f"The effect{_of(arm)}": part.goal for arm, part in plan.arms.items()}
     goals |= {"That targeting pays": plan.targeting} if plan.targeting else {}
     goals = {name: goal for name, goal in goals.items() if not math.isnan(goal.units(options.power))}
@@ -39,6 +38,12 @@ def build_report(plan: TrialPlan, options: PlanSettings, record: RunRecord) -> C
         plot=_power_plot(goals, options.power) if goals else None,
     )
     return CommandReport(paragraphs, html, list(_metrics(plan, options)))
+
+
+def verdict(plan: TrialPlan, options: PlanSettings) -> list[str]:
+    """Return the verdict's paragraphs."""
+    sizes = [*_describe_effects(plan, options), *_describe_targeting(plan, options)]
+    return [*sizes, *_describe_given_size(plan, options), _describe_design(plan, options)]
 
 
 def _metrics(plan: TrialPlan, options: PlanSettings) -> Iterator[Metric]:
@@ -68,8 +73,12 @@ def _percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
-def _rate(rate: float) -> str:
-    return f"{format_number(100 * rate)}%"
+def _levels(design: Design, effect: float) -> str:
+    """Write the outcome without and with an effect, to as many digits as show the effect."""
+    digits = int(np.clip(math.log10(abs(design.mean / effect) or 1) + 2, 3, 12)) if effect else 3
+    scale, unit = (1, "") if design.deviation else (100, "%")
+    before, after = (format_number(scale * level, digits) + unit for level in (design.mean, design.mean + effect))
+    return f"from {before} to {after}"
 
 
 def _change(design: Design, effect: float) -> str:
@@ -84,15 +93,18 @@ def _describe_effects(plan: TrialPlan, options: PlanSettings) -> Iterator[str]:
     for arm in order[:MAX_LISTED_ARMS] if is_measured else order[-1:]:
         part = plan.arms[arm]
         design, named = part.design, _of(arm) if is_measured else " in each arm" * (len(sizes) > 1)
-        level = format_number if design.deviation else _rate
         effect = (
-            f"{'the measured' if is_measured else 'an'} effect{named}, which takes {plan.outcome} from "
-            f"{level(design.mean)} to {level(design.mean + part.effect)}"
+            f"{'the measured' if is_measured else 'an'} effect{named}, which takes {plan.outcome} "
+            f"{_levels(design, part.effect)}"
         )
         if math.isnan(sizes[arm]):
             yield f"No trial is large enough to detect {effect}. Give the smallest one that matters as --effect."
         else:
             yield f"Randomise {_units(sizes[arm], design)} to detect {effect}.{_describe_caution(part.goal, options)}"
+    if not is_measured and any(plan.direction * part.effect < 0 for part in plan.arms.values()):
+        better, sign = ("higher", "positive") if plan.direction > 0 else ("lower", "negative")
+        option = "--effect" if options.lift is None else "--lift"
+        yield f"That is a change for the worse, since {better} is better in the run. For a gain, make {option} {sign}."
     if is_measured and len(order) > MAX_LISTED_ARMS:
         yield "The other arms need more. The report has them."
 
@@ -114,6 +126,10 @@ def _describe_targeting(plan: TrialPlan, options: PlanSettings) -> Iterator[str]
     if (goal := plan.targeting) is None:
         if options.run:
             yield "To plan a test of targeting too, give the folder of `uplift run`, which has a model's held-out rows."
+        elif options.effect is not None or options.lift is not None:
+            yield "To plan a test of targeting too, give a --top-effect. The default would take the rate past 0 or 1."
+        elif options.cost or options.top_effect is not None:
+            yield "To plan a test of targeting too, give the average effect as --effect or --lift."
         return
     design, share = next(iter(plan.arms.values())).design, _percent(options.top_share)
     picked = f"the {share} who respond most" if not options.run else "the model's list"
@@ -144,11 +160,17 @@ def _describe_given_size(plan: TrialPlan, options: PlanSettings) -> Iterator[str
         else f"enough to detect an effect of {_change(design, effect)}"
     )
     text = f"{options.units:,} units are {detects}{' in each arm' * (len(effects) > 1)}."
+    if options.effect is not None or options.lift is not None:
+        power = min(joint_power(part.goal.contrasts, options.units, part.goal.alpha) for part in plan.arms.values())
+        text += f" They would detect the planned effect with a probability of {_probability(power)}."
     if (goal := plan.targeting) and not math.isnan(goal.units(options.power)):
         power = joint_power(goal.contrasts, options.units, goal.alpha)
-        probability = "over 99%" if power > 0.99 else f"{power:.0%}"
-        text += f" They would show that targeting pays with a probability of {probability}."
+        text += f" They would show that targeting pays with a probability of {_probability(power)}."
     yield text
+
+
+def _probability(power: float) -> str:
+    return "over 99%" if power > 0.99 else "under 1%" if power < 0.01 else f"{power:.0%}"
 
 
 def _describe_design(plan: TrialPlan, options: PlanSettings) -> str:

@@ -135,11 +135,11 @@ def plan_from_assumptions(options: PlanSettings) -> TrialPlan:
     listed, others = design.contrast(top, share), design.contrast(rest, 1 - share)
     if options.value is None:
         variances = listed.variance + others.variance, listed.null_variance + others.null_variance
-        contrasts = [Contrast(direction * (top - rest), *variances, cluster_size)]
+        contrasts = [Contrast(direction * (top - rest), *variances, cluster_size, min(listed.shares, others.shares))]
     else:  # the list beats nobody if its own units pay, and everybody if the rest do not
         break_even = _break_even(options.value, options.cost)
         margins = (listed, direction * top - break_even), (others, break_even - direction * rest)
-        contrasts = [Contrast(margin, part.variance, part.variance, cluster_size) for part, margin in margins]
+        contrasts = [dataclasses.replace(part, value=margin, null_variance=part.variance) for part, margin in margins]
     return TrialPlan({"": arm}, direction, Goal(contrasts, arm.goal.alpha), (top, rest))
 
 

@@ -174,8 +174,10 @@ def verdict(summary: CampaignSummary, rows: Mapping[str, int]) -> list[str]:
             _describe_composition(summary.composition),
         ]
     else:
+        limited = [limit.guardrail for limit in summary.campaign.guardrail_limits]
+        reach = f"the limits, such as that on {limited[0]}," if limited else "reach"
         paragraphs = [
-            f"Treat none of the {rows['eligible']:,} units: no arm is both within reach and expected to pay.",
+            f"Treat none of the {rows['eligible']:,} units: no arm is both within {reach} and expected to pay.",
             " ".join(_baselines_earning_over(summary, 0)),
         ]
     paragraphs.append(" ".join(_describe_own_policy(summary)))
@@ -229,14 +231,16 @@ def _describe_guardrails(summary: CampaignSummary) -> Iterator[str]:
     for name, expected, measured, limits in summary.guardrail_rows():
         within = f", where the limit is {limits}" if limits else ""
         yield f"The model expects the list to change {name} by {format_number(expected)} in all{within}."
+        bounds = [limit for limit in summary.campaign.guardrail_limits if limit.guardrail == name]
+        if len(bounds) == 1 and bounds[0].sign > 0 and expected < -bounds[0].bound < 0:  # the sign may be a slip
+            yield f"That limit is only on a rise. To limit the fall, write '{name}>={-bounds[0].bound:.10g}'."
         if not (_is_tested(summary) and measured.error > 0):
             yield "That is untested."
             continue
         # The list takes the units whose harm the model puts lowest, and so tends to have more than it expects.
         beyond = [
             limit.sign * significant_sign(dataclasses.replace(measured, value=measured.value - limit.bound))
-            for limit in summary.campaign.guardrail_limits
-            if limit.guardrail == name
+            for limit in bounds
         ]
         yield f"Held-out rows put that at {format_interval(measured)}{LIMIT_NOTES[max(beyond)] if beyond else ''}."
 
@@ -368,7 +372,7 @@ def format_money(amount: float) -> str:
 
 
 def _profit_plot(summary: CampaignSummary) -> Markup:
-    label, metric = ("Budget", "spend") if summary.campaign.count is None else ("Units treated", "treated")
+    label, metric = ("Units treated", "treated") if summary.campaign.counts_units else ("Budget", "spend")
     with plots.new_axes(label, "Profit") as axes:
         plots.draw_profit_curves(axes, {summary.model_name(curve["model"]): curve for curve in summary.curves})
         axes.axvline(summary.total(metric), color=plots.GREY, linestyle=":")

@@ -90,10 +90,10 @@ def find_rules(sample: HashSample, search: RuleSearch) -> RuleSet:
         rules.append(Rule(condition, label, share, effects.get(label, Estimate(0, 0, np.inf))))
         metrics.append(Metric("share", Estimate(share), label, RULES, RULE.format(number)))
         metrics += [Metric("effect", effect, name, RULES, RULE.format(number)) for name, effect in effects.items()]
-    spend = offers.outlay(arms)[1]
+    treated, outlay = offers.outlay(arms)
     metrics += [
-        Metric("treated", Estimate(offers.outlay(arms)[0]), model=RULES),
-        Metric("spend", Estimate(spend), model=RULES),
+        Metric("treated", Estimate(treated), model=RULES),
+        Metric("spend", Estimate(0.0 if campaign.is_free else outlay), model=RULES),
     ]
     metrics += _compare_with_model(offers[measures], arms[measures], campaign)
     return RuleSet(rules, metrics, {"chose": int((~measures).sum()), "test": int(measures.sum())})

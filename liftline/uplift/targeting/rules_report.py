@@ -15,6 +15,7 @@ from liftline.report import page
 from liftline.report.formatting import MetricLookup, format_interval, significant_sign
 from liftline.stats.uplift.policy import EVERYBODY, NOBODY, POLICY
 from liftline.uplift.targeting.conditions import sql_text
+from liftline.uplift.targeting.held_out_sample import GUARDRAIL_EFFECT
 from liftline.uplift.targeting.report import OBSERVATIONAL_NOTE, PAYS, describe_lead, describe_terms, format_money
 from liftline.uplift.targeting.rules import RULE, RULES, Rule, RuleSearch, RuleSet
 
@@ -61,7 +62,7 @@ class RulesReport:
 
     def render(self, record: RunRecord) -> CommandReport:
         """Return the verdict, the page and the metrics."""
-        paragraphs = list(self._verdict())
+        paragraphs = list(self.verdict())
         html = page.render(
             "rules.html",
             title=f"Rules for {'less' if self.card.minimize else 'more'} {self.card.outcome}",
@@ -79,7 +80,8 @@ class RulesReport:
         """Return a policy's name in words."""
         return POLICY_NAMES[model] + (f' with "{arm}"' if arm and len(self.search.campaign.costs) > 1 else "")
 
-    def _verdict(self) -> Iterator[str]:
+    def verdict(self) -> Iterator[str]:
+        """Yield the verdict's paragraphs."""
         rules, control = self.found.rules, self.card.labels[0]
         treating = [rule for rule in rules if rule.arm != control]
         if len(rules) > 1:
@@ -91,9 +93,15 @@ class RulesReport:
             yield f'Give "{treating[0].arm}" to everybody. {self._describe_profit()}' if treating else "Treat nobody."
             within = "" if self.search.campaign.budget is None else " within the budget"
             yield f"No split of the units earned enough more{within} to stand out from the noise."
+        if treating and self.card.guardrails:
+            effects = (
+                f"{name} by {format_interval(self.metrics.get(GUARDRAIL_EFFECT.format(name), model=RULES))}"
+                for name in self.card.guardrails
+            )
+            yield f"In all, that would change {' and '.join(effects)}."
         if comparison := " ".join(self._compare()):
             yield comparison
-        if not any((*self.search.campaign.costs.values(), *self.search.campaign.outcome_costs.values())):
+        if self.search.campaign.is_free:
             yield "Treatment was taken to be free. Give --value and --cost to weigh it against what it earns."
         if self.card.observational:
             yield OBSERVATIONAL_NOTE

@@ -14,6 +14,7 @@ from liftline.aggregates import KEY
 from liftline.artifacts.prepared import ModelCard
 from liftline.ingest.features import Feature, Kind
 from liftline.report.formatting import MetricLookup
+from liftline.stats.common.intervals import Estimate, Metric
 from liftline.transforms.uplift.targeting import AllocateWithinLimits
 from liftline.uplift.scores import RowIdentity, ScoredBatch
 from liftline.uplift.targeting import campaign as campaigns
@@ -21,6 +22,7 @@ from liftline.uplift.targeting import composition
 from liftline.uplift.targeting.campaign import GuardrailLimit, parse_terms
 from liftline.uplift.targeting.evaluation import evaluate_policy
 from liftline.uplift.targeting.offers import AllocatedUnits, EligibleUnits, OfferSummary, build_offer_rows
+from liftline.uplift.targeting.own_policy import read_own_policy
 from liftline.uplift.targeting.report import CampaignSummary, verdict
 from support import output_of
 
@@ -138,6 +140,44 @@ def test_an_own_rule_is_read_as_arms_flags_or_scores_and_paired_with_the_list(ra
         "profit_difference", "mail", "policy - own_random"
     )
     assert (same.value, same.error) == (0, 0)
+
+
+def test_free_lists_are_compared_with_others_of_as_many_units(random):
+    effect = random.uniform(-2, 2, ROWS)
+    sample = held_out_sample(random, {"mine": -effect}, effect)
+    metrics = MetricLookup(evaluated(sample, parse_terms(CARD, "1", ["0"], []), "mine").metrics)
+    assert metrics.get("held_out_treated", "mail", "mine").value == pytest.approx((effect > 0).sum(), rel=0.01)
+    assert_near(metrics.get("profit", "mail", "mine"), -ROWS / 2)
+    everybody, half = (metrics.get("profit", "mail", name).value for name in ("everybody", "random"))
+    assert half == pytest.approx(everybody * (effect > 0).mean(), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "arms"),
+    [
+        ([20, 0, None, 1], "arms", [1, -1, -1, 0]),
+        ([1, 0, None, 1], "flags", [0, -1, -1, 0]),
+        ([20, 7, 1, 0], "scores", [0] * 4),
+    ],
+)
+def test_bare_amounts_name_the_doses(cells, kind, arms):
+    rows = pa.record_batch({"arm": ["none"] * 4, "column_mine": cells})
+    own, policies = read_own_policy(rows, "mine", ("none", "1%", "20%"), ["1%", "20%"])
+    assert (own.kind, policies[0].arms.tolist()) == (kind, arms)
+
+
+@pytest.mark.parametrize(("binary", "cost"), [(False, []), (True, ["4"])])
+def test_a_reward_for_staying_cannot_become_an_income(binary, cost):
+    with pytest.raises(UsageError, match="give --cost 5 too"):
+        parse_terms(dataclasses.replace(CARD, minimize=True, binary=binary), "10", cost, ["-5"])
+
+
+@pytest.mark.parametrize(("treated", "words"), [(1, "write 'margin>=-50'"), (0, "such as that on margin")])
+def test_the_verdict_names_a_limit_that_misses_the_fall_or_empties_the_list(treated, words):
+    campaign = parse_terms(GUARDED, "1", ["1"], [])
+    campaign = dataclasses.replace(campaign, guardrail_limits=(GuardrailLimit("margin", 50),))
+    summary = CampaignSummary(campaign, "bought", False, [Metric("expected_effect_margin", Estimate(-80.0), "mail")])
+    assert words in " ".join(verdict(summary, {"treated": treated, "eligible": 9}))
 
 
 def test_a_column_that_is_no_policy_is_refused(random):

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from held_out_rows import LABELS, held_out_sample
@@ -8,6 +10,7 @@ from statsmodels.stats.proportion import samplesize_proportions_2indep_onetail
 from liftline import UsageError, uplift
 from liftline.uplift.targeting import planning
 from liftline.uplift.targeting.campaign import Campaign
+from liftline.uplift.targeting.plan_report import verdict
 from liftline.uplift.targeting.settings import PlanSettings
 from support import figure
 
@@ -61,6 +64,32 @@ def test_a_simulated_trial_of_stores_does_too():
     units = plan_of(base_rate=0, deviation=1, effect=0.4, cluster_size=50, icc=0.1).arms[""].goal.units(0.8)
     means = np.random.default_rng(0).normal(0, np.sqrt(0.1 + 0.9 / 50), (2, TRIALS, int(np.ceil(units / 100))))
     assert 0.79 < (stats.ttest_ind(means[0] + 0.4, means[1], axis=1).pvalue < 0.05).mean() < 0.84
+
+
+@pytest.mark.parametrize("design", [{"control_share": 0.1, "effect": 0.4}, {"treated_arms": 5, "effect": 0.5}])
+def test_every_arm_of_a_trial_of_few_stores_has_enough_of_them(design):
+    arm = plan_of(base_rate=0, deviation=1, cluster_size=500, icc=0.02, **design).arms[""]
+    shares, random = (arm.design.control_share, arm.design.treated_share), np.random.default_rng(0)
+    stores = np.ceil(np.array(shares) * arm.goal.units(0.8) / 500).astype(int)
+    control, treated = (random.normal(0, np.sqrt(0.02 + 0.98 / 500), (TRIALS, count)) for count in stores)
+    p_values = stats.ttest_ind(treated + arm.effect, control, axis=1, equal_var=stores[0] == stores[1]).pvalue
+    assert 0.78 < (p_values < arm.goal.alpha).mean() < 0.97  # rounding up to whole stores adds power
+    assert np.isnan(arm.design.detectable_effect(1500, 0.8, 0.05))
+
+
+@pytest.mark.parametrize(
+    ("options", "direction", "words"),
+    [
+        ({"base_rate": 0.02, "lift": 0.1, "units": 161_365}, 1, "the planned effect with a probability of 80%"),
+        ({"base_rate": 0.5, "lift": 0.001}, 1, "from 50.000% to 50.050%"),
+        ({"base_rate": 0.3, "lift": 0.1}, -1, "for the worse, since lower is better"),
+        ({"base_rate": 0.9, "lift": 0.1}, 1, "give a --top-effect"),
+        ({"base_rate": 0.3, "units": 500, "top_effect": 0.1}, 1, "give the average effect"),
+    ],
+)
+def test_the_verdict_answers_what_was_asked(options, direction, words):
+    plan = dataclasses.replace(plan_of(**options), direction=direction)
+    assert words in " ".join(verdict(plan, PlanSettings(out="", **options)))
 
 
 @pytest.mark.parametrize("top_share", [0.5, None])

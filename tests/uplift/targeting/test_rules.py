@@ -8,12 +8,14 @@ import pytest
 from held_out_rows import LABELS, held_out_sample
 
 from liftline import UsageError, uplift
+from liftline.artifacts.prepared import ModelCard
 from liftline.ingest.features import Feature, Kind
 from liftline.report.formatting import MetricLookup
 from liftline.uplift.commands.rules import _as_in_input
-from liftline.uplift.targeting.campaign import Campaign
+from liftline.uplift.targeting.campaign import Campaign, parse_terms
 from liftline.uplift.targeting.conditions import bin_feature, sql_name
 from liftline.uplift.targeting.rules import RuleSearch, find_rules
+from liftline.uplift.targeting.rules_report import RulesReport
 from support import figure
 
 ODD = 'it\'s "odd"; -- <b>'
@@ -98,6 +100,14 @@ def test_a_planted_rule_is_found_whichever_way_is_better(direction):
     assert [rule.arm for rule in found.rules] == ["mail", "none", "none"]
     assert (members[0] == (effect != 0)).mean() > 0.99
     assert found.rules[0].effect.value == pytest.approx(2 * direction, abs=0.25)
+
+
+def test_the_verdict_says_what_the_rules_do_to_a_guardrail():
+    card = ModelCard(2, (), LABELS, "bought", False, "id", False, guardrails=("left",))
+    stored = {"robust_left_0": np.zeros(3000), "robust_left_1": np.full(3000, 0.5)}
+    sample = held_out_sample(np.random.default_rng(0), {"x": np.arange(3000.0)}, np.ones(3000), stored=stored)
+    search = RuleSearch(LABELS, (Feature("x", Kind.NUMBER),), parse_terms(card, "1", [], []), 1, 1000)
+    assert "In all, that would change left by 500." in RulesReport(find_rules(sample, search), search, card).verdict()
 
 
 def test_a_budget_binds_even_where_all_units_respond_alike():
