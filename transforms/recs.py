@@ -26,7 +26,7 @@ from liftline.recs.recommender import ListBatch, ListMaker, ListRequest, ModelFo
 from liftline.stats.ranking.interactions import COUNT, ITEM, USER
 from liftline.trainer.recs.cpu import thread_count
 from liftline.transforms.combiners import SumGlobally, Summarise
-from liftline.transforms.parallel import LargeElement, MapBatches, Redistribute, is_local
+from liftline.transforms.parallel import LargeElement, MapBatches, Redistribute, is_local, local_workers
 from liftline.transforms.spill import GroupByKeyRange
 
 TEXT_IDS = pa.string(), pa.string()
@@ -108,6 +108,7 @@ def _write_shard(path: str, folder: str, boundaries: SplitBoundaries, shared: Sh
 
 
 ROWS_PER_BLOCK = 500_000  # of lists
+MIN_USERS_PER_WORKER = 4096  # Fewer do not repay loading the model again.
 
 
 class Recommend(beam.PTransform):
@@ -143,7 +144,7 @@ class Recommend(beam.PTransform):
         """Cut the users into blocks, spread those over the workers, and make their lists."""
         items = None if self._items is None else beam.pvalue.AsSingleton(self._items)
         lister, size = _BlockLister(self._request), max(ROWS_PER_BLOCK // self._request.k, 1)
-        blocks = users | "Blocks" >> beam.FlatMap(_numbered_blocks, size)
+        blocks = users | "Blocks" >> beam.FlatMap(_numbered_blocks, size, local_workers(users.pipeline) or 1)
         if is_local(users.pipeline) and devices.may_have_gpu():
             blocks |= "Place" >> beam.Map(lister.keep_with_gpu, items)
         return blocks | Redistribute() | beam.Values() | "List" >> MapBatches(lister.make_lists, size, items)
@@ -152,7 +153,9 @@ class Recommend(beam.PTransform):
 _Block = tuple[pa.Array, int]  # some users' ids, and the number of all users
 
 
-def _numbered_blocks(users: pa.Array, size: int) -> Iterator[tuple[int, _Block]]:
+def _numbered_blocks(users: pa.Array, size: int, workers: int) -> Iterator[tuple[int, _Block]]:
+    """Cut users into blocks of at most `size`, and into one for each local worker, since that has only one core."""
+    size = min(size, max(math.ceil(len(users) / workers), MIN_USERS_PER_WORKER))
     for number, start in enumerate(range(0, len(users), size)):
         # A plain slice would be shuffled with its parent.
         yield number, (narrow_ids(pa.concat_arrays([users[start : start + size]])), len(users))

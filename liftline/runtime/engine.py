@@ -21,7 +21,7 @@ from liftline.artifacts import codec
 from liftline.errors import STEP_SUFFIX, Failure, UsageError, original_usage_error
 from liftline.runtime.dry_run import DryRunFinished, describe_pipeline
 from liftline.runtime.runners import DATAFLOW, DIRECT, Runner
-from liftline.runtime.workers import current_pool
+from liftline.runtime.workers import current_pool, requested_in
 
 PipelineBuilder = Callable[[beam.Pipeline], beam.PCollection]
 
@@ -62,6 +62,7 @@ class Engine:
         notes: For a dry run's plan.
         after_job: Called when a job has succeeded, before its result is returned.
         input_bytes: Gives the size of the command's inputs so far, which decides how many local workers pay.
+        model: The folder of the model that the jobs load, if any. A large one is not copied to local workers.
     """
 
     work: str
@@ -72,6 +73,7 @@ class Engine:
     notes: list[str] = dataclasses.field(default_factory=list)
     after_job: Callable[[], None] = lambda: None
     input_bytes: Callable[[], int] = int
+    model: str | None = None
     _jobs: int = dataclasses.field(default=0, init=False)
 
     def require_reachable(self, path: str) -> None:
@@ -84,9 +86,14 @@ class Engine:
 
     def start_workers(self, module: str | None = None) -> None:
         """Start any local worker processes that the inputs call for, and have them import a `module` meanwhile."""
-        current_pool().start_for(self.input_bytes())
+        if self.runner.kind != DIRECT or self.dry_run:
+            return
+        current_pool().start_for(self.input_bytes(), requested_in(self.runner.beam_args), self._model_bytes)
         if module:
             current_pool().preload(module)
+
+    def _model_bytes(self) -> int:
+        return sum(storage.sizes(self.model).values()) if self.model else 0
 
     def run(self, build: PipelineBuilder) -> Any:
         """Run the pipeline that `build` wires up, and return the only element of the collection that it gives."""

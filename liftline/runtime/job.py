@@ -40,6 +40,7 @@ from liftline.runtime.engine import Engine, JobStep, JobSubmitted, JobUnfinished
 from liftline.runtime.folder import OutputFolder
 from liftline.runtime.runners import Runner
 from liftline.runtime.table_io import REJECTS, TableIO
+from liftline.runtime.workers import current_pool
 from liftline.storage.beam_filesystems import require_known_scheme
 
 RESUMABLE_COMMANDS = ("uplift run", "recs run")  # those whose work a `train` command can finish
@@ -160,7 +161,8 @@ class Job:
     def open_model(self, run: str) -> str:
         """Return the model folder that the option RUN stands for."""
         self.engine.require_reachable(run)
-        return model_folder(run, self.record.product)
+        self.engine.model = model_folder(run, self.record.product)
+        return self.engine.model
 
     def ingest(
         self, table: Table, columns: Sequence[str], optional: Sequence[str] = (), verbatim: Iterable[str | None] = ()
@@ -200,6 +202,9 @@ class Job:
         assert isinstance(options, TrainerSettings)
         if options.dry_run:
             raise DryRunFinished(["Note: the Beam job was not built, since it needs the trained model."])
+        if self.record.product == "recs":  # its trainer may need all of the machine's memory
+            current_pool().make_room()
+        self.engine.model = self.path(MODEL)
         with progress.stage("train"):
             try:
                 return training.train(prepared, self.path(), options, result_type)

@@ -55,7 +55,7 @@ class LocalRunner(FnApiRunner):
             if direct.direct_running_mode == "in_memory":  # a user who names another gets Beam's own workers
                 shared = current_pool()
                 self._pool = shared if shared.size == requested else stack.enter_context(WorkerPool(requested))
-                self._pool.start_for(0)
+                self._pool.start_for(0, requested)
                 direct.direct_num_workers = 1  # as far as `FnApiRunner` knows
                 stack.callback(setattr, direct, "direct_num_workers", requested)
             return super().run_pipeline(pipeline, options)

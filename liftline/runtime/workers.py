@@ -34,6 +34,8 @@ MIN_CORES = 4  # on fewer, threads are as fast, and have no libraries to import 
 MIN_INPUT_BYTES = 128 << 20
 MIN_BYTES_PER_WORKER = 16 << 20
 MEMORY_PER_WORKER = 2 << 30  # about twice what a worker takes, which leaves room for the launcher
+MAX_MODEL_BYTES = 256 << 20  # of which each worker may load a copy. The launcher's threads share one.
+MAX_IDLE_MEMORY_SHARE = 0.25  # that workers may keep while the launcher needs much, to save starting them again
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
 
 TaskFunction = contextlib.AbstractContextManager[Callable[[Any], Any]]
@@ -94,11 +96,22 @@ class WorkerPool:
     def __exit__(self, *_error: object) -> None:
         self.close()
 
-    def start_for(self, input_bytes: int) -> None:
-        """Start as many workers as suit an input, unless some are running. It does not wait for them."""
-        if self._workers:
+    def start_for(self, input_bytes: int, requested: int | None = None, model_bytes: Callable[[], int] = int) -> None:
+        """Have as many workers running as suit a job. It does not wait for them to start.
+
+        Args:
+            input_bytes: The size of the job's inputs.
+            requested: The number that the job's own options ask for, as in a night's file. The command's comes first.
+            model_bytes: Gives the size of any model that every worker would load.
+        """
+        if (requested := requested if self.requested is None else self.requested) is not None:
+            size = requested or usable_cores()
+        elif (size := self.size if self._workers else workers_for(input_bytes)) > 1 and model_bytes() > MAX_MODEL_BYTES:
+            size = 1
+        if self._workers and size == self.size:
             return
-        self.size = size = workers_for(input_bytes) if self.requested is None else self.requested or usable_cores()
+        self.close()
+        self.size = size
         if size == 1:
             return
         environment = os.environ | dict.fromkeys(THREAD_VARIABLES, str(max(usable_cores() // size, 1)))
@@ -125,7 +138,7 @@ class WorkerPool:
             _send(connection, _Message.IMPORT, module)
 
     def map(self, function: TaskFunction, tasks: Sequence[Any]) -> list[Any]:
-        """Return the result of each task, in order. If one fails, end all workers and raise its error.
+        """Return the result of each task, in order. If any fail, end all workers and raise the earliest task's error.
 
         A worker that is killed, as for lack of memory, is not replaced. Another takes its task.
 
@@ -136,6 +149,7 @@ class WorkerPool:
         pickled, results = pickle.dumps(function), [None] * len(tasks)
         waiting, entered = collections.deque(range(len(tasks))), set()
         running: dict[Connection, int] = {}
+        errors: dict[int, Exception] = {}
         try:
             while waiting or running:
                 for connection in [idle for idle in self._workers if idle not in running][: len(waiting)]:
@@ -156,16 +170,26 @@ class WorkerPool:
                         case _Message.RESULT, result:
                             results[running.pop(connection)] = result
                         case _Message.ERROR, error:
-                            raise error
+                            errors[running.pop(connection)] = error
+                            self._end(connection)
                         case None:
                             waiting.appendleft(running.pop(connection))
                             self._end(connection)
+                if errors:  # earlier tasks finish first, so that a message names the same bad row every time
+                    waiting.clear()
+                    if min(errors) < min(running.values(), default=len(tasks)):
+                        raise errors[min(errors)]
         except BaseException:
             self.close()  # so that none goes on writing into a draft that is being removed
             raise
         for connection in entered & self._workers.keys():
             _send(connection, _Message.EXIT)
         return results
+
+    def make_room(self) -> None:
+        """End the workers if they hold much of the machine's memory. The next job starts new ones."""
+        if self.size * MEMORY_PER_WORKER / 2 > MAX_IDLE_MEMORY_SHARE * devices.memory_bytes():
+            self.close()
 
     def close(self) -> None:
         """End the workers."""

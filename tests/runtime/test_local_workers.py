@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import apache_beam as beam
 import numpy as np
@@ -20,9 +21,12 @@ from liftline import progress
 from liftline.errors import Failure, UsageError
 from liftline.pipelines import pipeline
 from liftline.runtime import workers
+from liftline.runtime.engine import Engine
+from liftline.runtime.runners import Runner
 from liftline.transforms.combiners import SumGlobally
 from liftline.transforms.io import ReadTable, WriteParquet
 from liftline.transforms.parallel import MapBatches
+from liftline.transforms.recs import _numbered_blocks
 from support import output_of
 
 GB = 1 << 30
@@ -102,10 +106,17 @@ def test_a_killed_workers_bundle_is_run_again(pool, tmp_path):
     assert len(worker_processes()) == 2
 
 
-def test_a_mistake_is_told_as_it_is_and_ends_all_workers(pool):
+def test_the_first_mistake_is_told_as_it_is_and_ends_all_workers(pool, tmp_path):
     def refuse(number):
-        time.sleep(60 * (number != 0))
-        raise UsageError("Row 1 is wrong.")
+        if number == 0:  # the first mistake is found after a later one
+            while not (tmp_path / "later").exists():
+                time.sleep(0.05)
+            time.sleep(0.3)
+        elif number < 5:  # in the second bundle
+            (tmp_path / "later").touch()
+        else:
+            time.sleep(60)
+        raise UsageError(f"Row {number + 1} is wrong.")
 
     with pytest.raises(UsageError, match=r"^Row 1 is wrong\.$"):
         output_of(lambda job: numbers(job) | beam.Map(refuse))
@@ -154,6 +165,56 @@ def test_the_number_of_workers_suits_the_machine_and_the_input(monkeypatch, tmp_
     monkeypatch.setattr(os, "sysconf", lambda _: 1 << 20)
     monkeypatch.setattr(workers, "usable_cores", lambda: cores)
     assert workers.workers_for(size) == expected
+
+
+@pytest.fixture
+def large_machine(monkeypatch):
+    """A command's pool on 16 cores and 32 GB, whose workers are stand-ins."""
+    monkeypatch.setattr(workers, "usable_cores", lambda: 16)
+    monkeypatch.setattr("liftline.devices.memory_bytes", lambda: 32 * GB)
+    monkeypatch.setattr(workers, "subprocess", mock.MagicMock())
+    with workers.using_pool(None) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize(
+    ("runner", "dry_run", "expected"),
+    [
+        (Runner(), False, 16),
+        (Runner(), True, 1),
+        (Runner("direct", ("--direct_num_workers=1",)), False, 1),
+        (Runner("direct", ("--direct_num_workers=3",)), False, 3),
+        (Runner("flink"), False, 1),
+    ],
+)
+def test_a_jobs_own_options_count_as_those_of_a_nights_file_must(large_machine, runner, dry_run, expected):
+    Engine("", runner, dry_run=dry_run, input_bytes=lambda: GB).start_workers()
+    assert large_machine.size == expected
+
+
+@pytest.mark.parametrize(("size", "asked", "expected"), [(GB // 8, 0, 16), (GB, 0, 1), (GB, 2, 2)])
+def test_a_large_model_is_copied_to_workers_only_on_request(large_machine, tmp_path, size, asked, expected):
+    with open(tmp_path / "published.npz", "wb") as file:
+        file.truncate(size)
+    large_machine.start_for(GB)
+    runner = Runner("direct", (f"--direct_num_workers={asked}",) if asked else ())
+    Engine("", runner, input_bytes=lambda: GB, model=str(tmp_path)).start_workers()
+    assert large_machine.size == expected
+
+
+@pytest.mark.parametrize(("started", "left"), [(4, 4), (16, 1)])
+def test_workers_that_hold_much_memory_make_room_and_come_back(large_machine, started, left):
+    large_machine.start_for(GB, started)
+    large_machine.make_room()
+    assert large_machine.size == left
+    large_machine.start_for(GB)
+    assert large_machine.size == started
+
+
+@pytest.mark.parametrize(("users", "count", "blocks"), [(100_000, 1, 2), (100_000, 16, 16), (3000, 16, 1)])
+def test_every_worker_gets_users_to_list_for(users, count, blocks):
+    cut = [ids for _, (ids, _) in _numbered_blocks(pa.array(np.arange(users)), 50_000, count)]
+    assert len(cut) == blocks and np.array_equal(pa.concat_arrays(cut), np.arange(users))
 
 
 @pytest.mark.slow

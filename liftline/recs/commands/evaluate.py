@@ -63,6 +63,7 @@ def evaluate(options: RecsEvaluateSettings) -> Result:
     _check_options(options, record.command)
     with start_job("recs evaluate", options.out, options, REPORT_FILES) as job:
         job.engine.require_reachable(options.run)
+        job.engine.model = storage.join(run, MODEL)
         options = options.inheriting(record.settings)
         if options.test is None:
             evaluations, counts = evaluate_own_tests(job.engine, run, storage.join(run, PREPARED), options)
