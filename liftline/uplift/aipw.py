@@ -83,11 +83,14 @@ class CrossFittedBatch:
         """The number of each row's arm."""
         return self.units.arm.indices_in(self.trial.labels)
 
-    @functools.cached_property
+    @property
     def comparisons(self) -> list["CrossFittedBatch"]:
         """The batch for each of the trial's `comparisons`, with only the rows and the predictions of its arms."""
-        if not self.trial.is_reweighted:
-            return [self]
+        # A batch that cached itself would stay in memory until the garbage collector's next, rare, pass.
+        return self._pairs_of_arms if self.trial.is_reweighted else [self]
+
+    @functools.cached_property
+    def _pairs_of_arms(self) -> list["CrossFittedBatch"]:
         assert self.propensities is not None
         batches = []
         for trial in self.trial.comparisons:

@@ -1,6 +1,7 @@
 """The AIPW estimates from given predictions, against their definitions and against statsmodels."""
 
 import dataclasses
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -43,6 +44,16 @@ def study(random):
     treated = random.random(5000) < propensities[:, 1]
     log = log_of(treated, np.where(treated, means[:, 1], means[:, 0]) + random.normal(size=5000), x=x)
     return log, checks_of(log, observational=True), means, propensities
+
+
+def test_a_summed_batch_is_freed_without_the_garbage_collector(study):
+    log, _, means, _ = study
+    fitted = cross_fitted(log, checks := checks_of(log), means)
+    AipwSums.from_batch(fitted, checks)
+    assert fitted.comparisons[0] is fitted
+    reference = weakref.ref(fitted)
+    del fitted
+    assert reference() is None
 
 
 def test_the_effect_is_the_mean_of_the_aipw_scores_with_their_standard_error(study):
