@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import sqlite3
 
 import numpy as np
@@ -163,6 +164,15 @@ def test_the_command_writes_sql_that_earns_what_it_says(finished, trial, tmp_pat
 def test_columns_are_named_as_in_the_trials_file(finished):
     (feature,) = _as_in_input([Feature("Past Spend", Kind.NUMBER)], finished.record)
     assert sql_name(feature.name) == '"past_spend"'
+
+
+def test_a_boolean_column_is_not_compared_with_a_number(finished, tmp_path):
+    pd.DataFrame({"vip": [True, False], "cars": [1, 0]}).to_parquet(path := str(tmp_path / "trial.parquet"))
+    record = dataclasses.replace(finished.record, inputs=[dataclasses.replace(finished.record.inputs[0], path=path)])
+    features = _as_in_input([Feature(name, Kind.NUMBER) for name in ("vip", "cars")], record)
+    assert [feature.flag_words for feature in features] == [("false", "true"), ()]
+    gone = [Feature("dropped", Kind.NUMBER)]
+    assert _as_in_input(gone, record) == tuple(gone)
 
 
 @pytest.mark.parametrize(
