@@ -22,6 +22,7 @@ AMOUNT = re.compile(
     r"(?P<sign>-?)(?P<before>\D*?)"
     r"(?:(?P<grouped>[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?)|(?P<plain>\d*[.,]?\d+))(?P<after>:1|\D*)"
 )
+POINT_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # in much of Europe, 1.500 is fifteen hundred
 
 
 class Split(enum.IntEnum):
@@ -183,13 +184,19 @@ class Trial:
         """The amount of each of the `labels`, as it is written: 10% is 10. A control that is no amount is 0.
 
         Raises:
-            UsageError: A treated arm is no amount, the amounts are in several units, or two are the same.
+            UsageError: A treated arm is no amount, or the amounts are ambiguous, in several units or not all different.
         """
         amounts = [AMOUNT.fullmatch(label) for label in self.labels]
         if others := [arm for arm, amount in zip(self.arms, amounts[1:], strict=True) if not amount]:
             raise UsageError(
                 f"--dose needs arms that are amounts, such as 10%, 0.5 or $5, but {self.treatment!r} has "
                 f"{quote_names(others)}. Name the amounts with --arms, or leave --dose out."
+            )
+        pointed = [amount for amount in amounts if amount and "." in (amount["grouped"] or amount["plain"])]
+        if pointed and all(POINT_OR_THOUSANDS.fullmatch(amount["plain"] or "") for amount in pointed):
+            raise UsageError(
+                f"--dose cannot tell whether the point in {pointed[0].string!r} marks thousands or decimals. Write "
+                "thousands without it, as in 1500, or decimals with more or fewer places than three, as in 1.5."
             )
         doses = tuple(_parse_amount(amount) if amount else 0.0 for amount in amounts)
         units = {_unit_of(amount) for amount, dose in zip(amounts, doses, strict=True) if amount and dose}

@@ -46,7 +46,8 @@ def find_levels(
         values = distinct[disclosure.may_show_codes(codes, units)][:MAX_VALUES].tolist()
         return Levels(feature, (*(_write(feature, value) for value in values), OTHER, BLANK), values=tuple(values))
     texts = [_write(feature, edge) for edge in edges]
-    starts, ends = ["", *(f"over {text}" for text in texts)], [*(f"up to {text}" for text in texts), ""]
+    over = "after" if feature.kind is Kind.TIME else "over"
+    starts, ends = ["", *(f"{over} {text}" for text in texts)], [*(f"up to {text}" for text in texts), ""]
     names = (f"{start} {end}".strip() for start, end in zip(starts, ends, strict=True))
     return Levels(feature, (*names, OTHER, BLANK), edges=tuple(edges))
 

@@ -11,7 +11,7 @@ from liftline.artifacts.prepared import EpochLosses
 from liftline.artifacts.record import RunRecord
 from liftline.report import page
 from liftline.report.formatting import MetricLookup, significant_sign
-from liftline.stats.common.intervals import Metric
+from liftline.stats.common.intervals import ALPHA, Metric
 from liftline.stats.uplift.curves import ScoreRange
 from liftline.uplift import report_plots, report_tables
 from liftline.uplift.verdict import POPULATIONS, name_arm, ranked_arms, ranked_gains, verdict
@@ -83,8 +83,11 @@ class UpliftReport:
 
     def _segment(self, figures: MetricLookup, levels: Levels) -> "_SegmentSection":
         trial = self.checks.trial
-        best = ranked_arms(trial, figures)[:MAX_OPEN_ARMS]
-        plots = {name_arm(trial, arm, ""): report_plots.plot_segment(trial, figures, levels, arm) for arm in best}
+        tests = [test for test in figures.all("segment_difference_p") if test.slice in levels.slices]
+        # The arm that the verdict names for this column comes first, and then the best.
+        differing = sorted((test.estimate.value, test.arm) for test in tests if test.estimate.value < ALPHA)
+        arms = list(dict.fromkeys([*(arm for _, arm in differing), *ranked_arms(trial, figures)]))[:MAX_OPEN_ARMS]
+        plots = {name_arm(trial, arm, ""): report_plots.plot_segment(trial, figures, levels, arm) for arm in arms}
         table = report_tables.segment(trial, figures, levels)
         return _SegmentSection(levels.feature.name, {arm: plot for arm, plot in plots.items() if plot}, table)
 

@@ -72,7 +72,8 @@ def plot_dose(trial: Trial, figures: MetricLookup) -> Markup:
     x = [doses[point.arm] for point in points]
     value, low, high = _to_array((figures.get("effect", point.arm) for point in points), figures).T
     curve = _to_array((point.estimate for point in points), figures).T
-    with plots.new_axes(_wrap(trial.treatment), _wrap(effect_label(trial.outcome, figures))) as axes:
+    label = effect_label(trial.outcome, figures) + " (lower is better)" * trial.minimize
+    with plots.new_axes(_wrap(trial.treatment), _wrap(label)) as axes:
         axes.fill_between(x, curve[1], curve[2], color=plots.colour(0), alpha=0.15, linewidth=0)
         axes.plot(x, curve[0], color=plots.colour(0), label="response curve")
         axes.vlines(x, low, high, color=plots.GREY, linewidth=1, alpha=0.6)

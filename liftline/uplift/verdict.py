@@ -245,9 +245,9 @@ def _describe_gains(trial: Trial, figures: MetricLookup, own_model: bool) -> lis
     by_signs: dict[tuple[int, int], list[Metric]] = {}
     for gain in (gain for gain in gains if not math.isnan(gain.estimate.low)):
         sign = significant_sign(gain.estimate)
-        by_signs.setdefault((sign, significant_sign(gain.estimate, len(gains)) if sign > 0 else 0), []).append(gain)
+        by_signs.setdefault((sign, significant_sign(gain.estimate, len(gains))), []).append(gain)
 
-    found, missed = [], []
+    found, missed, by_chance = [], [], f"but among {len(gains)} comparisons that could be chance"
     if winners := by_signs.get((1, 1)):
         best, rows = winners[0], "held-out rows" if own_model else "rows"
         top, everyone = (figures.get(f"uplift_at_{percent}", best.arm, best.model) for percent in (30, 100))
@@ -256,14 +256,16 @@ def _describe_gains(trial: Trial, figures: MetricLookup, own_model: bool) -> lis
             f"{f'the treatment cuts {trial.outcome} by' if trial.minimize else 'the effect is'} "
             f"{figures.change(top, figures.unit)}, against {figures.change(everyone)} in all of them."
         )
-        found += [f"So does {subject(winners[1:])}."] if winners[1:] else []
+        found += [f"T{subject(winners[1:])[1:]} beats random too."] if winners[1:] else []
     if leads := by_signs.get((1, 0)):
-        found.append(f"T{subject(leads)[1:]} may beat random, but among {len(gains)} comparisons that could be chance.")
+        found.append(f"T{subject(leads)[1:]} may beat random, {by_chance}.")
     if unproven := by_signs.get((0, 0)):
         reason = "" if winners else " The effect may be alike for all, or the rows too few to tell."
         missed.append(f"No evidence that {subject(unproven, 'or')} beats random.{reason}")
-    if losers := by_signs.get((-1, 0)):
+    if losers := by_signs.get((-1, -1)):
         missed.append(f"T{subject(losers)[1:]} did worse than random on these rows.")
+    if doubtful := by_signs.get((-1, 0)):
+        missed.append(f"T{subject(doubtful)[1:]} may do worse than random, {by_chance}.")
     if untested:
         missed.append(
             f"No evidence that {subject(untested, 'or')} beats random: an arm has too few units to test it on."
@@ -323,17 +325,20 @@ def _describe_response(trial: Trial, figures: MetricLookup) -> list[str]:
     sizes = figures.changes(point.estimate for point in named)
     parts = _join([f"{size} at {point.arm}" for point, size in zip(named, sizes, strict=True)])
     unit = f", in {figures.unit}," if figures.unit else ""
-    return [f"On the response curve, the effect of {trial.treatment} on {trial.outcome}{unit} is {parts}."]
+    meaning = f" Lower {trial.outcome} is better." * trial.minimize
+    return [f"On the response curve, the effect of {trial.treatment} on {trial.outcome}{unit} is {parts}.{meaning}"]
 
 
 def _describe_dose(trial: Trial, figures: MetricLookup) -> str:
     slope, doses = figures.get("dose_slope"), [point.arm for point in figures.all("dose_response")]
     if math.isnan(slope.low):
         return "There is no response curve: it takes two doses with enough rows, compared on one population."
-    span = f"From {doses[0]} to {doses[-1]}, each further unit of {trial.treatment}"
+    span = f"From {doses[0]} to {doses[-1]}, each rise of 1 in {trial.treatment}"
     if sign := significant_sign(slope):
         return f"The dose matters. {span} {_verb(sign)} {trial.outcome} by {_size(figures, slope)} on average."
-    return f"The doses show no clear trend. {span} changed {trial.outcome} by {figures.change(slope, figures.unit)}."
+    # A response that rises and then falls has no trend, and yet the dose matters.
+    trend = f"{span} changed {trial.outcome} by {figures.change(slope, figures.unit)}."
+    return f"The doses show no clear trend. {trend} {_compare_arms(trial, figures, ranked_arms(trial, figures))}"
 
 
 def _describe_segments(checks: Checks, figures: MetricLookup) -> Iterator[str]:
@@ -356,7 +361,8 @@ def _describe_segments(checks: Checks, figures: MetricLookup) -> Iterator[str]:
     if alike:
         yield f"The effect does not clearly differ by {_join(alike, 'or')}."
     if untested:
-        yield f"A difference by {_join(untested, 'or')} is not estimable, since fewer than two levels have enough rows."
+        reason = f"fewer than two levels have enough {'clusters' if trial.cluster else 'rows'}"
+        yield f"A difference by {_join(untested, 'or')} is not estimable, since {reason}."
 
 
 def _describe_difference(trial: Trial, figures: MetricLookup, test: Metric, levels: Levels) -> str:

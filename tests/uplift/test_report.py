@@ -62,6 +62,29 @@ def test_no_evidence_is_never_said_of_an_interval_that_excludes_zero(count, valu
             assert not re.search(f"No evidence that {about}", text)
 
 
+@pytest.mark.parametrize(("gain", "words"), [(-2.1, "may do worse than random, but among 3"), (-4, "did worse")])
+def test_doing_worse_than_random_allows_for_the_number_of_arms(gain, words):
+    checks = four_arms()
+    gains = zip(checks.trial.arms, (gain, 0, 0), strict=True)
+    metrics = [Metric("gain", Estimate(value, 1, 500), arm, "m") for arm, value in gains]
+    assert words in " ".join(verdict(checks, MetricLookup([*checks.metrics, *metrics])))
+
+
+def test_a_peak_among_doses_is_told_and_the_arm_that_differs_by_segment_is_plotted():
+    random = np.random.default_rng(0)
+    dose, plan = random.choice([0, 1, 2, 3], 1200), random.choice(["a", "b"], 1200)
+    y, x = random.normal(size=(2, 1200))
+    y += np.array([0, 2, 5, 2])[dose] + 2 * (dose == 3) * np.where(plan == "a", 1, -1)
+    log = pd.DataFrame({"arm": np.array(["C", "1", "2", "3"])[dose], "y": y, "x": x, "plan": plan})
+    checks = checks_of(log, dose=True, segments=("plan",))
+    known = [Metric("dose_slope", Estimate(0, 1, 500)), Metric("effect", Estimate(1, 0.1, 500), "3")]
+    report = UpliftReport(dataclasses.replace(checks, metrics=[*known, *checks.metrics])).render(
+        RunRecord(command="uplift check", settings={}, versions={"liftline": "1"})
+    )
+    assert re.search("no clear trend.*arm = 2 does better than", "\n".join(report.verdict))
+    assert re.findall('<figcaption class="clear">(.*?)<', report.html) == ["arm = 3", "arm = 2"]
+
+
 @pytest.mark.parametrize(
     ("group", "uplift", "is_proven", "expected"),
     [

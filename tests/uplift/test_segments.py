@@ -17,6 +17,7 @@ from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.proportion import confint_proportions_2indep
 
 from liftline.artifacts.trial import Trial
+from liftline.errors import UsageError
 from liftline.ingest.features import Feature, Kind
 from liftline.stats.common.intervals import Estimate, fieller_interval, holm_adjusted
 from liftline.uplift.aipw import AipwSums, CrossFittedBatch
@@ -202,6 +203,40 @@ def doses(random, response, amounts):
     log = pd.DataFrame({"arm": dose.astype(str), "y": response(dose) + random.normal(size=6000), "dose": dose})
     metrics = tally_of(batch_of(log), dataclasses.replace(Trial("arm", "0", "y"), dose=True)).metrics()
     return log, metrics, [row for row in metrics if row.metric == "dose_response"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (("none", "5% off", "7,5% off"), (0, 5, 7.5)),
+        (("$0", "$5", "$1,000"), (0, 5, 1000)),
+        (("0", "0.500", "1.500"), (0, 0.5, 1.5)),
+        (("none", "500 €", "1.000 €"), "thousands or decimals"),
+        (("none", "$5", "10%"), "in one unit"),
+        (("none", "low", "5"), "arms that are amounts"),
+    ],
+)
+def test_doses_are_read_as_they_are_written_or_refused(labels, expected):
+    trial = Trial("arm", labels[0], "y", arms=labels[1:])
+    if isinstance(expected, str):
+        with pytest.raises(UsageError, match=expected):
+            _ = trial.doses
+    else:
+        assert trial.doses == expected
+
+
+def test_a_constant_guardrail_and_one_that_a_single_value_sways_are_warned_of(random):
+    log = plans(random, 400, dead=0.0, refund=np.append(1e6, np.arange(399)), calls=np.arange(400))
+    findings = checks_of(log, guardrails=("dead", "refund", "calls")).findings
+    dead, refund = (finding.message for finding in findings if finding.check == "Guardrails")
+    assert "'dead' is the same in every row" in dead and "largest 'refund' sways" in refund
+
+
+def test_days_that_few_people_share_are_cut_at_their_quartiles(random):
+    samples = random.integers(400, size=(100, 2000)).astype(float)
+    cuts = [find_levels(Feature("day", Kind.TIME), pa.array(days), np.arange(2000)) for days in samples]
+    assert sum(len(levels.edges) == 3 for levels in cuts) >= 98
+    assert cuts[0].names[0].startswith("up to 1970-") and cuts[0].names[-3].startswith("after 1970-")
 
 
 def test_the_trend_over_doses_is_the_regression_among_the_treated(random):

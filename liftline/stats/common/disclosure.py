@@ -8,6 +8,7 @@ A function's `units` are the integer key of each row's unit. A sample of rows is
 undercount the units that hold a value.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -73,8 +74,10 @@ def safe_quantiles(numbers: np.ndarray, units: np.ndarray, shares: Sequence[floa
     """
     column, quantiles = _SortedColumn(numbers, units), {}
     for share in shares if column.inner_rows else ():
-        row = round(share * (len(column.numbers) - 1))
-        for digits in (DIGITS, DIGITS + 1, DIGITS - 1):  # rounding may land on some unit's own value
+        nearest = round(share * (len(column.numbers) - 1))
+        rows = np.clip(nearest + np.array([0, 1, -1]), 0, len(column.numbers) - 1).tolist()
+        # A mean may land on some unit's own value, and often does among days or other whole numbers.
+        for row, digits in itertools.product(rows, (DIGITS, DIGITS + 1, DIGITS - 1)):
             if (value := column.safe_value(row, digits)) is not None and not column.is_rare(value):
                 quantiles[f"{share:.0%}"] = value
                 break

@@ -80,11 +80,7 @@ def check_outcome(tally: SettledTally) -> Iterator[Finding]:
         message = f"The outcome {name!r} varies too little beside its size for a model. Subtract {moments.mean:.6g}."
         yield Finding("Outcome", "stop", message)
 
-    extreme = max(moments.low, moments.high, key=lambda value: abs(value - moments.mean))
-    if not binary and moments.count > 100 and (extreme - moments.mean) ** 2 > DOMINANT_SHARE * moments.squares:
-        end = "largest" if extreme > moments.mean else "smallest"
-        message = f"The {end} {name!r} sways the figures on its own. Make sure that it is no error."
-        yield Finding("Outcome", "warn", message)
+    yield from _check_extreme("Outcome", name, tally)
 
     expected = min(moments.mean, 1 - moments.mean) * tally.sum_by_arm(tally.cells.rows).min()
     if binary and 0 < expected < MIN_EXPECTED_EVENTS:
@@ -104,6 +100,26 @@ def check_outcome(tally: SettledTally) -> Iterator[Finding]:
             "That is fair only if the treatment has no bearing on which outcomes are known."
         )
         yield Finding("Outcome", "warn", message)
+
+
+def check_guardrail(name: str, tally: SettledTally) -> Iterator[Finding]:
+    """Warn of a guardrail that is constant, as a broken export leaves it, or that is swayed by one value."""
+    moments = tally.outcome.moments
+    if moments.low == moments.high:
+        message = f"The guardrail {name!r} is the same in every row, so it shows no harm. Make sure it was recorded."
+        yield Finding("Guardrails", "warn", message)
+    else:
+        yield from _check_extreme("Guardrails", name, tally)
+
+
+def _check_extreme(check: str, name: str, tally: SettledTally) -> Iterator[Finding]:
+    moments = tally.outcome.moments
+    extreme = max(moments.low, moments.high, key=lambda value: abs(value - moments.mean))
+    is_dominant = (extreme - moments.mean) ** 2 > DOMINANT_SHARE * moments.squares
+    if is_dominant and moments.count > 100 and not tally.outcome.binary:
+        end = "largest" if extreme > moments.mean else "smallest"
+        message = f"The {end} {name!r} sways the figures on its own. Make sure that it is no error."
+        yield Finding(check, "warn", message)
 
 
 def check_ids(by_arm: Sequence[pa.Table], sizes: np.ndarray, sampled: bool, trial: Trial) -> list[Finding]:

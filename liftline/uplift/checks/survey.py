@@ -152,6 +152,7 @@ def check_settled(
     guardrails = {name: tally.with_outcome(sums) for name, sums in survey.guardrails.items()}
     for name, of_guardrail in guardrails.items():
         metrics += guardrail_metrics(name, of_guardrail.estimator(), trial)
+        findings += named_columns.check_guardrail(name, of_guardrail)
     is_small = tally.rows["used"] < MAX_CROSS_FITTED_ROWS and trial.first_test_file is None
     checks = Checks(
         trial=dataclasses.replace(trial, fixed_splits=units.fixed_splits, cross_fitted=trial.cross_fitted or is_small),

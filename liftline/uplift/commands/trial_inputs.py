@@ -31,8 +31,7 @@ def declare_trial(options: TrialSettings, first_test_file: int | None = None) ->
         del fields["cluster"]
     fields["allocation"] = _parse_allocation(options.allocation)
     trial = Trial(**fields, first_test_file=first_test_file)
-    if len(set(map(normalize_column_name, trial.columns))) < len(trial.columns):
-        raise UsageError(f"One column has two roles among {quote_names(trial.columns)}. Name a different one for each.")
+    _refuse_two_roles(trial)
     if "adjusted" in trial.guardrails:
         raise UsageError("A guardrail cannot be called 'adjusted', since effect_adjusted is taken. Rename the column.")
     if sum(map(bool, (trial.strata, trial.propensity, trial.observational))) > 1:
@@ -46,6 +45,16 @@ def declare_trial(options: TrialSettings, first_test_file: int | None = None) ->
         )
     validate_accepted(trial.accept, CHECKS)
     return trial
+
+
+def _refuse_two_roles(trial: Trial) -> None:
+    options = ("treatment", "outcome", "id", "cluster", "weight", "strata", "propensity")
+    roles = [(option, name) for option in options if (name := getattr(trial, option))]
+    seen: dict[str, str] = {}
+    for option, name in (*roles, *(("guardrails", name) for name in trial.guardrails)):
+        if earlier := seen.get(key := normalize_column_name(name)):
+            raise UsageError(f"{name!r} has two roles, in --{earlier} and in --{option}. Name each column only once.")
+        seen[key] = option
 
 
 def describe_trial(data: Table, test: Table | None, options: CheckSettings) -> tuple[Table, Trial, list[Feature]]:

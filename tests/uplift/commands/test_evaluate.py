@@ -61,7 +61,7 @@ def test_the_questions_are_answered_from_text_where_lower_is_better(scored, tmp_
         ({"segments": "noise", "guardrails": "noise"}, "which is a guardrail"),
         ({"segments": "regoin"}, "region"),
         ({"segments": "region", "observational": True, "features": "age"}, "in --features as well"),
-        ({"guardrails": "bought"}, "two roles"),
+        ({"guardrails": "bought"}, "'bought' has two roles, in --outcome and in --guardrails"),
     ],
 )
 def test_a_wrong_segment_or_guardrail_is_refused(scored, options, message, tmp_path):
