@@ -53,8 +53,8 @@ def test_weighting_removes_the_standardised_difference_and_no_bin_gives_a_few_un
     log = study(random, lambda x: expit(x - 1))
     checks, x = checks_of(log, observational=True), log.groupby("arm").x
     expected = (x.mean()["T"] - x.mean()["C"]) / np.sqrt(x.var().mean())
-    assert estimate_of(checks.metrics, "standardised_difference").value == pytest.approx(expected, rel=1e-3)
-    assert abs(estimate_of(checks.metrics, "standardised_difference_weighted").value) < 0.15 < expected
+    assert estimate_of(checks.metrics, "standardised_difference", slice="x").value == pytest.approx(expected, rel=1e-3)
+    assert abs(estimate_of(checks.metrics, "standardised_difference_weighted", slice="x").value) < 0.15 < expected
     assert [histogram.received for histogram in checks.overlap] == ["C", "T"]
     for histogram in checks.overlap:
         assert sum(histogram.shares) == pytest.approx(1)
