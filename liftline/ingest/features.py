@@ -53,7 +53,7 @@ class Feature:
         flag_missing: Whether the model gets a 0/1 input that says if the value was missing.
         spelling: The format in the training files, which applies to new files that leave it open.
         may_be_code: Whether it was taken for a number but seen only as digits. A leading zero then stops the run.
-        flag_words: The words, such as no and yes, in which text files wrote its 0 and 1.
+        flag_words: The words, such as no and yes, in which the input wrote its 0 and 1.
     """
 
     name: str

@@ -90,7 +90,8 @@ class Preview:
         if categorical:
             return Feature(name, Kind.CATEGORY)
         if declared is not None:
-            return Feature(name, _declared_kind(declared))
+            flag_words = casts.FLAGS[:2] if pa.types.is_boolean(declared) else ()
+            return Feature(name, _declared_kind(declared), flag_words=flag_words)
         texts = [casts.cast_exactly(column, pa.string()) for column, _ in columns]
         return _guess_feature(name, pa.chunked_array(texts, pa.string()), self.column_format(name))
 

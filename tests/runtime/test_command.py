@@ -64,9 +64,10 @@ def test_nightly_is_the_function_also_once_its_package_is_imported():
 
 
 def test_a_command_has_only_the_options_that_it_uses():
-    assert COMMANDS.keys() - having("encoding") == {"demo", "uplift.train", "recs.train"}
+    reading_a_run = {"uplift.rules", "uplift.plan"}
+    assert COMMANDS.keys() - having("encoding") == {"demo", "uplift.train", "recs.train", *reading_a_run}
     writing_no_table = {"uplift.check", "uplift.prepare", "uplift.evaluate", "recs.evaluate", "nightly", "demo"}
-    assert COMMANDS.keys() - having("to_bigquery") == writing_no_table
+    assert COMMANDS.keys() - having("to_bigquery") == writing_no_table | reading_a_run
 
 
 def test_a_shared_config_file_may_hold_options_that_the_command_lacks(tmp_path):

@@ -5,15 +5,12 @@ import dataclasses
 import fnmatch
 from collections.abc import Sequence
 
-import pyarrow as pa
-
 from liftline import progress, storage
 from liftline.artifacts.prepared import read_model_card
 from liftline.artifacts.record import REPORT_FILES, RunRecord, read_record, run_of
 from liftline.errors import Failure, UsageError, quote_names, suggestion
 from liftline.ingest.features import Feature
 from liftline.ingest.formats.names import normalize_column_name
-from liftline.ingest.preview import Preview
 from liftline.ingest.table import Table
 from liftline.pipelines.held_out import analyse_held_out
 from liftline.runtime.job import start_job
@@ -77,26 +74,15 @@ def _select_features(features: Sequence[Feature], patterns: Sequence[str]) -> li
 
 
 def _as_in_input(features: Sequence[Feature], run: RunRecord) -> tuple[Feature, ...]:
-    """Name and type the features as the trial's file does, if it is still at hand.
-
-    To SQL, `last_seen` is not `Last Seen`, and a Boolean is no number.
-    """
+    """Name the features as the trial's file does, if it is still at hand: to SQL, `last_seen` is not `Last Seen`."""
+    header: list[str] = []
     if run.inputs and not run.inputs[0].is_copy and storage.is_local(path := run.inputs[0].path):
         with contextlib.suppress(Failure, OSError):
-            table = Table.from_path(path)
-            header = table.header(*(feature.name for feature in features))
-            spelled = {normalize_column_name(name): name for name in header}
-            features = [
-                feature
-                if feature.name in header
-                else dataclasses.replace(feature, name=spelled.get(normalize_column_name(feature.name), feature.name))
-                for feature in features
-            ]
-            preview = Preview.from_table(table, [feature.name for feature in features])
-            features = [
-                dataclasses.replace(feature, flag_words=("false", "true"))
-                if preview.stored_type(feature.name) == pa.bool_()
-                else feature
-                for feature in features
-            ]
-    return tuple(features)
+            header = Table.from_path(path).header(*(feature.name for feature in features))
+    spelled = {normalize_column_name(name): name for name in header}
+    return tuple(
+        feature
+        if feature.name in header
+        else dataclasses.replace(feature, name=spelled.get(normalize_column_name(feature.name), feature.name))
+        for feature in features
+    )

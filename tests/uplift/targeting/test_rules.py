@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import sqlite3
 
 import numpy as np
@@ -11,6 +10,8 @@ from held_out_rows import LABELS, held_out_sample
 from liftline import UsageError, uplift
 from liftline.artifacts.prepared import ModelCard
 from liftline.ingest.features import Feature, Kind
+from liftline.ingest.preview import Preview
+from liftline.ingest.table import Table
 from liftline.report.formatting import MetricLookup
 from liftline.uplift.commands.rules import _as_in_input
 from liftline.uplift.targeting.campaign import Campaign, parse_terms
@@ -166,15 +167,6 @@ def test_columns_are_named_as_in_the_trials_file(finished):
     assert sql_name(feature.name) == '"past_spend"'
 
 
-def test_a_boolean_column_is_not_compared_with_a_number(finished, tmp_path):
-    pd.DataFrame({"vip": [True, False], "cars": [1, 0]}).to_parquet(path := str(tmp_path / "trial.parquet"))
-    record = dataclasses.replace(finished.record, inputs=[dataclasses.replace(finished.record.inputs[0], path=path)])
-    features = _as_in_input([Feature(name, Kind.NUMBER) for name in ("vip", "cars")], record)
-    assert [feature.flag_words for feature in features] == [("false", "true"), ()]
-    gone = [Feature("dropped", Kind.NUMBER)]
-    assert _as_in_input(gone, record) == tuple(gone)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -187,3 +179,9 @@ def test_a_boolean_column_is_not_compared_with_a_number(finished, tmp_path):
 def test_a_mistake_is_named(finished, tmp_path, options, message):
     with pytest.raises(UsageError, match=message):
         uplift.rules(finished, **options, out=tmp_path)
+
+
+def test_a_boolean_column_is_known_as_one_so_that_sql_compares_it_with_no_number(tmp_path):
+    pd.DataFrame({"vip": [True, False], "cars": [1, 0]}).to_parquet(path := str(tmp_path / "trial.parquet"))
+    preview = Preview.from_table(Table.from_path(path), ["vip", "cars"])
+    assert [preview.feature(name).flag_words for name in ("vip", "cars")] == [("false", "true"), ()]
