@@ -41,7 +41,9 @@ class ScoreRanges:
         columns: dict[str, np.ndarray] = {}
         for arm, ranges in self.by_arm.items():
             score = np.asarray(scores[f"uplift_{arm}"], np.float64)
-            index = np.searchsorted([-part.lowest for part in ranges if part.lowest is not None], -score)
+            # By the nearest mean, since a range that spans a gap in the scores is unlike its few rows beyond the gap.
+            means = np.array([part.mean_score for part in ranges])
+            index = np.searchsorted(-(means[:-1] + means[1:]) / 2, -score)
             figures = [(part.uplift.value, part.uplift.low, part.uplift.high) for part in ranges]
             table = np.array([*figures, (np.nan,) * len(COLUMNS)], np.float32).T
             index[np.isnan(score)] = -1

@@ -130,3 +130,11 @@ def test_each_score_gets_the_uplift_that_was_measured_among_like_scores(tmp_path
         like = columns["similar_uplift_T"] == value
         assert value == pytest.approx(outcome[like & ~treated].mean() - outcome[like & treated].mean(), abs=0.005)
     assert (columns["similar_low_T"] < columns["similar_high_T"]).all()
+
+
+def test_a_score_beyond_a_gap_gets_the_uplift_of_its_own_side():
+    rank, arm, noise = np.random.default_rng(0).random((3, 20_000))
+    score, treated = np.where(rank > 0.89, 0.7, 0) + rank / 10, arm < 0.5  # the second tenth has a few high scores
+    sums = curve_sums(score, treated, noise + score * treated, np.arange(20_000), np.linspace(0, 1, 2001))
+    ranges = ScoreRanges({"T": evaluate_curves({("T", "m"): sums}).ranges["T", "m"]})
+    assert ranges.columns({"uplift_T": score})["similar_uplift_T"] == pytest.approx(score, abs=0.1)

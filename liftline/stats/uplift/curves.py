@@ -122,11 +122,13 @@ class ScoreRange:
         lowest: The score that parts them from the next range, or None if they are the last.
         share: Their share of all rows.
         uplift: The uplift that was measured among them.
+        mean_score: Their mean score.
     """
 
     lowest: float | None
     share: float
     uplift: Estimate
+    mean_score: float
 
 
 class UpliftCurve:
@@ -205,7 +207,8 @@ class UpliftCurve:
             if np.isnan(uplift.low) or not disclosure.may_show((rows[:, last] - rows[:, first]).min()):
                 uplift = Estimate(np.nan)
             lowest = float(bin_scores[last - 1 : last + 1].mean()) if last < len(bin_scores) else None
-            yield ScoreRange(lowest, float(stop - start), uplift)
+            mean_score = (self._score[last] - self._score[first]) / (self.n[0, last] - self.n[0, first])
+            yield ScoreRange(lowest, float(stop - start), uplift, float(mean_score))
 
     def estimate(self, figures: np.ndarray) -> Estimate:
         """Return a figure of the whole curve with its jackknife interval, given its value in each replicate."""
