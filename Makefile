@@ -7,8 +7,9 @@ INSTALL ?= $(BIN)/pip install -q
 demo: $(BIN)/liftline
 	$(BIN)/liftline demo
 
+# Two processes fill two cores, so further threads in each would only spin.
 test: .venv/ready
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	TF_NUM_INTRAOP_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 test-slow: .venv/ready
 	$(BIN)/pytest -q -m slow

@@ -100,6 +100,7 @@ def test_a_blank_score_stops_with_its_row(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_scores_are_evaluated_on_an_observational_log_among_each_arms_treated(tmp_path):
     random, rows = np.random.default_rng(0), 6000
     x, z = random.uniform(-1.5, 1.5, (2, rows))

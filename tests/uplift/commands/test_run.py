@@ -180,6 +180,7 @@ def test_the_demo_shows_the_truth_inside_its_intervals(tmp_path):
     assert "the truth is known" in Path(result.report).read_text()
 
 
+@pytest.mark.slow
 def test_several_workers_with_retried_bundles_give_the_same_results(finished, trial, tmp_path):
     for number, batch in enumerate(trial.table.to_batches(20_000)):
         pyarrow.csv.write_csv(batch, tmp_path / f"{number}.csv")

@@ -29,7 +29,7 @@ def assert_efficient(row, truth, best_error, slack=0.15):
     assert abs(row.value - truth) < 4 * best_error
 
 
-@pytest.mark.parametrize("model", ["auto", "plain"])
+@pytest.mark.parametrize("model", ["auto", pytest.param("plain", marks=pytest.mark.slow)])
 def test_training_honours_weights_and_strata_that_are_no_feature(model, random, tmp_path):
     rows = 8000
     x, (busy, heavy) = random.normal(size=rows), random.integers(2, size=(2, rows))
@@ -102,7 +102,7 @@ def test_a_run_on_the_treated_claims_no_profit_from_units_unlike_them(random, tm
         assert ("lacks overlap" in listed.verdict) == (name == "unlike")
 
 
-@pytest.mark.parametrize("outcome", ["revenue", "count"])
+@pytest.mark.parametrize("outcome", ["revenue", pytest.param("count", marks=pytest.mark.slow)])
 def test_skewed_outcomes_are_predicted_by_their_mean(outcome, tmp_path):
     trial = simulate.campaign(20_000, effect="linear", outcome=outcome, numbers=8, seed=SEED + 1)
     result = uplift.run(trial.table, **trial.options, out=tmp_path)
@@ -115,6 +115,7 @@ def test_skewed_outcomes_are_predicted_by_their_mean(outcome, tmp_path):
     assert np.mean((scores.uplift - trial.uplift) ** 2) < to_beat
 
 
+@pytest.mark.slow
 def test_a_confounder_with_many_levels_is_not_taken_for_an_effect(random, tmp_path):
     rows = 6000
     store = random.integers(600, size=rows)
@@ -128,6 +129,7 @@ def test_a_confounder_with_many_levels_is_not_taken_for_an_effect(random, tmp_pa
     assert abs(result.scores.uplift.mean()) < 0.2
 
 
+@pytest.mark.slow
 def test_a_trial_of_few_large_clusters_is_scaled_on_all_of_them(random, tmp_path, monkeypatch):
     monkeypatch.setattr(preprocessing, "ANALYSED_ROWS", 1000)  # fewer than one store has
     store = np.arange(45_000) % 30
