@@ -93,7 +93,8 @@ def test_an_uplift_run_equals_the_local_one_but_for_the_order_of_training_rows(
     assert remote.record.rows == finished.record.rows
     key = trial.options["id"]
     again = liftline.uplift.score(remote.folder, parts, out=tmp_path / "again")
-    same(remote.scores, again.scores, key, atol=1e-6)
+    shared = [key, "uplift", "baseline"]  # a run adds its out-of-fold scores, and `score` the uplift of like ones
+    same(remote.scores[shared], again.scores[shared], key, atol=1e-6)
     assert np.corrcoef(*(each.scores.sort_values(key)["uplift"] for each in (remote, finished)))[0, 1] > 0.9
 
 
