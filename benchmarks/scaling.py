@@ -59,7 +59,7 @@ def pretending(workers: int) -> Iterator[None]:
     saved = 0.0
 
     class OneOfMany(module.WorkerPool):
-        def start_for(self, input_bytes: int) -> None:
+        def start_for(self, input_bytes: int, *_others: object) -> None:
             if not self._workers:
                 self.requested = module.usable_cores()
                 super().start_for(input_bytes)
@@ -112,7 +112,7 @@ def main() -> None:
             {"user": "user", "item": "item"},
         ),
     }
-    print("| command | stage | " + " | ".join(f"{cores} cores" for cores in options.cores) + " |")
+    print("| command | stage | " + " | ".join(f"{cores} core{'s' * (cores > 1)}" for cores in options.cores) + " |")
     print("|---" * (2 + len(options.cores)) + "|")
     for command in options.commands or commands:
         inputs, given = commands[command]()

@@ -59,7 +59,7 @@ def plot(results: Results) -> None:
     from liftline.report.plots import COLOURS, GREY, STYLE
 
     with rc_context(STYLE):
-        figure = Figure((9, 5.5), layout="constrained")
+        figure = Figure((10, 7), layout="constrained")
         for number, (name, contenders) in enumerate(results.items(), 1):
             axes = figure.add_subplot((len(results) + 1) // 2, 2, number)
             seconds = {each: found.seconds for each, found in contenders.items() if not each.startswith(f"{OURS},")}
