@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # for editors
     from liftline.transforms.io import ReadTable as ReadTable
     from liftline.transforms.io import WriteParquet as WriteParquet
     from liftline.transforms.recs import CountClicks as CountClicks
-    from liftline.transforms.recs import Recommend as Recommend
+    from liftline.transforms.serving import Recommend as Recommend
     from liftline.transforms.uplift.prepare import PrepareTrial as PrepareTrial
     from liftline.transforms.uplift.scoring import ScoreUplift as ScoreUplift
     from liftline.transforms.uplift.trial import CheckTrial as CheckTrial
@@ -22,7 +22,8 @@ __getattr__, __all__ = lazy.exports(
     __name__,
     {
         "io": "ReadTable WriteParquet",
-        "recs": "CountClicks Recommend",
+        "recs": "CountClicks",
+        "serving": "Recommend",
         "uplift.prepare": "PrepareTrial",
         "uplift.scoring": "ScoreUplift",
         "uplift.trial": "CheckTrial EvaluateUplift",

@@ -16,7 +16,7 @@ from liftline.incremental.inputs import DEFAULT_FLAG, ImpressionLogs, check_opti
 from liftline.incremental.report import IncrementalReport, build_report
 from liftline.incremental.settings import IncrementalSettings
 from liftline.pipelines.incremental import PreparedImpressions, evaluate_and_recommend, prepare_impressions
-from liftline.pipelines.recs import write_lists
+from liftline.pipelines.serving import write_lists
 from liftline.recs.ids import write_item_table
 from liftline.recs.recommender import ListRequest, ModelFolder
 from liftline.runtime.job import Job, start_job

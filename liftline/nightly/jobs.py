@@ -24,7 +24,7 @@ from liftline.nightly import gates
 from liftline.nightly.store import IdSample
 from liftline.recs.commands import recommend
 from liftline.recs.recommender import ModelFolder
-from liftline.recs.settings import RecommendSettings
+from liftline.recs.serving.settings import RecommendSettings
 from liftline.runtime.engine import JobUnfinished
 from liftline.runtime.job import Job
 from liftline.stats.common import disclosure

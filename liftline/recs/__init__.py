@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 from liftline.incremental.settings import IncrementalSettings
 from liftline.recs import settings
+from liftline.recs.evaluate_settings import RecsEvaluateSettings
+from liftline.recs.serving.settings import RecommendSettings
 from liftline.runtime.command import command
 
 if TYPE_CHECKING:
@@ -90,7 +92,7 @@ def incremental(options: IncrementalSettings) -> "Result":
 
 
 @command
-def recommend(options: settings.RecommendSettings) -> "Result":
+def recommend(options: RecommendSettings) -> "Result":
     """List the best items for each user with a run's model.
 
     Returns:
@@ -105,7 +107,7 @@ def recommend(options: settings.RecommendSettings) -> "Result":
 
 
 @command
-def evaluate(options: settings.RecsEvaluateSettings) -> "Result":
+def evaluate(options: RecsEvaluateSettings) -> "Result":
     """Evaluate a run's models, and any other tool's lists, on held-out clicks or a test set.
 
     Returns:

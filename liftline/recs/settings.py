@@ -1,4 +1,4 @@
-"""The options of the commands on click logs. Those of `recs incremental` are in `liftline.incremental.settings`."""
+"""The options of the commands that count a click log and train on it."""
 
 from liftline.config.options import Data, Names, option, settings_class
 from liftline.config.settings import (
@@ -82,29 +82,3 @@ class RecsTrainSettings(TrainerSettings, ExportOptions, RecsModelSettings, Ranki
     """The options of `recs train`."""
 
     run: str = option("The folder that `recs prepare` wrote.", "RUN", positional=True)
-
-
-@settings_class
-class RecommendSettings(OutputSettings, ExportOptions, ListLengthSettings):
-    """The options of `recs recommend`."""
-
-    run: str = option("The folder of a run, or its model/ folder.", "RUN", positional=True)
-    users: Data = option("A list of the users to serve, if not every user of the log.", "DATA", None)
-    items: Data = option("A list of the items that may be recommended, if not all.", "DATA", None)
-    include_seen: bool = option("List items that the user has clicked or bought, too.", default=False)
-    margins: Data = option(
-        "For a run of `recs incremental`: the item column and `margin`, to rank by uplift times margin.", "DATA", None
-    )
-    any_item: bool = option("For a run on logged candidates: list other items too, by extrapolation.", default=False)
-
-
-@settings_class
-class RecsEvaluateSettings(OutputSettings, RankingTestSettings, PropensitySettings, ClickFilterSettings):
-    """The options of `recs evaluate`."""
-
-    run: str = option(
-        "The folder of a run. To evaluate only --lists, `recs prepare` is enough.", "RUN", positional=True
-    )
-    test: Data = option("Relevant user-item pairs that are not in the log, instead of held-out clicks.", "DATA", None)
-    liked: str | None = option("If --test has randomly shown items: the column of 1 for liked, 0 for not.", "COL", None)
-    lists: Data = option("Another tool's lists (user, item and `rank`), to evaluate on --test.", "DATA", None)

@@ -1,7 +1,6 @@
 """The verdict on a click log, in plain words: how good the lists are, and whether debiasing helped.
 
-It only words what the metrics and their intervals say, and stops no run. It is apart from `report` because
-`recs recommend` has a verdict and no page, and should not load Matplotlib.
+It only words what the metrics and their intervals say, and stops no run.
 """
 
 import dataclasses
@@ -14,7 +13,7 @@ from liftline.artifacts.click_log import LogStatistics, describe_left_out
 from liftline.artifacts.record import RunRecord
 from liftline.errors import quote_names
 from liftline.recs.evaluation import RANDOM
-from liftline.report.formatting import MetricLookup, describe_counts, format_interval, format_number, significant_sign
+from liftline.report.formatting import MetricLookup, format_interval, format_number, significant_sign
 from liftline.stats.common.intervals import Estimate, Metric
 from liftline.stats.ranking.metrics import HEAD_SHARE, tail_items
 
@@ -148,16 +147,6 @@ def verdict(
 def describe_accepted_columns(columns: Sequence[str]) -> str:
     """Return the end of a sentence which says that the check for non-clicks was overruled."""
     return f"every row counts as a click, as --accept said, though {quote_names(columns)} suggests otherwise."
-
-
-def describe_served_lists(counts: Mapping[str, int], k: int) -> str:
-    """Return the verdict of `recs recommend`: how many users were served, and what fell short."""
-    notes = {
-        "fallback_users": "Unknown users, who got the fallback list",
-        "short_lists": f"Lists with fewer than {k:,} items",
-        "unknown_items": "Items of --items that the model does not know, and left out",
-    }
-    return " ".join([f"Users served: {counts['users_served']:,}.", *describe_counts(notes, counts)])
 
 
 def _describe_log(log: LogStatistics, clickers: np.ndarray) -> list[str]:

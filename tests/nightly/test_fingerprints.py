@@ -8,7 +8,7 @@ from liftline.config.read_options import ReadOptions
 from liftline.nightly import attempt, fingerprints
 from liftline.nightly.retraining import uplift_model
 from liftline.nightly.settings import RetrainSettings
-from liftline.recs.settings import RecommendSettings
+from liftline.recs.serving.settings import RecommendSettings
 from liftline.uplift.settings import ScoreSettings
 from liftline.uplift.targeting.settings import TargetSettings
 from nights import Shop, customers

@@ -133,7 +133,7 @@ def test_lists_keep_to_the_given_items_and_unknown_users_get_the_fallback(run, l
 
 
 def test_lists_in_many_blocks_on_a_gpu_equal_those_of_the_run(run, tmp_path, monkeypatch, cpu_as_gpu):
-    monkeypatch.setattr("liftline.transforms.recs.ROWS_PER_BLOCK", 300)
+    monkeypatch.setattr("liftline.transforms.serving.ROWS_PER_BLOCK", 300)
     lists = recs.recommend(run.folder, k=5, out=tmp_path).lists
     pd.testing.assert_frame_equal(lists, run.lists, atol=1e-5)
     assert cpu_as_gpu

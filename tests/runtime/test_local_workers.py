@@ -26,7 +26,7 @@ from liftline.runtime.runners import Runner
 from liftline.transforms.combiners import SumGlobally
 from liftline.transforms.io import ReadTable, WriteParquet
 from liftline.transforms.parallel import MapBatches
-from liftline.transforms.recs import _numbered_blocks
+from liftline.transforms.serving import _numbered_blocks
 from support import output_of
 
 GB = 1 << 30

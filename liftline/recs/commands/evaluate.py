@@ -17,6 +17,7 @@ from liftline.ingest.table import Table
 from liftline.pipelines import recs
 from liftline.recs import non_clicks
 from liftline.recs.click_counts import describe_click_log
+from liftline.recs.evaluate_settings import RecsEvaluateSettings
 from liftline.recs.evaluation import (
     MAX_MISMATCH_SHARE,
     MIN_RANKED_USERS,
@@ -30,7 +31,7 @@ from liftline.recs.evaluation import (
 )
 from liftline.recs.recommender import ModelFolder
 from liftline.recs.report import RecsReport, build_report
-from liftline.recs.settings import RecsEvaluateSettings, RecsRunSettings, RecsTrainSettings
+from liftline.recs.settings import RecsRunSettings, RecsTrainSettings
 from liftline.recs.verdict import BASELINE_NAMES, RankingEvaluation, describe_accepted_columns
 from liftline.runtime.engine import Engine, PipelineBuilder
 from liftline.runtime.job import start_job

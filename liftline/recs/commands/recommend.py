@@ -21,11 +21,11 @@ from liftline.ingest import values
 from liftline.ingest.formats.names import ColumnMatcher, normalize_column_name
 from liftline.ingest.preview import IdList
 from liftline.ingest.table import Table
-from liftline.pipelines import recs
+from liftline.pipelines import serving
 from liftline.recs.ids import read_item_values
 from liftline.recs.recommender import ListRequest, ModelFolder
-from liftline.recs.settings import RecommendSettings
-from liftline.recs.verdict import describe_served_lists
+from liftline.recs.serving.settings import RecommendSettings
+from liftline.report.formatting import describe_counts
 from liftline.runtime.engine import Engine
 from liftline.runtime.job import Job, start_job
 from liftline.runtime.result import Result
@@ -103,9 +103,9 @@ def _write_lists(
 ) -> dict[str, int]:
     """Write the lists to `folder`, and return their counts."""
     with progress.stage("recommend"):
-        counts: dict[str, int] = engine.run(recs.write_lists(request, folder, users, items))
+        counts: dict[str, int] = engine.run(serving.write_lists(request, folder, users, items))
     if users and items:
-        user_rows, item_rows = counts.pop(recs.USER_ROWS), counts.pop(recs.ITEM_ROWS)
+        user_rows, item_rows = counts.pop(serving.USER_ROWS), counts.pop(serving.ITEM_ROWS)
         if len(users.table.header(users.column)) == 1:  # a wider table may be a log, whose users repeat anyway
             _refuse_aligned_tables(user_rows, item_rows, counts["users_served"])
     return counts
@@ -168,3 +168,13 @@ def _refuse_aligned_tables(user_rows: int, item_rows: int, distinct_users: int) 
             f"--users and --items have {user_rows:,} rows each, and users repeat, so the rows seem to be pairs. "
             f"{POOLING_ADVICE}"
         )
+
+
+def describe_served_lists(counts: Mapping[str, int], k: int) -> str:
+    """Return the verdict of `recs recommend`: how many users were served, and what fell short."""
+    notes = {
+        "fallback_users": "Unknown users, who got the fallback list",
+        "short_lists": f"Lists with fewer than {k:,} items",
+        "unknown_items": "Items of --items that the model does not know, and left out",
+    }
+    return " ".join([f"Users served: {counts['users_served']:,}.", *describe_counts(notes, counts)])

@@ -23,7 +23,8 @@ from liftline.ingest import values
 from liftline.ingest.casts import to_text
 from liftline.ingest.features import Feature
 from liftline.ingest.table import Table
-from liftline.pipelines.recs import count_clicks, prepare_clicks, write_lists
+from liftline.pipelines.recs import count_clicks, prepare_clicks
+from liftline.pipelines.serving import write_lists
 from liftline.recs.click_counts import ClickCounts, ClickLog, describe_click_log, format_rounded_time, format_time
 from liftline.recs.commands.evaluate import evaluate_own_tests
 from liftline.recs.ids import read_item_values, write_item_table

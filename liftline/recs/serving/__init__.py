@@ -1,0 +1,1 @@
+"""Serving a stored recommender, in batch and in process."""
