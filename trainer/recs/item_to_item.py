@@ -78,9 +78,9 @@ class ItemToItemModel(RelevanceModel):
 
     def history(self, log: Interactions) -> csr_array:
         """Return the weight of each click in its user's history."""
-        return csr.with_values(log.clicks, spool.concatenate(map(self._history_weights, log.clicked.blocks())))
+        return csr.with_values(log.clicks, spool.concatenate(map(self.history_weights, log.clicked.blocks())))
 
-    def _history_weights(self, clicks: Rows) -> np.ndarray:
+    def history_weights(self, clicks: Rows) -> np.ndarray:
         """Return the weights of all clicks of some users."""
         user = clicks[USER] - clicks[USER][:1]
         values, counts = np.ones(len(user), np.float32), np.maximum(np.bincount(user), 1)

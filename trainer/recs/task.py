@@ -151,9 +151,15 @@ class _TrainingOrder:
         items[fitted_items], known[fitted_items] = fit.items, True
         sparse = None
         if fit.sparse:
-            right = fit.sparse.items
-            right = csr_array((right.data, fitted_items[right.indices], right.indptr), (right.shape[0], len(items)))
-            sparse = SparseFactors(fit.sparse.users, right).take(user_rows)
+            # The sparse factors are whole blocks of items, and are renumbered too, so that sessions can be scored.
+            left, right = csr.take_rows(fit.sparse.users, user_rows), fit.sparse.items.tocoo()
+            blocks = right.shape[0] // len(fit.items)
+            inner = (np.arange(blocks, dtype=np.int32)[:, None] * len(items) + fitted_items).ravel()
+            size = blocks * len(items)
+            sparse = SparseFactors(
+                csr_array((left.data, inner[left.indices], left.indptr), (len(user_rows), size)),
+                csr_array((right.data, (inner[right.row], fitted_items[right.col])), (size, len(items))),
+            )
         return StoredFactors(
             fit.user_factors(user_rows), items, fit.fallback, known, trained=fit.trained, sparse=sparse
         )
