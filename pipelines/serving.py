@@ -8,7 +8,7 @@ from liftline.artifacts import click_files
 from liftline.artifacts.vocabulary import ID, DistinctKeys, Vocabulary, id_keys
 from liftline.errors import UsageError
 from liftline.ingest.preview import IdList
-from liftline.recs.recommender import ListRequest
+from liftline.recs.serving.lists import ListRequest
 from liftline.runtime.engine import PipelineBuilder
 from liftline.transforms.combiners import Summarise, sum_collections
 from liftline.transforms.io import ReadIds, WriteParquet

@@ -12,7 +12,7 @@ from apache_beam.utils.shared import Shared
 
 from liftline import devices, progress, storage, threads
 from liftline.artifacts.vocabulary import narrow_ids
-from liftline.recs.recommender import ListBatch, ListMaker, ListRequest
+from liftline.recs.serving.lists import ListBatch, ListMaker, ListRequest
 from liftline.trainer.recs.cpu import thread_count
 from liftline.transforms.parallel import MapBatches, Redistribute, is_local, local_workers
 

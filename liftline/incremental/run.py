@@ -18,7 +18,8 @@ from liftline.incremental.settings import IncrementalSettings
 from liftline.pipelines.incremental import PreparedImpressions, evaluate_and_recommend, prepare_impressions
 from liftline.pipelines.serving import write_lists
 from liftline.recs.ids import write_item_table
-from liftline.recs.recommender import ListRequest, ModelFolder
+from liftline.recs.recommender import ModelFolder
+from liftline.recs.serving.lists import ListRequest
 from liftline.runtime.job import Job, start_job
 from liftline.runtime.result import Result
 from liftline.runtime.table_io import TableIO

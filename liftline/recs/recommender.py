@@ -1,32 +1,31 @@
-"""Stored recommendation models, and the lists that they serve. Only very many lists on a GPU load TensorFlow.
+"""Stored recommendation models, and the lists that they serve.
 
 A `ModelFolder` opens the files that `liftline.artifacts.click_files` describes, and gives a `Recommender` for each
-model in them. Serving, evaluation and reports all ask that for lists and scores, by user and item index.
+model in them. Serving, evaluation and reports all ask that for lists and scores, by user and item index. Business
+rules and new sessions are the work of `liftline.recs.serving`.
 """
 
-import dataclasses
+import collections
 import functools
 import threading
 
 import numpy as np
-import pyarrow as pa
 from scipy.sparse import csr_array
 
-from liftline import devices, storage
+from liftline import storage
 from liftline.artifacts import click_files
 from liftline.artifacts.click_files import StoredFactors, read_recs_card, reading_file
 from liftline.artifacts.serialization import from_npz
-from liftline.artifacts.vocabulary import Vocabulary, id_keys, narrow_ids
-from liftline.errors import UsageError
-from liftline.ingest import values
+from liftline.artifacts.vocabulary import Vocabulary
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.backend import NUMPY, Backend
 from liftline.stats.ranking.topk import MIN_SHORTLIST, TopKIndex, UpliftTopKIndex, top_scored
-from liftline.trainer.recs import cpu, gpu
+from liftline.trainer.recs import cpu
 
 MAX_SCANNED_PAIRS = 10**9  # past which an incremental model lists from a shortlist
 SHORTLIST_USERS, MAX_SHORTLIST_K = 4096, 200
 PROBED_USERS = 256  # by whose lists the work of all is estimated
+MAX_INDEXES = 4  # that a model keeps, each with a copy of the item factors
 
 
 class Recommender:
@@ -41,7 +40,7 @@ class Recommender:
 
     def __init__(self, factors: StoredFactors, use_shortlist: bool = False) -> None:
         self.factors, self._use_shortlist = factors, use_shortlist
-        self._indexes: dict[tuple[object, ...], TopKIndex] = {}
+        self._indexes: collections.OrderedDict[tuple[object, ...], TopKIndex] = collections.OrderedDict()
         self._lock = threading.Lock()
 
     @property
@@ -68,7 +67,7 @@ class Recommender:
             seen: The items to leave out, with a row for each of `users`.
             allowed: The indices of the items that may be listed, if not all.
             margins: For a model of uplift, what to multiply each item's by. An item with NaN is left out.
-            among: Each user's own candidates, with a row for each of `users`. It does not bind unknown users.
+            among: Each user's own candidates, with a row for each of `users`.
             backend: Where to search the catalogue.
             threads: On how many, if not one for each core.
         """
@@ -83,10 +82,7 @@ class Recommender:
         if seen is not None:
             keep &= ~csr.contains(seen, rows, items)
         scores = self.scores(users[rows[keep]], items[keep]) * (1 if margins is None else margins[items[keep]])
-        lists, list_scores = top_scored(csr.filter_pairs(among, keep), scores, k)
-        unknown = users < 0
-        lists[unknown], list_scores[unknown] = self.lists(users[unknown], k, None, allowed, margins)
-        return lists, list_scores
+        return top_scored(csr.filter_pairs(among, keep), scores, k)
 
     def scores_per_list(self, k: int, allowed: np.ndarray | None, margins: np.ndarray | None) -> float:
         """Return about how many items' scores `lists` computes for a user."""
@@ -122,11 +118,14 @@ class Recommender:
                     shortlist = index.shortlist(self.factors.users[:SHORTLIST_USERS], k)
                     index = self._build_index(shortlist, margins, backend)
                 self._indexes[key] = index
+                if len(self._indexes) > MAX_INDEXES:
+                    self._indexes.popitem(last=False)
+            self._indexes.move_to_end(key)
             return self._indexes[key]
 
     def _build_index(self, allowed: np.ndarray | None, margins: np.ndarray | None, backend: Backend) -> TopKIndex:
         if self.factors.unshown is None:
-            return TopKIndex(self.factors.items, self.known if allowed is None else allowed, backend)
+            return TopKIndex(self.factors.items, self._listable(allowed, None), backend)
         return UpliftTopKIndex(
             self.factors.items, self.factors.unshown, self._listable(allowed, margins), margins, backend
         )
@@ -208,109 +207,3 @@ class ModelFolder:
         # Norms rule out no item for an incremental model, so only a shortlist keeps a large one's time linear.
         use_shortlist = self.card.incremental and self.card.users * self.card.items > MAX_SCANNED_PAIRS
         return Recommender(click_files.read_factors(self.folder, name), use_shortlist)
-
-
-SOURCES = pa.array(["model", "fallback"])
-
-
-@dataclasses.dataclass(frozen=True)
-class ListRequest:
-    """Which lists to make.
-
-    Attributes:
-        model: The path of the model folder.
-        k: The length of a list.
-        include_seen: Whether to list items that the user has clicked or bought, too.
-        margins: For a model of uplift, the path of an .npz file with each item's `margin`.
-        any_item: For a model of logged candidates, whether to list items beyond each user's own.
-    """
-
-    model: str
-    k: int
-    include_seen: bool = False
-    margins: str | None = None
-    any_item: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
-class ListBatch:
-    """The lists of some users.
-
-    Attributes:
-        rows: `user`, `rank` (from 1), `item`, `score` and `source`, which is "fallback" for an unknown user.
-        counts: `users_served`, `fallback_users`, `short_lists`, and the rows as `listed`.
-    """
-
-    rows: pa.RecordBatch
-    counts: dict[str, int]
-
-
-class ListMaker:
-    """Makes the lists of a request with the published model, block of users by block.
-
-    Args:
-        request: Which lists to make.
-        item_ids: The items that may be listed, if not all. Those that the model does not know are left out.
-    """
-
-    def __init__(self, request: ListRequest, item_ids: pa.Array | None = None) -> None:
-        folder = ModelFolder(request.model)
-        self._request, self._users, self._items = request, folder.users, folder.items
-        self._model, self._k = folder.model(click_files.PUBLISHED), min(request.k, folder.card.items)
-        self._seen = None if request.include_seen or folder.card.repeats else folder.seen
-        self._candidates = folder.candidates if folder.card.candidates and not request.any_item else None
-        self._allowed = None if item_ids is None else self._known_items(item_ids)
-        self._margins = from_npz(storage.read(request.margins))["margin"] if request.margins else None
-
-    def suits_gpu(self, n_users: int) -> bool:
-        """Return whether the lists of so many users are enough work for a GPU."""
-        n_items, n_factors = self._model.factors.items.shape
-        if self._candidates is not None or not gpu.suits_lists(n_users * n_items, n_factors):
-            return False
-        return gpu.suits_lists(n_users * self._scores_per_list, n_factors)
-
-    @functools.cached_property
-    def _scores_per_list(self) -> float:
-        return self._model.scores_per_list(self._k, self._allowed, self._margins)
-
-    def make_lists(self, user_ids: pa.Array, all_users: int = 0, threads: int | None = None) -> ListBatch:
-        """Return the lists of these users, who must be distinct. Several threads may call it at once.
-
-        Args:
-            user_ids: Their ids.
-            all_users: How many users the whole job serves. For very many, any GPU is used.
-            threads: On how many to search, if not one for each core.
-        """
-        users, request = self._users.indices(values.to_keys(user_ids)), self._request
-        seen, among = (
-            None if pairs is None else csr.take_rows(pairs, users) for pairs in (self._seen, self._candidates)
-        )
-        backend = gpu.choose_backend(devices.may_have_gpu() and self.suits_gpu(all_users))
-        lists, scores = self._model.lists(users, self._k, seen, self._allowed, self._margins, among, backend, threads)
-
-        filled, unknown = lists >= 0, users < 0
-        row, rank = np.nonzero(filled)
-        rows = {
-            "user": user_ids.take(row),
-            "rank": (rank + 1).astype(np.int32),
-            "item": narrow_ids(self._items.ids.take(lists[filled])),
-            "score": scores[filled],
-            "source": pa.DictionaryArray.from_arrays(unknown.astype(np.int8)[row], SOURCES),
-        }
-        counts = {
-            "users_served": len(users),
-            "fallback_users": int(unknown.sum()),
-            "short_lists": int((filled.sum(axis=1) < request.k).sum()),
-            "listed": len(row),
-        }
-        return ListBatch(pa.record_batch(rows), counts)
-
-    def _known_items(self, item_ids: pa.Array) -> np.ndarray:
-        """Return the indices of those items that the model knows, or stop if there are none."""
-        indices = self._items.indices(id_keys(item_ids))
-        if not (indices >= 0).any():
-            example = self._items.ids[0].as_py()
-            raise UsageError(
-                f"The model knows none of the {len(item_ids):,} items given. Its ids are like {example!r}."
-            )
-        return np.asarray(indices[indices >= 0])

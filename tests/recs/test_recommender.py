@@ -14,12 +14,12 @@ from liftline.stats.ranking import csr
 from liftline.stats.ranking.topk import UpliftTopKIndex
 
 
-def test_own_candidates_bind_known_users_and_leave_the_fallback_list_whole():
+def test_own_candidates_bind_known_and_unknown_users():
     items = np.float32([[4], [3], [2], [1]])
     model = Recommender(StoredFactors(np.ones((1, 1), np.float32), items, np.float32([1]), np.ones(4, bool)))
-    among, seen = csr.from_pairs([0, 0, 0], [1, 2, 3], (2, 4)), csr.from_pairs([0], [2], (2, 4))
+    among, seen = csr.from_pairs([0, 0, 0, 1], [1, 2, 3, 2], (2, 4)), csr.from_pairs([0], [2], (2, 4))
     lists, _ = model.lists(np.array([0, -1]), 3, seen, among=among)
-    assert lists.tolist() == [[1, 3, -1], [0, 1, 2]]
+    assert lists.tolist() == [[1, 3, -1], [2, -1, -1]]
 
 
 def test_a_large_model_lists_from_a_shortlist_that_loses_almost_nothing(monkeypatch):

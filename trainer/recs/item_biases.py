@@ -143,6 +143,14 @@ def smoothed_ratios(blocks: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]],
         blocks: For some rows each: their groups, their observed counts and their expected ones.
         n_groups: The number of groups.
     """
+    observed, expected, prior = gamma_posterior(blocks, n_groups)
+    return np.asarray((observed + prior) / (expected + prior))
+
+
+def gamma_posterior(
+    blocks: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]], n_groups: int
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Return the terms of `smoothed_ratios`: each group's observed and expected totals, and the prior's `a`."""
     observed_totals, totals, squared_residuals, squared_expected = sums = np.zeros((4, n_groups))
     for groups, observed, expected in blocks:
         for total, term in zip(sums, (observed, expected, (observed - expected) ** 2, expected**2), strict=True):
@@ -150,5 +158,4 @@ def smoothed_ratios(blocks: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]],
     excess, pairs = np.square(observed_totals - totals) - squared_residuals, np.square(totals) - squared_expected
     weights = 1 / np.square(totals + 10)  # so that a few large groups do not decide
     variance = float(weights @ excess) / max(float(weights @ pairs), 1e-12)
-    prior = 1 / np.clip(variance, 1 / MAX_PRIOR_CLICKS, 1 / MIN_PRIOR_CLICKS)
-    return np.asarray((observed_totals + prior) / (totals + prior))
+    return observed_totals, totals, float(1 / np.clip(variance, 1 / MAX_PRIOR_CLICKS, 1 / MIN_PRIOR_CLICKS))

@@ -4,6 +4,7 @@ This module loads no TensorFlow.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Self
 
@@ -13,8 +14,8 @@ from scipy.special import expit
 
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.factorization import SparseFactors
-from liftline.stats.ranking.interactions import COUNT, FIRST, LAST, Interactions
-from liftline.trainer.recs.item_biases import smoothed_ratios
+from liftline.stats.ranking.interactions import COUNT, FIRST, ITEM, LAST, USER, Interactions, Rows
+from liftline.trainer.recs.item_biases import gamma_posterior, smoothed_ratios
 from liftline.trainer.recs.model import Factors, RelevanceModel
 
 LOWEST_LOGIT = -4.5  # about that of an item which the user has never clicked, whose score is 0
@@ -84,8 +85,7 @@ class Repurchase(RelevanceModel):
         self, log: Interactions, *, propensities: np.ndarray | None = None, start: Factors | None = None, seed: int = 0
     ) -> Factors:
         """Apply the coefficients to the log as of its latest clicks. See `RelevanceModel.fit`."""
-        logits = sum(getattr(self, name) * term for name, term in self._terms(log))
-        return _own_scores(log, np.logaddexp(0, logits - LOWEST_LOGIT), tie_break=1e-4)
+        return _own_scores(log, self.own_scores(log.clicked.rows(), RepeatHabits(log, self.horizon)), tie_break=1e-4)
 
     def learn(self, log: Interactions, later: csr_array, seed: int = 0) -> Self:
         """Return the model whose coefficients best predict which of the log's pairs are in `later`.
@@ -95,7 +95,7 @@ class Repurchase(RelevanceModel):
         clicks = log.clicks
         sample = np.random.default_rng(seed).permutation(clicks.nnz)[:MAX_FITTED_PAIRS]
         outcomes = csr.contains(later, csr.row_indices(clicks)[sample], clicks.indices[sample])
-        terms = {name: term[sample] for name, term in self._terms(log)}
+        terms = {name: term[sample] for name, term in RepeatHabits(log, self.horizon).terms(log.clicked.rows())}
         design, prior = np.column_stack(list(terms.values())), np.array([getattr(self, name) for name in terms])
         coefficients = prior.copy()
         for _ in range(NEWTON_STEPS):
@@ -105,11 +105,42 @@ class Repurchase(RelevanceModel):
             coefficients -= step / max(np.abs(step).max(), 1)  # a full step can overshoot
         return self.with_parameters(**dict(zip(terms, coefficients.round(3).tolist(), strict=True)))
 
-    def _terms(self, log: Interactions) -> Iterator[tuple[str, np.ndarray]]:
-        """Yield each coefficient's name, and its term for every clicked pair. Times are in horizons."""
-        clicked, (n_users, n_items) = log.clicked, log.shape
-        user, item, count = csr.row_indices(clicked.pairs), clicked.pairs.indices, clicked.columns[COUNT]
-        since_last, since_first = (log.ages(name) / self.horizon + 0.15 for name in (LAST, FIRST))
+    def own_scores(self, clicks: Rows, habits: "RepeatHabits") -> np.ndarray:
+        """Return the score of each pair, given all the clicked pairs of some users and the `habits` of the log."""
+        logits = sum(getattr(self, name) * term for name, term in habits.terms(clicks))
+        return np.asarray(np.logaddexp(0, logits - LOWEST_LOGIT))
+
+
+class RepeatHabits:
+    """How a log's items are repeated: all that `Repurchase` needs besides a user's own clicks.
+
+    Args:
+        log: With counts and times.
+        horizon: The unit of time.
+    """
+
+    def __init__(self, log: Interactions, horizon: float) -> None:
+        self._end, self._horizon = log.end, horizon
+        clicks, (n_users, n_items) = log.clicked.rows(), log.shape
+        user, item, count = clicks[USER], clicks[ITEM], clicks[COUNT]
+        since_last, since_first = self._ages(clicks)
+        active_time = since_first - since_last
+        by_item = functools.partial(np.bincount, item, minlength=n_items)
+
+        overall_gap = (active_time.sum() + 1) / ((count - 1).sum() + 1)
+        self._item_gaps = np.log((by_item(active_time) + overall_gap) / (by_item(count - 1) + 1))
+        self._item_clicks = np.log1p(by_item(0.5**since_last))
+
+        repeats = np.minimum(count - 1, MAX_COUNTED_REPEATS)
+        self._overall_rate = (repeats.sum() + 1) / since_first.sum()
+        expected = since_first * self._overall_rate
+        self._item_rates = np.log(smoothed_ratios([(item, repeats, expected)], n_items))
+        self._user_prior = gamma_posterior([(user, repeats, expected)], n_users)[-1]
+
+    def terms(self, clicks: Rows) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield the name of each coefficient of `Repurchase`, and its term for each of some users' clicked pairs."""
+        user, item, count = clicks[USER], clicks[ITEM], clicks[COUNT]
+        since_last, since_first = self._ages(clicks)
         frequency, recency, active_time = np.log(count), np.log(since_last), since_first - since_last
         yield "intercept", np.ones(len(count))
         yield "frequency", frequency
@@ -118,18 +149,17 @@ class Repurchase(RelevanceModel):
         yield "age", np.log(since_first)
         yield "lapse", frequency * recency
         yield "off_rhythm", (count > 1) * np.square(recency - np.log((active_time + 2) / count))
+        yield "too_soon", np.minimum(recency - self._item_gaps[item], 0)
+        yield "item_rate", self._item_rates[item]
+        yield "item_habit", self._item_rates[item] * frequency
+        repeats, expected = np.minimum(count - 1, MAX_COUNTED_REPEATS), since_first * self._overall_rate
+        observed, expected = (np.bincount(user, term) + self._user_prior for term in (repeats, expected))
+        yield "user_rate", np.log(observed / expected)[user]
+        yield "item_clicks", self._item_clicks[item]
 
-        overall_gap = (active_time.sum() + 1) / ((count - 1).sum() + 1)
-        item_gaps = (np.bincount(item, active_time) + overall_gap) / (np.bincount(item, count - 1) + 1)
-        yield "too_soon", np.minimum(recency - np.log(item_gaps)[item], 0)
-
-        repeats = np.minimum(count - 1, MAX_COUNTED_REPEATS)
-        expected = since_first * (repeats.sum() + 1) / since_first.sum()
-        item_rate = np.log(smoothed_ratios([(item, repeats, expected)], n_items))[item]
-        yield "item_rate", item_rate
-        yield "item_habit", item_rate * frequency
-        yield "user_rate", np.log(smoothed_ratios([(user, repeats, expected)], n_users))[user]
-        yield "item_clicks", np.log1p(np.bincount(item, 0.5**since_last))[item]
+    def _ages(self, clicks: Rows) -> list[np.ndarray]:
+        """Return the time since each pair's latest click, and that since its first, in horizons."""
+        return [np.maximum(self._end - clicks[name], 0) / self._horizon + 0.15 for name in (LAST, FIRST)]
 
 
 def _own_scores(log: Interactions, scores: np.ndarray, tie_break: float) -> Factors:

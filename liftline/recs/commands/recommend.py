@@ -23,7 +23,8 @@ from liftline.ingest.preview import IdList
 from liftline.ingest.table import Table
 from liftline.pipelines import serving
 from liftline.recs.ids import read_item_values
-from liftline.recs.recommender import ListRequest, ModelFolder
+from liftline.recs.recommender import ModelFolder
+from liftline.recs.serving.lists import ListRequest
 from liftline.recs.serving.settings import RecommendSettings
 from liftline.report.formatting import describe_counts
 from liftline.runtime.engine import Engine

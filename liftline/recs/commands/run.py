@@ -29,8 +29,9 @@ from liftline.recs.click_counts import ClickCounts, ClickLog, describe_click_log
 from liftline.recs.commands.evaluate import evaluate_own_tests
 from liftline.recs.ids import read_item_values, write_item_table
 from liftline.recs.non_clicks import CLICKS_CHECK, advise_events, refuse_absent_labels, refuse_non_clicks
-from liftline.recs.recommender import ListRequest, ModelFolder
+from liftline.recs.recommender import ModelFolder
 from liftline.recs.report import RecsReport, build_report, most_recommended
+from liftline.recs.serving.lists import ListRequest
 from liftline.recs.settings import ClickLogSettings, RecsPrepareSettings, RecsRunSettings, RecsTrainSettings
 from liftline.recs.unbiased import LIKED, describe_sample, write_sample
 from liftline.recs.weights import parse_event_weights

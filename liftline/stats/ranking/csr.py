@@ -95,6 +95,11 @@ def take_rows(matrix: csr_array, rows: np.ndarray) -> csr_array:
     return csr_array((taken.data, taken.indices, indptr), (len(rows), matrix.shape[1]))
 
 
+def row_of(matrix: csr_array, row: int) -> slice:
+    """Return the places of one row's pairs in `matrix.indices`. Row -1 is empty, as in `take_rows`."""
+    return slice(matrix.indptr[row], matrix.indptr[row + 1]) if row >= 0 else slice(0, 0)
+
+
 def filter_pairs(matrix: csr_array, keep: np.ndarray) -> csr_array:
     """Return the matrix with only the pairs for which `keep`, a mask in the order of `matrix.indices`, is true."""
     kept = np.flatnonzero(keep)

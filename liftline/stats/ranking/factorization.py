@@ -45,6 +45,10 @@ class SparseFactors:
             scores[order[pairs]] = product.tocsc()[row[pairs] - start, items[order[pairs]]]
         return scores
 
+    def user_scores(self, factors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return the scores of all items for one user, who has these `weights` on these `factors`."""
+        return np.asarray(weights @ self.items[factors])
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Factorization:

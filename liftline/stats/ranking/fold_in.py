@@ -13,6 +13,7 @@ from liftline.stats.ranking import csr
 
 MAX_REGRESSION_ROWS = 20_000
 RIDGE = 1e-4  # relative to each term's own sum of squares
+SESSION_RIDGE = 0.03  # likewise, for the many terms that tie factors to each other
 MAX_EXTRAPOLATION = 1.2  # along the range of log click counts, where 1 is the busiest row
 
 
@@ -45,10 +46,7 @@ def _update_rows(
     """Return the `factors` of the rows after the fold-in, given those of the columns as they were and as they are."""
     counts, added_counts = csr.row_counts(before), csr.row_counts(added)
 
-    # The regression takes rows at even quantiles of activity, so it sees the quietest and the busiest.
-    old_rows = np.flatnonzero(counts)
-    by_activity = old_rows[np.argsort(counts[old_rows], stable=True)]
-    sample = by_activity[np.linspace(0, len(old_rows) - 1, min(len(old_rows), MAX_REGRESSION_ROWS)).astype(int)]
+    sample = rows_by_activity(counts, MAX_REGRESSION_ROWS)
     regression = _FactorRegression(before[sample] @ other_before, counts[sample], factors[sample])
 
     rows = np.flatnonzero(added_counts)
@@ -58,6 +56,13 @@ def _update_rows(
     updated = factors.copy()
     updated[rows] = predicted + residuals
     return updated
+
+
+def rows_by_activity(counts: np.ndarray, size: int) -> np.ndarray:
+    """Return up to `size` rows with clicks, at even quantiles of their `counts`, from the quietest to the busiest."""
+    active = np.flatnonzero(counts)
+    by_activity = active[np.argsort(counts[active], stable=True)]
+    return np.asarray(by_activity[np.linspace(0, len(active) - 1, min(len(active), size)).astype(int)])
 
 
 class _FactorRegression:
@@ -93,3 +98,44 @@ class _FactorRegression:
         if self._log_range <= 1e-9:
             position = np.zeros(len(counts))
         return np.column_stack([(1 - position) ** 2, 2 * position * (1 - position), position**2])
+
+
+class SessionRegression(_FactorRegression):
+    """Predicts one user's factors from her clicks alone, for a user whom the model has not seen.
+
+    `_FactorRegression` takes each factor by itself, which suffices for the change that a few more clicks make. The
+    factors of a whole user are tied to each other, above all across the parts of a blend. So a second ridge regression
+    predicts the first one's residuals from all factors, and the two add up to
+
+        factors = mean @ gains(n) + offsets(n)
+
+    where `gains(n)` is a square matrix. A factor that all users share is predicted exactly.
+
+    Args:
+        sums: For each of some users, the sum of the factors of the items that she clicked.
+        counts: How many those are, which is at least 1.
+        factors: Her factors in the model.
+    """
+
+    def __init__(self, sums: np.ndarray, counts: np.ndarray, factors: np.ndarray) -> None:
+        centre = factors.mean(axis=0, dtype=np.float64)
+        super().__init__(sums, counts, factors - centre)
+        residuals, basis = factors - centre - self.predict(sums, counts), self._basis(counts)
+        means = (sums / counts[:, None] - self._typical_mean).astype(np.float32)
+        design = np.hstack([*(term[:, None] * means for term in basis.T.astype(np.float32)), basis], dtype=np.float32)
+        gram = (design.T @ design).astype(np.float64)
+        ridge = np.diag(SESSION_RIDGE * np.diag(gram) + 1e-12)
+        coefficients = np.linalg.solve(gram + ridge, design.T @ residuals.astype(np.float32))
+        gains, offsets = coefficients[:-3].reshape(3, means.shape[1], -1), coefficients[-3:]
+        self._all_offsets = (centre + self._offsets + offsets - self._typical_mean @ gains).astype(np.float32)
+        self._all_gains = (gains + self._gains[:, None] * np.eye(means.shape[1])).astype(np.float32)
+        self._max_count = int(counts.max() * np.exp((MAX_EXTRAPOLATION - 1) * self._log_range)) + 1
+        self._bases = self._basis(np.arange(self._min_count, self._max_count + 1)).astype(np.float32)
+
+    def user_factors(self, sums: np.ndarray, count: int) -> np.ndarray:
+        """Return the factors for one sum over `count` clicks, or for each row of several such sums."""
+        if count < self._min_count:
+            sums, count = sums + np.float32(self._min_count - count) * self._typical_mean, self._min_count
+        basis = self._bases[min(count, self._max_count) - self._min_count]
+        by_term = sums.astype(np.float32) / np.float32(count) @ self._all_gains
+        return np.asarray((basis @ by_term.reshape(3, -1)).reshape(sums.shape) + basis @ self._all_offsets)
