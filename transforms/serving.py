@@ -34,6 +34,8 @@ class Recommend(beam.PTransform):
         margins: For an incremental model, the path of an .npz file whose array `margin` has a factor on the uplift of
             each of the model's items. An item with NaN is left out.
         any_item: For a model of logged candidates, whether to list items beyond each user's own.
+        caps: Columns of the items' attributes, each with the most items of one value that a list may have.
+        explain: Whether to give each listed item's reasons.
     """
 
     def __init__(
@@ -44,9 +46,11 @@ class Recommend(beam.PTransform):
         items: beam.PCollection | None = None,
         margins: str | None = None,
         any_item: bool = False,
+        caps: tuple[tuple[str, int], ...] = (),
+        explain: bool = False,
     ) -> None:
         super().__init__()
-        self._request = ListRequest(storage.absolute(str(model)), k, include_seen, margins, any_item)
+        self._request = ListRequest(storage.absolute(str(model)), k, include_seen, margins, any_item, caps, explain)
         self._items = items
 
     def expand(self, users: beam.PCollection) -> beam.PCollection:
