@@ -36,7 +36,8 @@ class PublishedModel(ModelFolder):
             log = click_files.read_interactions(self.folder, card) if reads_log(card.settings) else None
             return Sessions(model.factors, log or Interactions(self.seen), card.settings)
 
-        return Ranker(model, self.seen, sessions, card.repeats, self.candidates if card.candidates else None)
+        logged = self.candidates if card.candidates else None
+        return Ranker(model, self.seen, sessions, card.repeats, logged)
 
     @functools.cached_property
     def item_ranker(self) -> Ranker:

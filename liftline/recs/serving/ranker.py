@@ -23,7 +23,7 @@ from liftline.recs.serving.caps import DEPTH_FACTOR, Caps
 from liftline.recs.serving.sessions import Profile, Sessions
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.backend import NUMPY, Backend
-from liftline.stats.ranking.calibration import ClickLink
+from liftline.stats.ranking.calibration import ClickLink, sample_size
 from liftline.stats.ranking.fold_in import rows_by_activity
 from liftline.stats.ranking.interactions import ITEM, Interactions, Rows, select
 from liftline.stats.ranking.topk import TopKIndex, best_first, empty_lists
@@ -31,7 +31,7 @@ from liftline.stats.ranking.topk import TopKIndex, best_first, empty_lists
 REASONS = 3  # for each listed item
 MIN_CONTRIBUTION = 1e-5  # as a share of the largest score in the list. Less is rounding
 MAX_MARGIN = 1e30  # Scores are float32.
-CALIBRATION_USERS, HIDDEN_SHARE = 500, 0.2
+HIDDEN_SHARE = 0.2  # of a user's clicks, to fit a link that a model lacks
 
 
 class Rules(NamedTuple):
@@ -99,6 +99,7 @@ class Ranker:
         sessions: Gives the model's `Sessions`. It is called only once they are needed.
         repeats: Whether users click items again.
         logged: For a model of logged candidates, the pairs that the log covers.
+        link: For a model of relevance, the one that was fitted to held-out clicks.
     """
 
     def __init__(
@@ -108,9 +109,10 @@ class Ranker:
         sessions: Callable[[], Sessions],
         repeats: bool = False,
         logged: csr_array | None = None,
+        link: ClickLink | None = None,
     ) -> None:
         self.model, self._factors, self._seen, self._sessions = model, model.factors, seen, sessions
-        self._repeats, self._logged = repeats, logged
+        self._repeats, self._logged, self._held_out_link = repeats, logged, link
 
     @functools.cached_property
     def sessions(self) -> Sessions:
@@ -199,8 +201,12 @@ class Ranker:
     def link(self) -> ClickLink:
         """A relevance model's link from scores to probabilities.
 
-        A sample of users is placed anew, each without a fifth of her clicks, and the link is fitted to those.
+        A model of format 1, or of a tiny log, has none stored. Then a sample of users is placed anew, each without a
+        fifth of her clicks, and the link is fitted to those. The items' factors have seen them, so it orders items
+        nearly as well but makes the best seem likelier than they are.
         """
+        if self._held_out_link:
+            return self._held_out_link
         rng, counts = np.random.default_rng(0), csr.row_counts(self._seen)
 
         def hidden_choices(user: int) -> tuple[np.ndarray, np.ndarray]:
@@ -213,7 +219,9 @@ class Ranker:
             open_scores, chosen_scores = (self._scores(profile.dense, lifts, items) for items in open_and_chosen)
             return open_scores, chosen_scores
 
-        return ClickLink.fit(map(hidden_choices, rows_by_activity(counts, CALIBRATION_USERS).tolist()))
+        return ClickLink.fit(
+            map(hidden_choices, rows_by_activity(counts, sample_size(len(self._factors.items))).tolist())
+        )
 
     def _search(
         self,

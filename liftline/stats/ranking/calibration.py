@@ -19,7 +19,13 @@ from typing import Self
 
 import numpy as np
 from scipy.optimize import minimize
+from scipy.sparse import csr_array
 
+from liftline.stats.ranking import csr
+from liftline.stats.ranking.factorization import Factorization
+from liftline.stats.ranking.fold_in import rows_by_activity
+
+MIN_USERS, MAX_USERS, MAX_SCORES = 30, 500, 20_000_000  # on which a link is fitted
 HEAD_POINTS, TAIL_POINTS = 32, 64  # by which one user's sum over all items is taken
 LOWEST_ARGUMENT = -60.0  # below which float32 would soon round all probabilities to 0
 PRIOR_PRECISION = 0.1  # of the intercept and the log slope, for standardised scores
@@ -68,6 +74,34 @@ class ClickLink:
         best = minimize(loss, np.zeros(2), method="L-BFGS-B", bounds=[(-20, 20), (-5, 5)]).x
         slope = np.exp(best[1]) / spread
         return cls(float(best[0] - slope * centre), float(slope), float(1 / np.median(totals(best))))
+
+
+def held_out_link(fit: Factorization, held_out: csr_array, left_out: csr_array | None) -> ClickLink | None:
+    """Return the link that best predicts a sample of users' `held_out` clicks, or None if too few have any.
+
+    Args:
+        fit: A model that has not seen them.
+        held_out: The clicks, by the model's users and items.
+        left_out: The pairs that lists leave out, and that are not among those.
+    """
+    users = rows_by_activity(csr.row_counts(held_out), sample_size(len(fit.items)))
+
+    def choices(user: int) -> tuple[np.ndarray, np.ndarray]:
+        scores = fit.items @ fit.users[user]
+        if fit.sparse:
+            own = csr.row_of(fit.sparse.users, user)
+            scores += fit.sparse.user_scores(fit.sparse.users.indices[own], fit.sparse.users.data[own])
+        is_open = np.ones(len(scores), bool)
+        if left_out is not None:
+            is_open[left_out.indices[csr.row_of(left_out, user)]] = False
+        return scores[is_open], scores[held_out.indices[csr.row_of(held_out, user)]]
+
+    return ClickLink.fit(map(choices, users.tolist())) if len(users) >= MIN_USERS else None
+
+
+def sample_size(n_items: int) -> int:
+    """Return on how many users to fit a link. Each needs the scores of all items."""
+    return int(np.clip(MAX_SCORES // n_items, MIN_USERS, MAX_USERS))
 
 
 def _softplus(values: np.ndarray) -> np.ndarray:

@@ -267,7 +267,7 @@ def test_an_uplift_is_multiplied_by_its_margin(models):
 # Similar items
 
 
-@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("kind", KINDS)
 def test_similar_items_share_their_genre_and_obey_the_rules(models, kind):
     model = models[kind][0]
     assert np.mean([GENRES[numbers(model.similar(ITEMS[item], 5).items)] == GENRES[item] for item in range(60)]) > 0.7
