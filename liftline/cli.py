@@ -85,7 +85,8 @@ def _print_json_error(words: Sequence[str], message: str, exit_code: int) -> Non
 
 
 def _group(product: ModuleType) -> click.Group:
-    commands = [_command(getattr(product, name)) for name in product.__all__]
+    exports = (getattr(product, name) for name in product.__all__)
+    commands = [_command(export) for export in exports if hasattr(export, "spec")]
     return click.Group(
         product.__name__.rpartition(".")[2], commands, help=product.__doc__, epilog=_example(product.run)
     )

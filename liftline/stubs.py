@@ -30,6 +30,7 @@ RESULT_MODULES = {
     "Result": "liftline.runtime.result",
     "NightlyResult": "liftline.nightly.status",
     "DemoResults": "liftline.demos",
+    "LoadedModel": "liftline.recs.serving.loaded",
 }
 
 
@@ -39,12 +40,12 @@ def stub_path(package: ModuleType) -> pathlib.Path:
 
 
 def stub_text(package: ModuleType) -> str:
-    """Return the stub of a package: its commands in full, and its other exports as imports."""
+    """Return the stub of a package: its commands and its own functions in full, and its other exports as imports."""
     imports, functions = collections.defaultdict(set), []
     for name in sorted(package.__all__):
         export = getattr(package, name)
-        if inspect.isfunction(export) and hasattr(export, "spec"):
-            functions.append(_overloads(export))
+        if inspect.isfunction(export) and (hasattr(export, "spec") or export.__module__ == package.__name__):
+            functions.append(_overloads(export) if hasattr(export, "spec") else _definition(export))
             imports[RESULT_MODULES[_result_name(export)]].add(_result_name(export))
         else:
             module = package.__name__ if inspect.ismodule(export) else export.__module__
@@ -68,6 +69,13 @@ def _overloads(function: Callable[..., Any]) -> str:
         f"@overload\ndef {name}(\n{listed}) -> {result}:\n{docstring}\n\n"
         f"@overload\ndef {name}(*arguments: Any, config: str | PathLike[str], **options: Any) -> {result}: ..."
     )
+
+
+def _definition(function: Callable[..., Any]) -> str:
+    """Return the signature and the docstring of a function that is no command."""
+    parameters = ", ".join(map(declaration, inspect.signature(function).parameters.values()))
+    docstring = textwrap.indent(f'r"""{inspect.getdoc(function)}\n"""', "    ")
+    return f"def {function.__name__}({parameters}) -> {_result_name(function)}:\n{docstring}"
 
 
 def declaration(parameter: inspect.Parameter) -> str:

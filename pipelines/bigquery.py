@@ -23,7 +23,7 @@ from liftline.ingest.table import Table
 from liftline.runtime.engine import Engine
 from liftline.transforms.io import ReadTable, WriteParquet
 
-EXPORTED_OUTPUTS = ("scores", "targets", "assignments", "lists", "propensities")
+EXPORTED_OUTPUTS = ("scores", "targets", "assignments", "lists", "similar", "propensities")
 ADDRESS = re.compile(r"(?:bq://)?((?:[\w.-]+\.[a-z]+:)?[a-z][a-z0-9-]*)[.:](\w+)(?:\.([\w-]*))?")
 TABLE_FORM = "bq://PROJECT.DATASET.TABLE"
 BATCH_ROWS = 20_000

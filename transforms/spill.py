@@ -25,6 +25,7 @@ SPILLED_ROWS = 2_000_000
 PARTITION_BYTES = 16 << 20  # of input files
 MAX_PARTITIONS = 4096
 MAX_SHUFFLED_BYTES = 1 << 19  # of a piece
+GATHERED_BYTES = 8 << 20  # up to which small ranges are gathered together
 
 Reduce = Callable[[pa.RecordBatch], pa.RecordBatch]
 Piece = bytes | tuple[str, int, int]  # an Arrow stream of one batch, or a file with the range of bytes that holds one
@@ -37,15 +38,20 @@ class GroupByKeyRange(beam.PTransform):
         folder: Where to spill, which all workers can reach.
         input_bytes: The size of the input files, which sets the number of ranges.
         reduce: Shrinks sorted rows. It runs before they are spilled too, so a key that repeats is never hot.
+        min_partitions: The fewest ranges, for files that may hold far more rows than their size suggests. Ranges that
+            turn out small then share a batch.
     """
 
-    def __init__(self, folder: str, input_bytes: int, reduce: Reduce | None = None) -> None:
+    def __init__(self, folder: str, input_bytes: int, reduce: Reduce | None = None, min_partitions: int = 1) -> None:
         super().__init__()
-        self._folder, self._reduce = folder, reduce
-        self._partitions = min(input_bytes // PARTITION_BYTES + 1, MAX_PARTITIONS)
+        self._folder, self._reduce, self._joins_ranges = folder, reduce, min_partitions > 1
+        self._partitions = max(min(input_bytes // PARTITION_BYTES + 1, MAX_PARTITIONS), min_partitions)
 
     def expand(self, sources: beam.PCollection | tuple[beam.PCollection, ...]) -> beam.PCollection:
-        """Return the ranges' batches, from one collection or from a tuple of them with one schema."""
+        """Return the ranges' batches, from one collection or from a tuple of them.
+
+        All have the same columns. One that a collection has no values for may have the type null there.
+        """
         sources = sources if isinstance(sources, tuple) else (sources,)
         shuffled_bytes = 0 if is_local(sources[0].pipeline) else MAX_SHUFFLED_BYTES
         spilled = [
@@ -56,13 +62,25 @@ class GroupByKeyRange(beam.PTransform):
             | f"Places {number}" >> beam.FlatMap(iter)
             for number, batches in enumerate(sources)
         ]
-        return (
+        ranges = (
             spilled
             | beam.Flatten()
             | beam.GroupByKey()
             | beam.MapTuple(lambda _, pieces: list(pieces)).with_output_types(LargeElement())
-            | "Merge" >> MapBatches(_gather, self._reduce)
         )
+        if self._joins_ranges:
+            together = beam.BatchElements(GATHERED_BYTES, GATHERED_BYTES, element_size_fn=_size)
+            ranges |= "Small ranges" >> together.with_output_types(LargeElement())
+            ranges |= "Their pieces" >> beam.Map(_all_pieces).with_output_types(LargeElement())
+        return ranges | "Merge" >> MapBatches(_gather, self._reduce)
+
+
+def _size(pieces: list[Piece]) -> int:
+    return sum(len(piece) if isinstance(piece, bytes) else piece[2] - piece[1] for piece in pieces)
+
+
+def _all_pieces(ranges: list[list[Piece]]) -> list[Piece]:
+    return [piece for pieces in ranges for piece in pieces]
 
 
 def _spill(
@@ -103,6 +121,7 @@ def _gather(pieces: list[Piece], reduce: Reduce | None) -> pa.RecordBatch:
 
 
 def _sort(batches: list[pa.RecordBatch], reduce: Reduce | None) -> pa.RecordBatch:
-    rows = pa.concat_batches(batches)
+    schema = pa.unify_schemas([batch.schema for batch in batches])
+    rows = pa.concat_batches([batch if batch.schema == schema else batch.cast(schema) for batch in batches])
     rows = rows.take(argsort_keys(rows[KEY].to_numpy()))
     return reduce(rows) if reduce and len(rows) else rows

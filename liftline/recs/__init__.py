@@ -1,17 +1,30 @@
 """What users would like once popularity is taken out, from a click log."""
 
+import os
 from typing import TYPE_CHECKING
 
 from liftline.incremental.settings import IncrementalSettings
 from liftline.recs import settings
 from liftline.recs.evaluate_settings import RecsEvaluateSettings
-from liftline.recs.serving.settings import RecommendSettings
+from liftline.recs.serving.settings import RecommendSettings, SimilarSettings, VectorSettings
 from liftline.runtime.command import command
 
 if TYPE_CHECKING:
+    from liftline.recs.serving.loaded import LoadedModel
     from liftline.runtime.result import Result
 
-__all__ = ["evaluate", "incremental", "prepare", "propensities", "recommend", "run", "train"]
+__all__ = [
+    "evaluate",
+    "export",
+    "incremental",
+    "load",
+    "prepare",
+    "propensities",
+    "recommend",
+    "run",
+    "similar",
+    "train",
+]
 
 
 @command
@@ -104,6 +117,50 @@ def recommend(options: RecommendSettings) -> "Result":
     from liftline.recs.commands.recommend import recommend
 
     return recommend(options)
+
+
+def load(run: str | os.PathLike[str]) -> "LoadedModel":
+    """Load a run's model into this process, to ask it for lists without a job. It needs neither Beam nor TensorFlow.
+
+    Args:
+        run: A run's folder or its `Result`, its `model/` folder, or the `out` of a nightly job.
+
+    Returns:
+        The model, with `recommend`, `rank` and `similar`. Any number of threads may use it at once.
+    """
+    from liftline.recs.serving.loaded import LoadedModel
+
+    return LoadedModel(run)
+
+
+@command
+def similar(options: SimilarSettings) -> "Result":
+    """List the most similar items of each item with a run's model.
+
+    Returns:
+        The `similar` items, and a `verdict` that counts them.
+
+    Example:
+        liftline recs similar runs/shop --k 6 --items in_stock.csv --out more_like_this
+    """
+    from liftline.recs.commands.similar import similar
+
+    return similar(options)
+
+
+@command
+def export(options: VectorSettings) -> "Result":
+    """Write a run's users and items as vectors for a vector store, and measure how closely those give its lists.
+
+    Returns:
+        The `user_vectors` and `item_vectors`, and a `verdict` with the share of the lists that they give.
+
+    Example:
+        liftline recs export runs/shop --dimensions 128 --out vectors
+    """
+    from liftline.recs.commands.export import export
+
+    return export(options)
 
 
 @command

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from os import PathLike
 from typing import Any, Literal, overload
 
+from liftline.recs.serving.loaded import LoadedModel
 from liftline.runtime.result import Result
 
-__all__ = ["evaluate", "incremental", "prepare", "propensities", "recommend", "run", "train"]
+__all__ = ["evaluate", "export", "incremental", "load", "prepare", "propensities", "recommend", "run", "similar", "train"]
 
 @overload
 def evaluate(
@@ -88,6 +89,50 @@ def evaluate(
 
 @overload
 def evaluate(*arguments: Any, config: str | PathLike[str], **options: Any) -> Result: ...
+
+@overload
+def export(
+    run: str | PathLike[str],
+    *,
+    out: str | PathLike[str],
+    dimensions: int = 256,
+    k: int = 10,
+    overwrite: bool = False,
+    runner: str = 'direct',
+    beam_args: str | Iterable[str] = (),
+    dry_run: bool = False,
+    quiet: bool = False,
+    verbose: bool = False,
+    config: str | PathLike[str] | None = None,
+) -> Result:
+    r"""Write a run's users and items as vectors for a vector store, and measure how closely those give its lists.
+
+    Args:
+        run: The folder of a run, or its model/ folder.
+        out: The folder for the results.
+        dimensions: The most dimensions that a vector may have.
+        k: The length of the lists that the vectors should give.
+        overwrite: Replace earlier results once the new ones are complete, but no file that you added or edited.
+        runner: Where Beam runs: direct, flink, dataflow or a Beam runner's name.
+        beam_args: Options for Beam. On the command line they follow `--`.
+        dry_run: Build and validate the work, print the plan, and contact nothing.
+        quiet: Show no progress.
+        verbose: Show TensorFlow's and Beam's logs.
+        config: A TOML file with any of these options. Those given here win, and other commands' keys are passed over.
+
+    Returns:
+        The `user_vectors` and `item_vectors`, and a `verdict` with the share of the lists that they give.
+        With `dry_run`, it is the plan instead.
+
+    Raises:
+        UsageError: The options or the data have a mistake. The message names the cause and the fix.
+
+    Example:
+        liftline recs export runs/shop --dimensions 128 --out vectors
+    """
+
+@overload
+def export(*arguments: Any, config: str | PathLike[str], **options: Any) -> Result: ...
 
 @overload
 def incremental(
@@ -197,6 +242,16 @@ def incremental(
 
 @overload
 def incremental(*arguments: Any, config: str | PathLike[str], **options: Any) -> Result: ...
+
+def load(run: str | PathLike[str]) -> LoadedModel:
+    r"""Load a run's model into this process, to ask it for lists without a job. It needs neither Beam nor TensorFlow.
+
+    Args:
+        run: A run's folder or its `Result`, its `model/` folder, or the `out` of a nightly job.
+
+    Returns:
+        The model, with `recommend`, `rank` and `similar`. Any number of threads may use it at once.
+    """
 
 @overload
 def prepare(
@@ -396,6 +451,11 @@ def recommend(
     include_seen: bool = False,
     margins: str | PathLike[str] | Any | None = None,
     any_item: bool = False,
+    candidates: str | PathLike[str] | Any | None = None,
+    exclude: str | PathLike[str] | Any | None = None,
+    history: str | PathLike[str] | Any | None = None,
+    cap: str | Iterable[str] = (),
+    explain: bool = False,
     to_bigquery: str | None = None,
     format: str | None = None,
     columns: str | Iterable[str] = (),
@@ -419,14 +479,22 @@ def recommend(
         run: The folder of a run, or its model/ folder.
         out: The folder for the results.
         k: The number of items in each user's list.
-        users: A list of the users to serve, if not every user of the log. In Python it may be a pandas, Polars or Arrow
-            table.
+        users: A list of the users to serve. By default they are those of `candidates`, or else of `history`, or else
+            all of the log. In Python it may be a pandas, Polars or Arrow table.
         items: A list of the items that may be recommended, if not all. In Python it may be a pandas, Polars or Arrow
             table.
         include_seen: List items that the user has clicked or bought, too.
-        margins: For a run of `recs incremental`: the item column and `margin`, to rank by uplift times margin. In
-            Python it may be a pandas, Polars or Arrow table.
+        margins: The item column and `margin`, to rank by the margin times the chance of a click, or times the uplift.
+            In Python it may be a pandas, Polars or Arrow table.
         any_item: For a run on logged candidates: list other items too, by extrapolation.
+        candidates: The only items that each user may get: the user and item columns. In Python it may be a pandas,
+            Polars or Arrow table.
+        exclude: The items that each user must not get: the user and item columns. In Python it may be a pandas, Polars
+            or Arrow table.
+        history: Clicks that the model has not seen, of new or known users, in the log's columns. In Python it may be a
+            pandas, Polars or Arrow table.
+        cap: The most items in a list that share a value of this column of the run's --item-features, such as brand=2.
+        explain: Name the user's own items that did most to put each item on the list.
         to_bigquery: Also write each table of results, such as scores, to this BigQuery dataset. PREFIX starts their
             names.
         format: csv, parquet, jsonl, xlsx, orc, avro, feather or tfrecord, where a file does not show it.
@@ -590,6 +658,81 @@ def run(
 
 @overload
 def run(*arguments: Any, config: str | PathLike[str], **options: Any) -> Result: ...
+
+@overload
+def similar(
+    run: str | PathLike[str],
+    *,
+    out: str | PathLike[str],
+    k: int = 10,
+    for_items: str | PathLike[str] | Any | None = None,
+    items: str | PathLike[str] | Any | None = None,
+    candidates: str | PathLike[str] | Any | None = None,
+    exclude: str | PathLike[str] | Any | None = None,
+    cap: str | Iterable[str] = (),
+    to_bigquery: str | None = None,
+    format: str | None = None,
+    columns: str | Iterable[str] = (),
+    encoding: str | None = None,
+    separator: str | None = None,
+    decimal: Literal['point', 'comma'] | None = None,
+    date_order: Literal['day-first', 'month-first'] | None = None,
+    sheet: str | None = None,
+    max_rejects: float | None = None,
+    overwrite: bool = False,
+    runner: str = 'direct',
+    beam_args: str | Iterable[str] = (),
+    dry_run: bool = False,
+    quiet: bool = False,
+    verbose: bool = False,
+    config: str | PathLike[str] | None = None,
+) -> Result:
+    r"""List the most similar items of each item with a run's model.
+
+    Args:
+        run: The folder of a run, or its model/ folder.
+        out: The folder for the results.
+        k: The number of similar items for each item.
+        for_items: A list of the items that get a list. By default they are those of `candidates`, or else all. In
+            Python it may be a pandas, Polars or Arrow table.
+        items: A list of the items that may be listed as similar, if not all. In Python it may be a pandas, Polars or
+            Arrow table.
+        candidates: The only items that each item may get: the item column and `similar`. In Python it may be a pandas,
+            Polars or Arrow table.
+        exclude: The items that each item must not get: the item column and `similar`. In Python it may be a pandas,
+            Polars or Arrow table.
+        cap: The most items in a list that share a value of this column of the run's --item-features, such as brand=2.
+        to_bigquery: Also write each table of results, such as scores, to this BigQuery dataset. PREFIX starts their
+            names.
+        format: csv, parquet, jsonl, xlsx, orc, avro, feather or tfrecord, where a file does not show it.
+        columns: The names of all columns, in order, for a file without a header.
+        encoding: The encoding of text files, where it is not found.
+        separator: comma, semicolon, tab, bar, space, or characters such as ::, where it is not found.
+        decimal: The decimal mark, where the values leave it open.
+        date_order: How to read 01/02/2026, where the values leave it open.
+        sheet: The sheet of a workbook, if several have the columns.
+        max_rejects: The share of malformed rows to set aside in rejects/. By default the first one stops the run.
+        overwrite: Replace earlier results once the new ones are complete, but no file that you added or edited.
+        runner: Where Beam runs: direct, flink, dataflow or a Beam runner's name.
+        beam_args: Options for Beam. On the command line they follow `--`.
+        dry_run: Build and validate the work, print the plan, and contact nothing.
+        quiet: Show no progress.
+        verbose: Show TensorFlow's and Beam's logs.
+        config: A TOML file with any of these options. Those given here win, and other commands' keys are passed over.
+
+    Returns:
+        The `similar` items, and a `verdict` that counts them.
+        With `dry_run`, it is the plan instead.
+
+    Raises:
+        UsageError: The options or the data have a mistake. The message names the cause and the fix.
+
+    Example:
+        liftline recs similar runs/shop --k 6 --items in_stock.csv --out more_like_this
+    """
+
+@overload
+def similar(*arguments: Any, config: str | PathLike[str], **options: Any) -> Result: ...
 
 @overload
 def train(

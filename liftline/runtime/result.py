@@ -100,6 +100,21 @@ class Result:
         return self._table("lists")
 
     @property
+    def similar(self) -> pd.DataFrame:
+        """Each item's most similar items, by rank, from `recs similar`."""
+        return self._table("similar")
+
+    @property
+    def user_vectors(self) -> pd.DataFrame:
+        """Each user's `vector`, from `recs export`."""
+        return self._table("user_vectors")
+
+    @property
+    def item_vectors(self) -> pd.DataFrame:
+        """Each item's `vector`, from `recs export`."""
+        return self._table("item_vectors")
+
+    @property
     def items(self) -> pd.DataFrame:
         """Each item's impressions, and its predicted baseline and uplift, from `recs incremental`."""
         return self._table("items")

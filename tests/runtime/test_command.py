@@ -15,6 +15,7 @@ COMMANDS = {"nightly": liftline.nightly, "demo": liftline.demo} | {
     f"{product}.{name}": getattr(package, name)
     for product, package in {"uplift": liftline.uplift, "recs": liftline.recs}.items()
     for name in package.__all__
+    if name != "load"
 }
 
 
@@ -49,6 +50,8 @@ def test_an_editor_completes_a_commands_options_and_its_result():
     assert "control: The label of the control arm." in signature.docstring()
     result = editor("import liftline\nliftline.uplift.score('run', 'rows.csv', out='out').sco")
     assert [completion.name for completion in result.complete()] == ["scores"]
+    loaded = editor("import liftline\nliftline.recs.load('run').recomm")
+    assert [completion.name for completion in loaded.complete()] == ["recommend"]
 
 
 @pytest.mark.parametrize("package", [liftline, pipelines, trainer, transforms], ids=lambda package: package.__name__)

@@ -1,7 +1,8 @@
 """`recs recommend`: write top-K lists from a run's published model.
 
 `--users` and `--items` are two separate sets, and every user may get any of the items. People often pass a table of
-each user's own candidates for them instead, which would be pooled in silence, so the command looks for that and stops.
+each user's own candidates for them, and not for `--candidates`. Those would be pooled in silence, so the command looks
+for that and stops.
 """
 
 import dataclasses
@@ -22,9 +23,12 @@ from liftline.ingest.formats.names import ColumnMatcher, normalize_column_name
 from liftline.ingest.preview import IdList
 from liftline.ingest.table import Table
 from liftline.pipelines import serving
+from liftline.recs.commands.list_inputs import describe_shortfalls, open_id_list, open_pair_files, parse_caps
 from liftline.recs.ids import read_item_values
 from liftline.recs.recommender import ModelFolder
 from liftline.recs.serving.lists import ListRequest
+from liftline.recs.serving.model import PublishedModel
+from liftline.recs.serving.ranker import MAX_MARGIN
 from liftline.recs.serving.settings import RecommendSettings
 from liftline.report.formatting import describe_counts
 from liftline.runtime.engine import Engine
@@ -32,14 +36,13 @@ from liftline.runtime.job import Job, start_job
 from liftline.runtime.result import Result
 
 OUTPUTS = ("lists",)
-MAX_MARGIN = 1e30  # Scores are float32.
 
 USER_COLUMN = re.compile(r"(user|customer|cust|member|visitor|shopper|client|subscriber|household)_?(id|key|no)?|uid")
 MAX_SEARCHED_COLUMNS, MAX_SEARCHED_ROWS = 30, 1000  # of --items, for a column of users
 POOLING_ADVICE = (
-    "Every user may get any item of --items, so users would get each other's candidates. If that is meant, give "
-    "--items each item once and no column of users. If not, run once for each group of users who share their "
-    "candidates, or ask for a larger --k and filter the lists."
+    "Every user may get any item of --items, so users would get each other's candidates. To keep each user to her own, "
+    "give the table of users and items as --candidates. If they are meant to be shared, give --items each item once "
+    "and no column of users."
 )
 
 
@@ -52,40 +55,31 @@ def recommend(options: RecommendSettings) -> Result:
 
 def recommend_stages(job: Job, options: RecommendSettings) -> None:
     """Run the stages of `recs recommend` in a job that is already open, such as a night's."""
-    model = ModelFolder(job.open_model(options.run))
+    model = PublishedModel(job.open_model(options.run))
     check_options(options, model.card)
+    caps = parse_caps(options.cap, model)
 
-    users = items = margins = None
-    if options.users is not None:
-        table = job.tables.open(options.users, "users", columns=[model.card.user])
-        users = _id_list(table, [model.card.user, "user"], model.users)
-    if options.items is not None:
-        table = job.tables.open(options.items, "items", columns=[model.card.item])
-        items = _id_list(table, [model.card.item, "item"], model.items)
+    users = open_id_list(job, options.users, "users", [model.card.user, "user"], model.users)
+    if items := open_id_list(job, options.items, "items", [model.card.item, "item"], model.items):
         _refuse_user_column(items, users, model)
+    pair_files, margins = open_pair_files(job, model.card, users is not None), None
     if options.margins is not None:
         table = job.tables.open(options.margins, "margins", columns=["item", "margin"])
         margins = job.scratch("margins.npz")
         job.record.rows["items_without_margin"] = _store_margins(table, model, margins)
 
-    request = ListRequest(model.folder, options.k, options.include_seen, margins, options.any_item)
-    job.record.rows |= _write_lists(job.engine, request, job.path("lists"), users, items)
+    request = ListRequest(
+        model.folder, options.k, options.include_seen, margins, options.any_item, caps, options.explain
+    )
+    job.record.rows |= _write_lists(job.engine, request, job.path("lists"), users, items, pair_files)
     job.record.verdict = _verdict(job.record.rows, model.card, options)
 
 
 def check_options(options: RecommendSettings, card: RecsModelCard) -> None:
     """Stop if an option does not suit the model."""
-    if not card.incremental and (options.margins is not None or options.any_item):
-        raise UsageError("--margins and --any-item need a run of `liftline recs incremental`, which predicts uplifts.")
-
-
-def _id_list(table: Table, names: list[str], known: Vocabulary) -> IdList:
-    """Find the column of ids. A lone column's first line is an id, not a header, if it has a digit or is `known`."""
-
-    def is_id(text: str) -> bool:
-        return any(map(str.isdigit, text)) or known.indices(values.to_keys(pa.array([text])))[0] >= 0
-
-    return IdList.from_table(table, names, is_id)
+    parse_caps(options.cap)
+    if options.any_item and not card.incremental:
+        raise UsageError("Lists with --any-item need a run of `liftline recs incremental` on logged candidates.")
 
 
 def _store_margins(table: Table, model: ModelFolder, path: str) -> int:
@@ -100,11 +94,16 @@ def _store_margins(table: Table, model: ModelFolder, path: str) -> int:
 
 
 def _write_lists(
-    engine: Engine, request: ListRequest, folder: str, users: IdList | None, items: IdList | None
+    engine: Engine,
+    request: ListRequest,
+    folder: str,
+    users: IdList | None,
+    items: IdList | None,
+    pair_files: serving.PairFiles | None,
 ) -> dict[str, int]:
     """Write the lists to `folder`, and return their counts."""
     with progress.stage("recommend"):
-        counts: dict[str, int] = engine.run(serving.write_lists(request, folder, users, items))
+        counts: dict[str, int] = engine.run(serving.write_lists(request, folder, users, items, pair_files))
     if users and items:
         user_rows, item_rows = counts.pop(serving.USER_ROWS), counts.pop(serving.ITEM_ROWS)
         if len(users.table.header(users.column)) == 1:  # a wider table may be a log, whose users repeat anyway
@@ -113,13 +112,20 @@ def _write_lists(
 
 
 def _verdict(counts: Mapping[str, int], card: RecsModelCard, options: RecommendSettings) -> str:
-    """Return what was served and, for an incremental model, how it was ranked."""
-    sentences = [describe_served_lists(counts, options.k)]
+    """Return what was served, what fell short, and how it was ranked if not by relevance."""
+    notes = {
+        "history_users": "New users, who were placed by their history",
+        "fallback_users": "Unknown users, who got the fallback list",
+    }
+    sentences = [f"Users served: {counts['users_served']:,}.", *describe_counts(notes, counts)]
+    sentences += describe_shortfalls(counts, options.k)
     if card.incremental:
         sentences.append(f"The lists are ranked by uplift{'' if options.margins is None else ' times margin'}.")
+    elif options.margins is not None:
+        sentences.append("The lists are ranked by the chance of a click times margin.")
     if missing := counts.get("items_without_margin"):
         sentences.append(f"Items without a margin, which were left out: {missing:,}.")
-    if card.candidates and (options.any_item or not options.include_seen):
+    if card.candidates and (options.any_item or options.candidates is not None or not options.include_seen):
         sentences.append("The run's report judged other lists: of logged candidates, bought ones included.")
     return " ".join(sentences)
 
@@ -169,13 +175,3 @@ def _refuse_aligned_tables(user_rows: int, item_rows: int, distinct_users: int) 
             f"--users and --items have {user_rows:,} rows each, and users repeat, so the rows seem to be pairs. "
             f"{POOLING_ADVICE}"
         )
-
-
-def describe_served_lists(counts: Mapping[str, int], k: int) -> str:
-    """Return the verdict of `recs recommend`: how many users were served, and what fell short."""
-    notes = {
-        "fallback_users": "Unknown users, who got the fallback list",
-        "short_lists": f"Lists with fewer than {k:,} items",
-        "unknown_items": "Items of --items that the model does not know, and left out",
-    }
-    return " ".join([f"Users served: {counts['users_served']:,}.", *describe_counts(notes, counts)])
