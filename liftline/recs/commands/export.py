@@ -38,10 +38,10 @@ def _verdict(counts: Mapping[str, int], card: RecsModelCard, k: int) -> str:
             f"Their dot product gives {_share(overlap)} of the items in the model's lists of {k:,}, as measured on "
             f"{counts['measured_users']:,} users."
         )
+        filtered = counts["filtered_entries_found"] / (counts["filtered_entries"] or math.nan)
         if counts["filtered_entries"]:
-            filtered = counts["filtered_entries_found"] / counts["filtered_entries"]
             sentences.append(f"Behind a filter that passes a random tenth of the items, it gives {_share(filtered)}.")
-        if overlap < LOW_OVERLAP:
+        if overlap < LOW_OVERLAP or filtered < LOW_OVERLAP:
             sentences.append("For closer lists, give more --dimensions, or serve with `liftline.recs.load`.")
     else:
         sentences.append("How closely they give the lists could not be measured, since those are empty.")

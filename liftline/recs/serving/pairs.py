@@ -80,7 +80,12 @@ def column_names(card: RecsModelCard, of_items: bool) -> tuple[list[str], list[s
 
 def history_columns(card: RecsModelCard) -> list[str]:
     """Return the log's other columns that count in a history too, if it has them."""
-    names = card.clicked and card.clicked.column, card.event, card.weight, card.time and card.time.name
+    names = (
+        card.clicked.column if card.clicked else None,
+        card.event,
+        card.weight,
+        card.time.name if card.time else None,
+    )
     return list(dict.fromkeys(filter(None, names)))
 
 
@@ -278,7 +283,7 @@ def _to_block(rows: pa.RecordBatch, roles: Sequence[Role], packer: PairPacker) -
         "other_users": is_pair & ~is_served,
         "unmatched": is_pair & is_stranger,
     }
-    pairs, counts = {}, {}
+    pairs, counts = {}, dict[str, int]()
     for role in roles:
         is_own = row_roles == role
         used = np.flatnonzero(is_own & is_served & (items >= 0))
