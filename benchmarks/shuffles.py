@@ -1,6 +1,6 @@
 """Each Beam job's shuffled bytes, largest key, spilled bytes and memory, at one size and at ten times that.
 
-The in-process runner stands for one worker. Its shuffle is measured where it groups by key.
+The `direct` runner, in one process, stands for one worker. Its shuffle is measured where it groups by key.
 """
 
 import collections

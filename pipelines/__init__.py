@@ -1,4 +1,4 @@
-"""The Beam jobs of each product. `pipeline` makes one of your own, on Beam's in-process runner by default."""
+"""The Beam jobs of each product. `pipeline` makes one of your own, on the `direct` runner by default."""
 
 from typing import TYPE_CHECKING
 

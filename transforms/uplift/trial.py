@@ -58,7 +58,7 @@ class EvaluateUplift(beam.PTransform):
     its features.
 
     Apply it to one PCollection, which the runner then keeps between the passes, or to a pair that read the same rows
-    twice. The in-process runner keeps things in memory, so give it a pair for large inputs.
+    twice. The `direct` runner keeps things in memory, so give it a pair for large inputs.
 
     Args:
         trial: The trial's columns and design.
