@@ -14,6 +14,7 @@ import apache_beam as beam
 
 from liftline import progress, storage
 from liftline.artifacts.checks import Checks
+from liftline.artifacts.parking import fetch, park
 from liftline.artifacts.prepared import Manifest
 from liftline.artifacts.trial import Trial
 from liftline.errors import UsageError
@@ -133,15 +134,14 @@ def score_trial(
             evaluated = _evaluate_held_out(
                 test_rows | WriteParquet(folders.held_out), trial, models, trial.cross_fitted
             )
-            aipw = fitted | Summarise(AipwSums.from_batch, checks)
+            aipw = _park_aipw_sums(fitted, checks, engine.work)
             groups = fitted | Summarise(UpliftGroupSums.from_batch, checks)
             write_scores(scored, identity, folders.scores, trial)
             summary = summarise_scores(scored, features, identity.id)
-            return summary | "Collect" >> beam.Map(
-                ScoredTrial, *map(beam.pvalue.AsSingleton, (aipw, groups, evaluated))
-            )
+            return summary | "Collect" >> beam.Map(_to_tuple, *map(beam.pvalue.AsSingleton, (aipw, groups, evaluated)))
 
-        return engine.run(build)
+        summary, parked, groups, evaluated = engine.run(build)
+        return ScoredTrial(summary, fetch(parked), groups, evaluated)
 
 
 def evaluate_scores(
@@ -175,9 +175,15 @@ def evaluate_study(
             _, fitted = _cross_fit(pipeline | ReadTable(table, columns), model, trial)
             written = fitted | MapBatches(held_out.held_out_rows, (), {}, scores) | WriteParquet(folder)
             evaluated = beam.pvalue.AsSingleton(_evaluate_held_out(written, trial, models, any_out_of_fold(scores)))
-            return fitted | Summarise(AipwSums.from_batch, checks) | "Collect" >> beam.Map(_to_tuple, evaluated)
+            return _park_aipw_sums(fitted, checks, engine.work) | "Collect" >> beam.Map(_to_tuple, evaluated)
 
-        return engine.run(build)
+        parked, evaluation = engine.run(build)
+        return fetch(parked), evaluation
+
+
+def _park_aipw_sums(fitted: beam.PCollection, checks: Checks, work: str) -> beam.PCollection:
+    """Give the path of the `AipwSums`. A study's sample is large, and the runner would hold several copies of it."""
+    return fitted | Summarise(AipwSums.from_batch, checks) | "Park AIPW sums" >> beam.Map(park, work)
 
 
 def _cross_fit(batches: beam.PCollection, model: str, trial: Trial) -> tuple[beam.PCollection, beam.PCollection]:
