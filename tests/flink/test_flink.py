@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+import served_models
 
 import liftline
 from liftline.errors import Failure
@@ -81,6 +82,34 @@ def test_a_recommendation_run_equals_the_local_one(cluster, log, tmp_path):
         for name, where in (("there", cluster.options), ("here", {}))
     ]
     same(*served, "user", "rank")
+
+
+@pytest.mark.slow
+def test_joined_lists_similar_items_and_vectors_equal_the_local_ones(cluster, tmp_path):
+    served_models.write_model(model := tmp_path / "model", "blend")
+    rng, users = np.random.default_rng(0), [*served_models.USERS[:100], 1, 2]
+    tables = {
+        name: pd.DataFrame({"user": rng.choice(users, rows), "item": rng.choice(served_models.ITEMS, rows)})
+        for name, rows in (("candidates", 6000), ("exclude", 2000), ("history", 300))
+    }
+    barred = pd.DataFrame({name: rng.choice(served_models.ITEMS, 3000) for name in ("item", "similar")})
+
+    def both(command, **options):
+        where = {"flink": cluster.options, "local": {}}
+        remote, local = (command(model, **options, out=tmp_path / command.__name__ / on, **where[on]) for on in where)
+        assert remote.record.rows == local.record.rows
+        return remote, local
+
+    remote, local = both(liftline.recs.recommend, **tables, cap="genre=2", explain=True)
+    same(remote.lists, local.lists, "user", "rank", atol=1e-5)
+    remote, local = both(liftline.recs.similar, exclude=barred, cap="brand=2")
+    same(remote.similar, local.similar, "item", "rank", atol=1e-5)
+    remote, local = both(liftline.recs.export)
+    ours, theirs = (
+        np.stack(run.user_vectors.sort_values("user").vector) @ np.stack(run.item_vectors.sort_values("item").vector).T
+        for run in (remote, local)
+    )
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
 
 
 @pytest.mark.slow

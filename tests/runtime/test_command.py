@@ -67,8 +67,8 @@ def test_nightly_is_the_function_also_once_its_package_is_imported():
 
 
 def test_a_command_has_only_the_options_that_it_uses():
-    reading_a_run = {"uplift.rules", "uplift.plan"}
-    assert COMMANDS.keys() - having("encoding") == {"demo", "uplift.train", "recs.train", "recs.export", *reading_a_run}
+    reading_a_run = {"uplift.rules", "uplift.plan", "recs.export"}
+    assert COMMANDS.keys() - having("encoding") == {"demo", "uplift.train", "recs.train", *reading_a_run}
     writing_no_table = {"uplift.check", "uplift.prepare", "uplift.evaluate", "recs.evaluate", "nightly", "demo"}
     assert COMMANDS.keys() - having("to_bigquery") == writing_no_table | reading_a_run
 
