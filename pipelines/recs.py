@@ -4,7 +4,9 @@ The functions for lists return a builder for `Engine.run`, so that a command can
 """
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+import operator
+from collections.abc import Iterator, Sequence
 
 import apache_beam as beam
 import numpy as np
@@ -19,7 +21,8 @@ from liftline.artifacts.click_log import ClickColumns
 from liftline.artifacts.parking import fetch, park
 from liftline.artifacts.serialization import FORMAT_VERSION, to_json, to_npz
 from liftline.artifacts.trial import Split
-from liftline.config.settings import PropensitySettings
+from liftline.pipelines.attributes import write_attributes
+from liftline.recs.attributes import AttributeSource, add_attribute_ids
 from liftline.recs.click_counts import ClickCounts, ClickLog, SplitBoundaries
 from liftline.recs.evaluation import (
     MetricSettings,
@@ -31,6 +34,7 @@ from liftline.recs.evaluation import (
 )
 from liftline.recs.ids import write_vocabularies
 from liftline.recs.recommender import ModelFolder
+from liftline.recs.settings import RecsPrepareSettings
 from liftline.runtime.engine import Engine, PipelineBuilder
 from liftline.stats.ranking.interactions import check_pair_count
 from liftline.transforms.combiners import Summarise
@@ -60,10 +64,16 @@ def count_clicks(engine: Engine, log: ClickLog, keeps_pairs: bool = False) -> Cl
 
 
 def prepare_clicks(
-    engine: Engine, log: ClickLog, split_at: float | None, options: PropensitySettings, folder: str
+    engine: Engine,
+    log: ClickLog,
+    split_at: float | None,
+    options: RecsPrepareSettings,
+    folder: str,
+    attributes: Sequence[AttributeSource] = (),
 ) -> PreparedClicks:
     """Count and split a log in one job, and write the trainer's input to `folder`. This is the stage "prepare"."""
     columns = log.columns
+    stored = options.eta, options.clip, options.categorical if attributes else ()
 
     def choose_boundaries(counts: ClickCounts) -> SplitBoundaries:
         return SplitBoundaries.choose(counts.click_times, columns.time, split_at)
@@ -71,7 +81,10 @@ def prepare_clicks(
     def build(pipeline: beam.Pipeline) -> beam.PCollection:
         counts = _read_and_count(pipeline, log, engine.work, keeps_pairs=True)
         boundaries = AsSingleton(counts | "Choose boundaries" >> beam.Map(choose_boundaries))
-        pair_files = counts | "Write ids" >> beam.FlatMap(_write_ids, columns, options.eta, options.clip, folder)
+        if written := write_attributes(engine, pipeline, attributes, folder):
+            extend = beam.Map(_add_attribute_ids, folder, *written).with_output_types(LargeElement())
+            counts = counts | "Park log" >> beam.Map(park, engine.work) | "Add ids" >> extend
+        pair_files = counts | "Write ids" >> beam.FlatMap(_write_ids, columns, *stored, folder)
         split_sizes = AsSingleton(pair_files | PackClicks(folder, boundaries))
         finish = beam.Map(lambda path, *others: PreparedClicks(fetch(path), *others), boundaries, split_sizes)
         return counts | "Park" >> beam.Map(park, engine.work) | "Finish" >> finish.with_output_types(LargeElement())
@@ -88,8 +101,22 @@ def _read_and_count(pipeline: beam.Pipeline, log: ClickLog, work: str, keeps_pai
     )
 
 
+def _add_attribute_ids(path: str, folder: str, *written: dict[str, int]) -> ClickCounts:
+    """Return the parked counts with the ids that have only attributes, and with the attributes' counts of rows."""
+    counts: ClickCounts = fetch(path)
+    users, items, matched = add_attribute_ids(folder, counts.users, counts.items)
+    clickers = np.append(counts.clickers, 0)[counts.items.indices(items.keys)]
+    rows = functools.reduce(operator.or_, [*written, matched])
+    return dataclasses.replace(counts, users=users, items=items, clickers=clickers, attribute_rows=rows)
+
+
 def _write_ids(
-    counts: ClickCounts, columns: ClickColumns, eta: float | None, clip: float | None, folder: str
+    counts: ClickCounts,
+    columns: ClickColumns,
+    eta: float | None,
+    clip: float | None,
+    categorical: tuple[str, ...],
+    folder: str,
 ) -> list[str]:
     """Write the card, the vocabularies and the clickers. Return the files of pairs, whose packing needs those."""
     check_pair_count(counts.statistics.pairs)
@@ -110,6 +137,8 @@ def _write_ids(
         event_weights=columns.event_weights,
         position=columns.position,
         exposure=counts.statistics.exposure,
+        categorical=categorical,
+        cold_items=counts.attribute_rows.get("cold_items", 0),
     )
     storage.write(storage.join(folder, click_files.CARD), to_json(card))
     write_vocabularies(folder, counts.users, counts.items)

@@ -21,7 +21,8 @@ A model folder, which the trainer writes, holds the card, the ids, and
 
 A run has two model folders. `model/` has the one model `published`, fitted to all clicks. `held_out/` has the models
 that saw only training clicks, their `clickers.npz`, and the test clicks in `test.npz`. For a log of impressions, its
-`shown.npz` has the test's impressions, clicked or not.
+`shown.npz` has the test's impressions, clicked or not. With attributes, the model folders `cold_items/` and
+`cold_users/` inside it each hold a test on items or users that were hidden from training.
 """
 
 import contextlib
@@ -55,6 +56,7 @@ TEST_CLICKS = "test.npz"
 TEST_IMPRESSIONS = "shown.npz"
 INTERACTIONS = "interactions.npz"
 UNBIASED = "unbiased.npz"
+ATTRIBUTES, FEATURES = "{}_attributes.parquet", "{}_features.npz"  # of "item" and of "user". See `attribute_files`
 SEARCH = "search.json"  # in the run's own folder: a `SearchRecord`
 CSR_PARTS = ("data", "indices", "indptr")
 
@@ -63,6 +65,7 @@ OTHER_LISTS = "lists"  # the name of another tool's lists, as a model in metrics
 # Baselines among the held-out models, where they apply: the blend without its correction for popularity, each user's
 # own items by her number of clicks, and each item's smoothed clicks per impression.
 UNCORRECTED, OWN_COUNTS, CLICK_RATE = "uncorrected", "own-counts", "click-rate"
+RANDOM, FALLBACK = "random", "fallback"  # a random order, and the list of a user of whom nothing is known
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +87,29 @@ class ModelSettings:
     def __post_init__(self) -> None:
         if len(self.parts) != len(self.weights):
             raise ValueError("a blend needs one weight for each part")
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """How a model scores the items and users that have only attributes. `trainer.recs.cold_start` has the formula.
+
+    Attributes:
+        regression: The weight of an item's factors as regressed on its attributes.
+        neighbours: That of the mean factors of the items with the most similar attributes.
+        history: That of the user's own clicks on those items.
+        popularity: That of the item's log clickers as regressed on its attributes.
+        offset: What is added to the scores of all such items.
+        max_share: The largest share of the slots in lists of 10 that they may take.
+        user_ridge: The penalty in the regression of users' factors. With None, such users get the fallback.
+    """
+
+    regression: float = 0.5
+    neighbours: float = 0.5
+    history: float = 0.1
+    popularity: float = 0.0
+    offset: float = 0.0
+    max_share: float = 0.005
+    user_ridge: float | None = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +137,9 @@ class RecsModelCard:
         event_weights: The weight of each of those.
         position: Its column of positions.
         exposure: How its rows count as impressions, if it has any.
+        categorical: The attributes that were said to be labels.
+        cold_items: How many of the `items` are not in the log, and have only attributes.
+        placement: Of a relevance model that was given attributes.
     """
 
     format_version: int
@@ -133,6 +162,9 @@ class RecsModelCard:
     event_weights: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
     position: str | None = None
     exposure: Exposure | None = None
+    categorical: tuple[str, ...] = ()
+    cold_items: int = 0
+    placement: Placement | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -232,6 +264,7 @@ class SearchRecord:
         corrections: For `auto`, all the strengths that were measured, rising from 0. Empty without validation data.
         signals: For `auto`, whether each of "weights", "recency", "repeats" and "impressions" helped and was kept, of
             those that the log has.
+        placement: How items and users without clicks are placed, if there are attributes.
     """
 
     chosen: str
@@ -243,6 +276,7 @@ class SearchRecord:
     eta: float | None = None
     corrections: list[CorrectionRecord] = dataclasses.field(default_factory=list)
     signals: dict[str, bool] = dataclasses.field(default_factory=dict)
+    placement: Placement | None = None
 
 
 def read_recs_card(folder: str) -> RecsModelCard:
@@ -259,10 +293,19 @@ def write_card(folder: str, card: RecsModelCard, models: Sequence[str]) -> None:
     storage.write(storage.join(folder, CARD), to_json(card))
 
 
-def copy_ids(source: str, folder: str) -> None:
-    """Copy the files of user and item ids from one folder to another."""
+def copy_ids(source: str, folder: str, with_attributes: bool = True) -> None:
+    """Copy the files of user and item ids from one folder to another, and those of any attributes."""
     for name in (USERS, ITEMS):
         storage.copy_file(storage.join(source, name), storage.join(folder, name))
+    for side in (USER, ITEM) if with_attributes else ():
+        copy_attributes(source, folder, side)
+
+
+def copy_attributes(source: str, folder: str, side: str) -> None:
+    """Copy the files of the attributes of one `side`, "item" or "user", if `source` has them."""
+    if storage.exists(storage.join(source, ATTRIBUTES.format(side))):
+        for name in (ATTRIBUTES.format(side), FEATURES.format(side)):
+            storage.copy_file(storage.join(source, name), storage.join(folder, name))
 
 
 def read_shards(prepared: str) -> Iterator[dict[str, np.ndarray]]:

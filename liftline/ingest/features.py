@@ -2,7 +2,10 @@
 
 import dataclasses
 import enum
+import re
 from collections.abc import Sequence
+
+ID_NAME = re.compile(r"(?i:(^|[\s_.-])(id|uid|uuid|key))$|[a-z]I[dD]$")  # the name of a column of ids
 
 
 class Kind(enum.StrEnum):

@@ -271,6 +271,9 @@ def prepare(
     event_weights: str | Iterable[str] = (),
     position: str | None = None,
     repeats: bool = False,
+    item_features: str | PathLike[str] | Any | None = None,
+    user_features: str | PathLike[str] | Any | None = None,
+    categorical: str | Iterable[str] = (),
     split_at: str | None = None,
     unbiased: str | PathLike[str] | Any | None = None,
     liked: str | None = None,
@@ -314,6 +317,11 @@ def prepare(
         event_weights: The weight of each label in `event`, such as view=1,buy=5. A weight of 0 leaves its rows out.
         position: With `clicked`, the column with each impression's position in its list, to correct for position bias.
         repeats: With `time`, say that users click or buy items again, so that lists and tests include those.
+        item_features: A table with the item column and a column for each attribute. Items without clicks are placed by
+            those. In Python it may be a pandas, Polars or Arrow table.
+        user_features: The same for users: the user column, and their attributes. In Python it may be a pandas, Polars
+            or Arrow table.
+        categorical: Attributes whose numbers are labels, such as postal codes.
         split_at: With `time`, when the test begins, if not at the last tenth of the clicks.
         unbiased: A sample of randomly shown items (user, item and `liked`), on which to choose and test the model. In
             Python it may be a pandas, Polars or Arrow table.
@@ -550,6 +558,9 @@ def run(
     event_weights: str | Iterable[str] = (),
     position: str | None = None,
     repeats: bool = False,
+    item_features: str | PathLike[str] | Any | None = None,
+    user_features: str | PathLike[str] | Any | None = None,
+    categorical: str | Iterable[str] = (),
     split_at: str | None = None,
     unbiased: str | PathLike[str] | Any | None = None,
     liked: str | None = None,
@@ -612,6 +623,11 @@ def run(
         event_weights: The weight of each label in `event`, such as view=1,buy=5. A weight of 0 leaves its rows out.
         position: With `clicked`, the column with each impression's position in its list, to correct for position bias.
         repeats: With `time`, say that users click or buy items again, so that lists and tests include those.
+        item_features: A table with the item column and a column for each attribute. Items without clicks are placed by
+            those. In Python it may be a pandas, Polars or Arrow table.
+        user_features: The same for users: the user column, and their attributes. In Python it may be a pandas, Polars
+            or Arrow table.
+        categorical: Attributes whose numbers are labels, such as postal codes.
         split_at: With `time`, when the test begins, if not at the last tenth of the clicks.
         unbiased: A sample of randomly shown items (user, item and `liked`), on which to choose and test the model. In
             Python it may be a pandas, Polars or Arrow table.

@@ -268,6 +268,7 @@ class ClickCounts:
         pair_files: If the pairs were kept: .npz files of their `liftline.recs.events`.
         non_clicks: Signs that some rows that were counted are not clicks.
         rows: What became of the rows.
+        attribute_rows: The counts of any attributes. With those, `users` and `items` have their ids too.
     """
 
     statistics: LogStatistics
@@ -278,6 +279,7 @@ class ClickCounts:
     pair_files: list[str]
     non_clicks: list[NonClickSign]
     rows: RowCounts
+    attribute_rows: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_sums(cls, rows: RowSums | None, pairs: PairSums | None, columns: ClickColumns) -> "ClickCounts":

@@ -17,8 +17,10 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
+from liftline import storage
 from liftline.aggregates import KEY, Mergeable
-from liftline.artifacts.click_files import OTHER_LISTS, read_sample_half
+from liftline.artifacts.click_files import CARD, OTHER_LISTS, read_sample_half
+from liftline.artifacts.click_files import RANDOM as RANDOM
 from liftline.artifacts.click_log import ClickColumns, ClickFilter
 from liftline.artifacts.trial import Split
 from liftline.ingest import values
@@ -28,11 +30,10 @@ from liftline.recs.non_clicks import filter_clicks
 from liftline.recs.recommender import ModelFolder
 from liftline.stats.common.hashing import Salt, hash_uniform, pair_keys
 from liftline.stats.ranking import csr
-from liftline.stats.ranking.metrics import RankingSums
+from liftline.stats.ranking.metrics import COLD_ITEMS, COLD_USERS, RankingSums
 from liftline.stats.ranking.topk import top_scored
 
 USERS_PER_BLOCK = 10_000
-RANDOM = "random"  # the name of a random order of the shown items, as a model in metrics.csv
 MIN_RANKED_USERS = 20  # with both labels, for a test on shown items
 MAX_MISMATCH_SHARE = 0.9  # of a test's users or pairs, from which it is taken to be the wrong file for the run
 
@@ -68,6 +69,7 @@ class UserBlock:
         repeats: If lists may hold what their users have clicked, the relevant pairs that are such repeats.
         draws: A uniform draw for each pair of `shown`. Their order is the baseline `RANDOM`, and that in which the
             items that a model does not know follow the others. Without them, such items are not listed.
+        cold: In a given test of a run with attributes, masks of these users and of the items that have no clicks.
     """
 
     keys: np.ndarray
@@ -78,6 +80,7 @@ class UserBlock:
     counts: dict[str, int] = dataclasses.field(default_factory=dict)
     repeats: csr_array | None = None
     draws: np.ndarray | None = None
+    cold: tuple[np.ndarray, np.ndarray] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +114,9 @@ class ListEvaluator:
 
         sums = {}
         for name, lists in self._lists(block):
-            model_sums = RankingSums.from_lists(lists, block.relevant, block.keys, propensities, tail, block.repeats)
+            model_sums = RankingSums.from_lists(
+                lists, block.relevant, block.keys, propensities, tail, block.repeats, block.cold
+            )
             sums[name] = dataclasses.replace(model_sums, times_listed=model_sums.times_listed[:n_known])
         return ListEvaluationSums(sums, block.counts)
 
@@ -158,6 +163,7 @@ class OwnTest:
         published: The folder of the published model.
         prepared: The prepared folder, which has any sample of randomly shown items.
         max_users: The most users to evaluate, who are chosen by hash.
+        slice: For a test on items or users that were hidden from training, its slice in metrics.csv.
     """
 
     evidence: Evidence
@@ -165,6 +171,16 @@ class OwnTest:
     published: str
     prepared: str
     max_users: int
+    slice: str = ""
+
+    def cold_tests(self) -> list["OwnTest"]:
+        """Return the tests on hidden items and on hidden users that lie beside this one, in a run with attributes."""
+        folders = {name: storage.join(self.held_out, name) for name in (COLD_ITEMS, COLD_USERS)}
+        return [
+            dataclasses.replace(self, held_out=folder, slice=name)
+            for name, folder in folders.items()
+            if storage.exists(storage.join(folder, CARD))
+        ]
 
     @property
     def model_folders(self) -> list[str]:
@@ -340,7 +356,11 @@ def given_blocks(
         has_known_item = ((other_lists >= 0) & (other_lists < n_known)).any(axis=1)
         counts["users_without_a_list"] = int((~has_known_item).sum())
         counts["users_with_a_short_list"] = int((has_known_item & (other_lists[:, -1] < 0)).sum())
-    yield UserBlock(keys[evaluated], users, relevant, shown, other_lists, counts, repeats)
+    cold = None
+    if run.card.placement:
+        clickers = np.pad(csr.column_counts(run.seen), (0, len(unknown_keys)))
+        cold = csr.row_counts(csr.take_rows(run.seen, users)) == 0, clickers == 0
+    yield UserBlock(keys[evaluated], users, relevant, shown, other_lists, counts, repeats, cold=cold)
 
 
 def _to_lists(user: np.ndarray, item: np.ndarray, rank: np.ndarray, n_users: int, k: int) -> np.ndarray:

@@ -6,7 +6,7 @@ only keys, tell which keys count and how often.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from liftline import storage
 from liftline.aggregates import KEY, Mergeable
 from liftline.artifacts import click_files
-from liftline.artifacts.vocabulary import COUNT, ID, DistinctKeys, Vocabulary, id_pieces, narrow_ids, widen_ids
+from liftline.artifacts.vocabulary import COUNT, ID, DistinctKeys, Vocabulary, id_keys, id_pieces, narrow_ids, widen_ids
 from liftline.errors import UsageError
 from liftline.ingest import values
 from liftline.ingest.casts import are_whole_ids
@@ -89,6 +89,35 @@ def _build_vocabulary(keys: np.ndarray, collected: DistinctKeys) -> Vocabulary:
             raise UsageError(f"Some files hold ids that are not {id_type}, as the others are. Give all one type.")
         ids = pc.coalesce(ids, whole.cast(ids.type))
     return Vocabulary(ids)
+
+
+def ids_fit_type(ids: pa.Array, id_type: pa.DataType) -> bool:
+    """Return whether all the ids can be stored as `id_type` without changing."""
+    return not len(ids) or values.is_convertible(ids, lambda column: _cast_ids(column, id_type))
+
+
+def fitting_ids(ids: pa.Array, id_type: pa.DataType) -> pa.Array:
+    """Return those of the ids that can be stored as `id_type` without changing."""
+    if ids_fit_type(ids, id_type):
+        return ids
+    if len(ids) == 1:
+        return ids[:0]
+    halves = ids[: len(ids) // 2], ids[len(ids) // 2 :]
+    return pa.concat_arrays([fitting_ids(half, id_type) for half in halves])
+
+
+def _cast_ids(ids: pa.Array, id_type: pa.DataType) -> pa.Array:
+    """Return any number of ids as `id_type`, widened, or raise if one would change."""
+    return widen_ids(pa.chunked_array([values.cast_exactly(piece, id_type) for piece in id_pieces(ids)]))
+
+
+def extend_vocabulary(old: Vocabulary, others: Sequence[Vocabulary]) -> Vocabulary:
+    """Return the union of vocabularies. Ids keep the old type, or all become text if a new one does not fit it."""
+    parts = [old.ids, *(other.ids.filter(old.indices(other.keys) < 0) for other in others)]
+    id_type = old.id_type if all(ids_fit_type(part, old.id_type) for part in parts) else pa.string()
+    ids = pa.concat_arrays([_cast_ids(part, id_type) for part in parts if len(part)])
+    _, first_of_key = np.unique(id_keys(ids).to_numpy(), return_index=True)
+    return Vocabulary(ids.take(first_of_key))
 
 
 def write_vocabularies(folder: str, users: Vocabulary, items: Vocabulary) -> None:

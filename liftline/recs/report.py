@@ -5,20 +5,23 @@ import shlex
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from markupsafe import Markup
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from liftline import storage
+from liftline.artifacts.attribute_files import read_item_attributes
 from liftline.artifacts.click_files import PUBLISHED, CorrectionRecord, SearchRecord
 from liftline.artifacts.click_log import LOG_FILE, PROPENSITIES, LogStatistics
 from liftline.artifacts.csv_tables import CommandReport
 from liftline.artifacts.record import RunRecord
 from liftline.artifacts.serialization import from_json
 from liftline.config.options import fields
-from liftline.ingest.casts import to_text
+from liftline.ingest.casts import is_text, to_text
 from liftline.recs.recommender import ModelFolder
 from liftline.recs.settings import RecsTrainSettings
-from liftline.recs.verdict import VALIDATION_DATA, RankingEvaluation, verdict
+from liftline.recs.verdict import COLD_TESTS, VALIDATION_DATA, RankingEvaluation, verdict
 from liftline.report import page, plots
 from liftline.stats.common import disclosure
 from liftline.stats.ranking import csr
@@ -28,6 +31,9 @@ from liftline.stats.ranking.position_bias import PositionBias
 PLOTTED_POINTS = 300
 SAMPLED_USERS = 200  # whose lists tell the most recommended items
 MAX_TOP_ITEMS = 10
+TITLE_WORDS = ("title", "name", "desc")  # in a column's name, the likeliest first
+MIN_DISTINCT_TITLES = 0.5  # as a share of the items, which tells the names of items from those of brands
+WORDS = r"\pL \pL"  # which codes, dates and addresses of pages lack
 TRAINING_OPTIONS = ("clip", "factors", "seed", "k", "test_users")  # which `recs train` does not take over from a run
 
 
@@ -39,6 +45,7 @@ class TopItem:
     share: float  # of the lists
     clickers: int
     in_tail: bool
+    title: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,13 +90,35 @@ def most_recommended(model: str, k: int) -> list[TopItem]:
     seen = None if folder.card.repeats else csr.take_rows(folder.seen, users)
     lists, _ = folder.model(PUBLISHED).lists(users, min(k, folder.card.items), seen)
     clickers = csr.column_counts(folder.seen)
-    n_lists, in_tail = np.bincount(lists[lists >= 0], minlength=len(clickers)), tail_items(clickers)
+    n_lists, in_tail = (
+        np.bincount(lists[lists >= 0], minlength=len(clickers)),
+        tail_items(clickers, folder.card.cold_items),
+    )
     nameable = np.flatnonzero((n_lists > 0) & (clickers >= disclosure.MIN_UNITS))
     top = nameable[np.argsort(-n_lists[nameable], stable=True)[:MAX_TOP_ITEMS]]
+    names, titles = to_text(folder.items.ids.take(top)).to_pylist(), find_titles(read_item_attributes(model))
     return [
-        TopItem(name, n_lists[item] / len(users), int(clickers[item]), bool(in_tail[item]))
-        for item, name in zip(top, to_text(folder.items.ids.take(top)).to_pylist(), strict=True)
+        TopItem(name, n_lists[item] / len(users), int(clickers[item]), bool(in_tail[item]), title or "")
+        for item, name, title in zip(
+            top, names, [""] * len(top) if titles is None else titles.take(top).to_pylist(), strict=True
+        )
     ]
+
+
+def find_titles(attributes: pa.Table | None) -> pa.ChunkedArray | None:
+    """Return the column that names the items, if any: text that is called a title or a name, or that seldom repeats."""
+    if attributes is None:
+        return None
+    texts = {name: attributes[name] for name in attributes.column_names if is_text(attributes[name].type)}
+    distinct = {name: pc.count_distinct(texts[name]).as_py() / max(pc.count(texts[name]).as_py(), 1) for name in texts}
+    varied = sorted((name for name in texts if distinct[name] >= MIN_DISTINCT_TITLES), key=lambda name: -distinct[name])
+    named = [name for word in TITLE_WORDS for name in varied if word in name.casefold()]
+    worded = [
+        name
+        for name in varied
+        if 2 * pc.sum(pc.match_substring_regex(texts[name], WORDS)).as_py() > pc.count(texts[name]).as_py()
+    ]
+    return next((texts[name] for name in (*named, *worded)), None)
 
 
 def build_report(findings: RecsReport, record: RunRecord, run: RunRecord | None = None) -> CommandReport:
@@ -111,7 +140,8 @@ def build_report(findings: RecsReport, record: RunRecord, run: RunRecord | None 
         log=findings.log,
         search=search,
         validation_data=search and VALIDATION_DATA[search.evidence],
-        tests=[(evaluation, _plot_test(evaluation)) for evaluation in evaluations],
+        tests=[(evaluation, _plot_test(evaluation)) for evaluation in evaluations if not evaluation.slice],
+        cold_tests=[(evaluation, COLD_TESTS[evaluation.slice]) for evaluation in evaluations if evaluation.slice],
         trade_offs=_plot_trade_offs(search) if search else {},
         train_command=_train_command(run),
         position_bias=position_bias and _plot_position_bias(position_bias),

@@ -51,7 +51,20 @@ class ClickLogSettings(OutputSettings, ExportOptions, PropensitySettings, ClickF
 
 
 @settings_class
-class RecsPrepareSettings(ClickLogSettings):
+class AttributeSettings:
+    """The attributes by which items and users without clicks are placed."""
+
+    item_features: Data = option(
+        "A table with the item column and a column for each attribute. Items without clicks are placed by those.",
+        "DATA",
+        None,
+    )
+    user_features: Data = option("The same for users: the user column, and their attributes.", "DATA", None)
+    categorical: Names = option("Attributes whose numbers are labels, such as postal codes.", "A,B", ())
+
+
+@settings_class
+class RecsPrepareSettings(AttributeSettings, ClickLogSettings):
     """The options of `recs prepare`."""
 
     split_at: str | None = option(

@@ -8,14 +8,24 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from liftline.artifacts.click_files import CLICK_RATE, OTHER_LISTS, OWN_COUNTS, PUBLISHED, UNCORRECTED, SearchRecord
+from liftline.artifacts.click_files import (
+    CLICK_RATE,
+    FALLBACK,
+    OTHER_LISTS,
+    OWN_COUNTS,
+    PUBLISHED,
+    RANDOM,
+    UNCORRECTED,
+    Placement,
+    SearchRecord,
+)
 from liftline.artifacts.click_log import LogStatistics, describe_left_out
 from liftline.artifacts.record import RunRecord
 from liftline.errors import quote_names
-from liftline.recs.evaluation import RANDOM
+from liftline.recs.attributes import describe_attributes
 from liftline.report.formatting import MetricLookup, format_interval, format_number, significant_sign
 from liftline.stats.common.intervals import Estimate, Metric
-from liftline.stats.ranking.metrics import HEAD_SHARE, tail_items
+from liftline.stats.ranking.metrics import COLD_ITEMS, COLD_USERS, HEAD_SHARE, LIST_METRICS, tail_items
 
 VERBS = {1: "beats", 0: "cannot be told from", -1: "loses to"}  # by the significant sign of a difference
 UNCOMPARED = "has too few test users to be compared with"
@@ -32,6 +42,11 @@ BASELINE_NAMES = {
     "wmf": "plain matrix factorisation",
     OWN_COUNTS: "each user's most clicked items",
     CLICK_RATE: "the items' click rates",
+    FALLBACK: "the list of an unknown user",
+}
+COLD_TESTS = {  # by slice
+    COLD_ITEMS: "items that were hidden from training, ranked among themselves by their attributes",
+    COLD_USERS: "the clicks of users who were hidden from training, and known only by their attributes",
 }
 VALIDATION_DATA = {  # by `SearchRecord.evidence`
     "clicks": "validation clicks",
@@ -61,6 +76,7 @@ class RankingEvaluation:
         among_shown: Whether each user's shown items were ranked among themselves, and not the whole catalogue.
         randomised: Whether the test's items were shown at random.
         prefix: What sets its metrics' names in metrics.csv apart from those of the run's other tests.
+        slice: If the test is one of the `COLD_TESTS`, the slice that its figures are in metrics.csv.
     """
 
     models: list[str]
@@ -74,6 +90,7 @@ class RankingEvaluation:
     among_shown: bool = False
     randomised: bool = False
     prefix: str = ""
+    slice: str = ""
 
     @property
     def served_model(self) -> str:
@@ -83,7 +100,10 @@ class RankingEvaluation:
     @property
     def csv_rows(self) -> list[Metric]:
         """Its rows of metrics.csv. Only the test without a prefix has weights, so the others repeat no figure."""
-        rows = (row for row in self.metrics if not (self.prefix and "_weighted" in row.metric))
+        rows = (row for row in self.metrics if not ((self.prefix or self.slice) and "_weighted" in row.metric))
+        if self.slice:
+            kept = (row for row in rows if row.slice == "all" and row.metric.partition("_")[0] in LIST_METRICS)
+            return [dataclasses.replace(row, slice=self.slice) for row in kept]
         return [dataclasses.replace(row, metric=self.prefix + row.metric) for row in rows]
 
     @property
@@ -116,7 +136,8 @@ def verdict(
         evaluations: One for each test, with the headline's first.
         run: The record of the command that prepared or trained the run.
     """
-    paragraphs = []
+    paragraphs, cold = [], [evaluation for evaluation in evaluations if evaluation.slice]
+    evaluations = [evaluation for evaluation in evaluations if not evaluation.slice]
     if evaluations:
         headline, chosen = evaluations[0], evaluations[0].models[0]
         paragraphs.append(_describe_served_model(headline))
@@ -136,6 +157,8 @@ def verdict(
                 paragraphs.append(_describe_correction(evaluations, search, run))
         if evaluations[-1].lookup.all("true_ndcg"):
             paragraphs.append(_describe_truth(evaluations[-1]))
+    if sentences := [*describe_attributes(run.rows), *_describe_cold_start(cold, evaluations, search, run)]:
+        paragraphs.append(" ".join(sentences))
     sentences = [*_describe_log(log, clickers), *_describe_sample(run.rows)]
     if search:
         sentences += [*_describe_signals(search), *search.notes]
@@ -170,6 +193,31 @@ def _describe_log(log: LogStatistics, clickers: np.ndarray) -> list[str]:
         sentences.append(describe_left_out(log.left_out))
     if log.accepted_columns:
         sentences.append(f"In the log, {describe_accepted_columns(log.accepted_columns)}")
+    return sentences
+
+
+def _describe_cold_start(
+    cold: Sequence[RankingEvaluation], others: Sequence[RankingEvaluation], search: SearchRecord | None, run: RunRecord
+) -> list[str]:
+    """Return sentences on how well items and users without clicks are placed, and on how far they are."""
+    if not (search and search.placement):
+        return []
+    sentences, tested = [], {evaluation.slice for evaluation in cold}
+    for evaluation in cold:
+        sentences.append(f"On {COLD_TESTS[evaluation.slice]}, the model")
+        sentences.append(_describe_quality(evaluation, evaluation.models[0]))
+    for side, name in (("item", COLD_ITEMS), ("user", COLD_USERS)):
+        figures = [evaluation.figure("ndcg", evaluation.served_model, name) for evaluation in others]
+        if figures and not np.isnan(figures[0]):
+            sentences.append(f"On the test's {side}s without clicks, NDCG is {format_number(figures[0])}.")
+        elif f"{side}s_with_attributes" in run.rows and name not in tested:
+            sentences.append(f"The attributes of {side}s were not tested here.")
+    if "items_with_attributes" in run.rows:
+        share = search.placement.max_share
+        reason = "as validation chose" if share > Placement.max_share else "since validation showed no gain from more"
+        sentences.append(f"Items without clicks take at most {100 * share:g}% of the slots in lists of 10, {reason}.")
+    if "users_with_attributes" in run.rows and search.placement.user_ridge is None:
+        sentences.append("Users without clicks get the fallback list, which did better on validation.")
     return sentences
 
 

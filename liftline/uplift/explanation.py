@@ -31,10 +31,10 @@ from liftline.stats.common import disclosure
 from liftline.stats.common.hashing import Salt, hash_uniform, pair_keys
 from liftline.stats.common.intervals import JACKKNIFE_BUCKETS, Estimate, Metric, jackknife_buckets
 from liftline.stats.uplift.effects import OutcomeSums
+from liftline.tensors import input_columns
 from liftline.uplift.aipw import CrossFittedBatch
 from liftline.uplift.levels import assign_levels, find_levels
 from liftline.uplift.scorer import Scorer
-from liftline.uplift.tensors import input_columns
 
 GROUPS = ("persuadables", "sure_things", "lost_causes", "do_not_disturbs")
 NEGLIGIBLE_UPLIFT = 0.05  # of the control's mean outcome

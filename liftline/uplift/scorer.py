@@ -23,9 +23,9 @@ from liftline.artifacts.trial import Split, Trial
 from liftline.errors import UsageError
 from liftline.ingest.features import Kind, feature_number, model_inputs
 from liftline.ingest.values import feature_values
+from liftline.tensors import adapter_config, to_input_columns
 from liftline.uplift.batches import TEST_FOLD, TrialBatch
 from liftline.uplift.scores import ScoredBatch, scores_from
-from liftline.uplift.tensors import adapter_config, to_input_columns
 
 if TYPE_CHECKING:
     from liftline.trainer.uplift.export import RawInputModel

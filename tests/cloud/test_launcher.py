@@ -10,7 +10,7 @@ from tensorflow_transform.tf_metadata.dataset_metadata import DatasetMetadata
 
 import liftline
 from liftline.runtime.runners import Runner, pipeline
-from liftline.transforms.uplift.prepare import transform_context
+from liftline.transforms.preprocessing import transform_context
 
 pytestmark = pytest.mark.usefixtures("no_sockets")
 

@@ -10,6 +10,9 @@
     stacking.py        how a blend's weights are learned
     selection.py       the validation data, its metric, and paired comparisons
     search.py          what `auto` tries and keeps
+    cold_start.py      places items and users without clicks, by their attributes
+    cold_search.py     chooses the weights of that, and makes the tests on such items and users
+    order.py           the numbering in which a model is fitted
     registry.py        models by name, and from stored settings
     task.py            from prepared shards to model folders
 

@@ -70,18 +70,31 @@ class Choices:
                 weights[optional], weights[~optional] = 0, required_weights
         return np.asarray(weights / spreads / typical)
 
+    def fit_logit(self, design: np.ndarray) -> np.ndarray:
+        """Return the coefficients, of either sign, of the columns of `design`, under a standard normal prior."""
+        design = self._centred(design)
+
+        def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
+            loss, gradient = self._log_loss(design, weights)
+            return loss + weights @ weights / 2, gradient + weights
+
+        return np.asarray(minimize(loss_and_gradient, np.zeros(design.shape[1]), jac=True, method="L-BFGS-B").x)
+
+    def _log_loss(self, design: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the negative log likelihood of the choices, and its gradient."""
+        logits, n_chosen = design @ weights, np.add.reduceat(self._chosen, self._starts)
+        highest = np.maximum.reduceat(logits, self._starts)
+        odds = np.exp(logits - highest.repeat(self._lengths))
+        totals = np.add.reduceat(odds, self._starts)
+        loss = n_chosen @ (np.log(totals) + highest) - self._chosen @ logits
+        return loss, (odds * (n_chosen / totals).repeat(self._lengths) - self._chosen) @ design
+
     def _maximise(self, design: np.ndarray, centre: np.ndarray) -> tuple[np.ndarray, float]:
         """Return the most probable weights of the columns of `design`, and their negative log posterior."""
-        n_chosen, chosen_sums = np.add.reduceat(self._chosen, self._starts), self._chosen @ design
 
         def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
             scale, weights = parameters[0], parameters[1:]
-            logits, departure = design @ weights, weights - scale * centre
-            highest = np.maximum.reduceat(logits, self._starts)
-            odds = np.exp(logits - highest.repeat(self._lengths))
-            totals = np.add.reduceat(odds, self._starts)
-            loss = n_chosen @ (np.log(totals) + highest) - chosen_sums @ weights
-            gradient = (odds * (n_chosen / totals).repeat(self._lengths)) @ design - chosen_sums
+            (loss, gradient), departure = self._log_loss(design, weights), weights - scale * centre
             pull = self._precision * departure
             return loss + pull @ departure / 2, np.append(-pull @ centre, gradient + pull)
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,10 +18,11 @@ from liftline.artifacts.trial import Split
 from liftline.config.settings import RecsModelSettings
 from liftline.errors import UsageError
 from liftline.stats.ranking import csr
-from liftline.stats.ranking.factorization import SparseFactors
 from liftline.stats.ranking.interactions import IMPRESSIONS, Interactions, select
 from liftline.trainer.recs.blend import Blend
-from liftline.trainer.recs.model import Factors
+from liftline.trainer.recs.cold_search import ColdStudy, place_held_out
+from liftline.trainer.recs.cold_start import Attributes, place
+from liftline.trainer.recs.order import TrainingOrder
 from liftline.trainer.recs.search import select_model
 from liftline.trainer.recs.selection import Holdout
 
@@ -45,7 +48,9 @@ def train(source: str, out: str, options: RecsModelSettings) -> SearchRecord:
             f"Only {n_clicks} distinct clicks are left for training, and a model needs {MIN_TRAINING_CLICKS}. "
             "Give a log of 1,000 clicks or more."
         )
-    order = _TrainingOrder(holdout.train.pairs)
+    order = TrainingOrder(holdout.train.pairs, training.pairs, validation.pairs, test.pairs)
+    attributes = Attributes.read(source)
+    described = attributes and holdout  # in the vocabularies' numbering
     given, sample = click_files.read_given_propensities(source), click_files.read_sample_half(source, Split.VALIDATION)
     propensities = None if given is None else given[order.items]
     with ThreadPoolExecutor(1) as thread:  # Merging takes only one core, so it runs beside the search.
@@ -66,15 +71,34 @@ def train(source: str, out: str, options: RecsModelSettings) -> SearchRecord:
             on_fit=lambda: progress.advance(n_clicks),
         )
     card = dataclasses.replace(card, settings=result.model.to_settings())
-    _write_models(source, storage.join(out, HELD_OUT), card, order, result.fits)
+    model, record, held_out = result.model, result.record, storage.join(out, HELD_OUT)
+    fits: Iterator[tuple[str, StoredFactors]] = ((name, order.to_stored(fit)) for name, fit in result.fits.items())
+    if attributes and described:
 
-    model, record = result.model, result.record
+        def refit(log: Interactions) -> StoredFactors:
+            return TrainingOrder(log.pairs).fit(model, log, given, options.seed)
+
+        study = ColdStudy(described, attributes, model.to_settings(), refit)
+        placement = study.choose()
+        study.write_tests(source, held_out, card, placement)
+        del study
+        name, chosen = next(fits)
+        chosen, placement = place_held_out(chosen, model.to_settings(), described, attributes, placement)
+        fits = itertools.chain([(name, chosen)], fits)
+        card, record = dataclasses.replace(card, placement=placement), dataclasses.replace(record, placement=placement)
+    _write_models(source, held_out, card, fits)
+
     start = None if isinstance(model, Blend) else result.factors.spooled()
-    del result, holdout  # These fits are as large as the next.
-    published = model.fit(whole.result(), propensities=propensities, start=start, seed=options.seed)
-    del start
+    del result, holdout, fits, described  # These fits are as large as the next.
+    log = whole.result()
+    propensities = None if propensities is None else propensities[: log.shape[1]]
+    published = order.to_stored(model.fit(log, propensities=propensities, start=start, seed=options.seed))
+    del start, log
+    if attributes and card.placement:
+        log = click_files.read_interactions(storage.join(out, MODEL), card)
+        published = place(published, model.to_settings(), log, attributes, card.placement)
     click_files.write_given_propensities(storage.join(out, MODEL), given)
-    _write_models(source, storage.join(out, MODEL), card, order, {click_files.PUBLISHED: published})
+    _write_models(source, storage.join(out, MODEL), card, [(click_files.PUBLISHED, published)])
     return record
 
 
@@ -90,7 +114,7 @@ def _write_logs(
     training: Interactions,
     validation: Interactions,
     test: Interactions,
-    order: "_TrainingOrder",
+    order: TrainingOrder,
 ) -> Interactions:
     """Write the pairs that both model folders hold, and return the whole log in the training `order`."""
     before_test = training + validation
@@ -110,56 +134,10 @@ def _write_test(folder: str, holdout: Holdout, seen: csr_array, test: Interactio
     storage.write(storage.join(folder, click_files.CLICKERS), to_npz(clickers=csr.column_counts(holdout.train.clicks)))
 
 
-def _write_models(
-    source: str, folder: str, card: RecsModelCard, order: "_TrainingOrder", fits: dict[str, Factors]
-) -> None:
+def _write_models(source: str, folder: str, card: RecsModelCard, fits: Iterable[tuple[str, StoredFactors]]) -> None:
     click_files.copy_ids(source, folder)
-    for name, fit in fits.items():
-        click_files.write_factors(folder, name, order.to_stored(fit))
-    click_files.write_card(folder, card, models=list(fits))
-
-
-class _TrainingOrder:
-    """A numbering of the users and the items in which those of the training part, the known ones, come first.
-
-    Held-out models see only those, and a warm start finds the others added at the end.
-
-    Attributes:
-        users: The vocabulary's index of each user, in this order.
-        items: Likewise.
-    """
-
-    def __init__(self, training: csr_array) -> None:
-        user_counts, item_counts = csr.row_counts(training), csr.column_counts(training)
-        self.users, self.items = np.argsort(user_counts == 0, stable=True), np.argsort(item_counts == 0, stable=True)
-        self._numbers = [np.argsort(order).astype(np.int32) for order in (self.users, self.items)]
-        self._known_shape = int(np.count_nonzero(user_counts)), int(np.count_nonzero(item_counts))
-
-    def whole(self, log: Interactions) -> Interactions:
-        """Return all of a log in this numbering."""
-        return log.renumbered(self._numbers[0], self._numbers[1], log.shape)
-
-    def known(self, log: Interactions) -> Interactions:
-        """Return the pairs of known users and known items, in this numbering."""
-        return log.renumbered(self._numbers[0], self._numbers[1], self._known_shape)
-
-    def to_stored(self, fit: Factors) -> StoredFactors:
-        """Return a fit in the vocabularies' numbering. A user whom it lacks gets the fallback, and an item zeros."""
-        user_rows = np.where(self._numbers[0] < len(fit.users), self._numbers[0], -1)
-        items, known = np.zeros((len(self.items), len(fit.fallback)), np.float32), np.zeros(len(self.items), bool)
-        fitted_items = self.items[: len(fit.items)].astype(np.int32)
-        items[fitted_items], known[fitted_items] = fit.items, True
-        sparse = None
-        if fit.sparse:
-            # The sparse factors are whole blocks of items, and are renumbered too, so that sessions can be scored.
-            left, right = csr.take_rows(fit.sparse.users, user_rows), fit.sparse.items.tocoo()
-            blocks = right.shape[0] // len(fit.items)
-            inner = (np.arange(blocks, dtype=np.int32)[:, None] * len(items) + fitted_items).ravel()
-            size = blocks * len(items)
-            sparse = SparseFactors(
-                csr_array((left.data, inner[left.indices], left.indptr), (len(user_rows), size)),
-                csr_array((right.data, (inner[right.row], fitted_items[right.col])), (size, len(items))),
-            )
-        return StoredFactors(
-            fit.user_factors(user_rows), items, fit.fallback, known, trained=fit.trained, sparse=sparse
-        )
+    names = []
+    for name, fit in fits:
+        click_files.write_factors(folder, name, fit)
+        names.append(name)
+    click_files.write_card(folder, card, models=names)

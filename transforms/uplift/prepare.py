@@ -1,19 +1,12 @@
 """The PTransform that prepares a trial for training, with tf.Transform. Its steps are in `uplift.preprocessing`."""
 
-import contextlib
-import functools
-import operator
-import tempfile
-import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
 import numpy as np
-import tensorflow as tf
 import tensorflow_transform as tft
 import tensorflow_transform.beam as tft_beam
-from tensorflow_transform.beam.common import ConstructBeamPipelineVisitor
 
 from liftline import devices, progress, storage
 from liftline.artifacts import prepared
@@ -23,15 +16,13 @@ from liftline.artifacts.trial import Split
 from liftline.transforms.combiners import Summarise
 from liftline.transforms.io import WriteShards
 from liftline.transforms.parallel import MapBatches
+from liftline.transforms.preprocessing import analyze_and_transform
 from liftline.transforms.uplift.scoring import ScoreUplift
 from liftline.transforms.uplift.trial import TwoPasses
 from liftline.uplift import preprocessing
-from liftline.uplift.preprocessing import KeyCounts, RowsToPrepare, warm_start_obstacle
-from liftline.uplift.tensors import adapter_config
+from liftline.uplift.preprocessing import RowsToPrepare, warm_start_obstacle
 
 _TEMPORARY = "_tft"  # the workers' folder inside the prepared one
-_WorkerArguments = ConstructBeamPipelineVisitor.ExtraArgs
-_building = threading.Lock()
 
 
 class PrepareTrial(beam.PTransform):
@@ -69,14 +60,8 @@ class PrepareTrial(beam.PTransform):
         inputs = rows | "Inputs" >> MapBatches(preprocessing.transform_inputs, checks)
 
         passthrough = preprocessing.passthrough_fields(checks, teacher_arms)
-        config = adapter_config(checks.features, passthrough)
-        preprocess = functools.partial(preprocessing.preprocess, features=checks.features, analyzers=_BeamAnalyzers())
-        with transform_context(storage.join(folder, _TEMPORARY), {field.name for field in passthrough}):
-            graph = (sample, config) | tft_beam.AnalyzeDataset(preprocess)
-            transformed, _ = ((inputs, config), graph) | tft_beam.TransformDataset(
-                exclude_outputs=[prepared.UNSEEN], output_record_batches=True
-            )
-        shard_rows = transformed | "ShardRows" >> MapBatches(preprocessing.to_shard_rows, passthrough)
+        temporary = storage.join(folder, _TEMPORARY)
+        shard_rows, graph = analyze_and_transform(sample, inputs, checks.features, passthrough, temporary)
 
         written = map(beam.pvalue.AsIter, [*self._write_graph(*graph), *self._write_shards(shard_rows)])
         counts = rows | Summarise(preprocessing.count_rows, trial)
@@ -96,49 +81,6 @@ class PrepareTrial(beam.PTransform):
             name = split.name.lower()
             of_split = shard_rows | f"Only {name}" >> MapBatches(preprocessing.select_split, split)
             yield of_split | f"Write {name}" >> WriteShards(storage.join(self._folder, name))
-
-
-class _BeamAnalyzers:
-    """The `Analyzers` of tf.Transform, which Beam computes over the rows and the graph then holds as constants."""
-
-    def moments(self, columns: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return tft.mean(columns, reduce_instance_dims=False), tft.var(columns, reduce_instance_dims=False)
-
-    def vocabulary(self, keys: tf.Tensor) -> Sequence[tf.Tensor]:
-        return list(
-            tft.experimental.ptransform_analyzer([keys], _BuildVocabulary(), [tf.int64, tf.int32], [[None]] * 2)
-        )
-
-
-class _BuildVocabulary(beam.PTransform):
-    """From 1-tuples of batches of keys, give the two arrays of their `KeyCounts.vocabulary`."""
-
-    def expand(self, batches: beam.PCollection) -> tuple[beam.PCollection, ...]:
-        counts = batches | "Keys" >> beam.Map(operator.itemgetter(0)) | Summarise(KeyCounts.from_keys)
-        vocabulary = counts | "Rank" >> beam.Map(
-            lambda total: (total or KeyCounts.from_keys(np.empty(0, np.int64))).vocabulary()
-        )
-        return tuple(vocabulary | f"Array {number}" >> beam.Map(operator.itemgetter(number)) for number in range(2))
-
-
-@contextlib.contextmanager
-def transform_context(folder: str, passthrough_keys: Collection[str]) -> Iterator[None]:
-    """Act as `tft_beam.Context`, but with only the workers keeping their temporary files in `folder`.
-
-    tf.Transform has one temporary folder for tracing the graph here and for the workers, and opens it through
-    TensorFlow. That signs in to Google by itself, and cannot use the impersonated or federated credentials that
-    launchers often have. Workers trace the graph again, so they need none of the launcher's files.
-    """
-
-    def for_workers(**arguments: Any) -> Any:
-        return _WorkerArguments(**arguments | {"base_temp_dir": folder})
-
-    with _building, tempfile.TemporaryDirectory() as local, tft_beam.Context(local, passthrough_keys=passthrough_keys):
-        ConstructBeamPipelineVisitor.ExtraArgs = for_workers
-        try:
-            yield
-        finally:
-            ConstructBeamPipelineVisitor.ExtraArgs = _WorkerArguments
 
 
 def _largest(numbers: Iterable[int]) -> int:

@@ -32,12 +32,12 @@ from liftline.nightly import fingerprints, gates
 from liftline.nightly.gates import CLICKS, COMPARED_NIGHTS, DISTINCT_CLICKS, MIN_COUNT_FACTOR
 from liftline.nightly.retraining.day_events import FILES, DayEvents, reading_digest, write_day
 from liftline.nightly.retraining.lineage import Lineage
-from liftline.nightly.retraining.model_update import ids_fit_type
 from liftline.nightly.schedule import Schedule, fill_date
 from liftline.nightly.store import ArtifactStore, NightRecord, start_time
 from liftline.pipelines.recs import count_clicks
 from liftline.recs import non_clicks
 from liftline.recs.click_counts import ClickCounts, ClickLog, describe_click_log
+from liftline.recs.ids import ids_fit_type
 from liftline.recs.recommender import ModelFolder
 from liftline.stats.common.drift import ColumnSketch, DataProfile
 from liftline.uplift.drift_gates import MIN_GATED_ROWS, STOP_SIGMAS, apply_accept, stop_message, stops_among

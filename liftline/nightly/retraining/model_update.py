@@ -11,15 +11,14 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from liftline import progress, storage
 from liftline.artifacts import click_files
 from liftline.artifacts.click_files import ModelSettings, StoredFactors, read_recs_card
 from liftline.artifacts.record import PREPARED, read_record, run_of
-from liftline.artifacts.vocabulary import Vocabulary, id_keys, id_pieces, widen_ids
+from liftline.artifacts.vocabulary import Vocabulary
 from liftline.errors import UsageError
-from liftline.ingest import values
+from liftline.recs.ids import extend_vocabulary
 from liftline.recs.recommender import ModelFolder
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.fold_in import fold_in
@@ -65,8 +64,8 @@ class ModelUpdate:
 
     def __init__(self, model: ModelFolder, days: Sequence[NumberedClicks]) -> None:
         self._model = model
-        self.users = _extend_vocabulary(model.users, [users for users, _, _ in days])
-        self.items = _extend_vocabulary(model.items, [items for _, items, _ in days])
+        self.users = extend_vocabulary(model.users, [users for users, _, _ in days])
+        self.items = extend_vocabulary(model.items, [items for _, items, _ in days])
         held = self._renumber(model.users, model.items, click_files.read_interactions(model.folder, model.card))
         rows = [_with_times(self._renumber(*day), held) for day in days]
         self._log = Interactions.from_rows(itertools.chain(held.blocks(), rows), held.shape)
@@ -163,22 +162,3 @@ def _with_times(day: Interactions, held: Interactions) -> Rows:
         now = np.full(day.pairs.nnz, np.nextafter(held.end, np.inf))
         rows[FIRST] = rows[LAST] = np.where(rows[COUNT] > 0, now, np.nan) if COUNT in rows else now
     return rows
-
-
-def ids_fit_type(ids: pa.Array, id_type: pa.DataType) -> bool:
-    """Return whether all the ids can be stored as `id_type` without changing."""
-    return not len(ids) or values.is_convertible(ids, lambda column: _cast_ids(column, id_type))
-
-
-def _cast_ids(ids: pa.Array, id_type: pa.DataType) -> pa.Array:
-    """Return any number of ids as `id_type`, widened, or raise if one would change."""
-    return widen_ids(pa.chunked_array([values.cast_exactly(piece, id_type) for piece in id_pieces(ids)]))
-
-
-def _extend_vocabulary(old: Vocabulary, others: Sequence[Vocabulary]) -> Vocabulary:
-    """Return the union of vocabularies. Ids keep the old type, or all become text if a new one does not fit it."""
-    parts = [old.ids, *(other.ids.filter(old.indices(other.keys) < 0) for other in others)]
-    id_type = old.id_type if all(ids_fit_type(part, old.id_type) for part in parts) else pa.string()
-    ids = pa.concat_arrays([_cast_ids(part, id_type) for part in parts if len(part)])
-    _, first_of_key = np.unique(id_keys(ids).to_numpy(), return_index=True)
-    return Vocabulary(ids.take(first_of_key))

@@ -25,6 +25,7 @@ from liftline.ingest.features import Feature
 from liftline.ingest.table import Table
 from liftline.pipelines.recs import count_clicks, prepare_clicks
 from liftline.pipelines.serving import write_lists
+from liftline.recs.attributes import open_attributes
 from liftline.recs.click_counts import ClickCounts, ClickLog, describe_click_log, format_rounded_time, format_time
 from liftline.recs.commands.evaluate import evaluate_own_tests
 from liftline.recs.ids import read_item_values, write_item_table
@@ -104,12 +105,14 @@ def _prepare_stages(job: Job, options: RecsPrepareSettings) -> None:
     if options.unbiased is not None:
         table = job.tables.open(options.unbiased, "unbiased", columns=[options.liked or LIKED])
         sample = describe_sample(table, options.user, options.item, options.liked, options.clicked)
-    prepared = prepare_clicks(job.engine, log, split_at, options, job.path(PREPARED))
+    attributes = open_attributes(job.tables, options, options.user, options.item)
+    prepared = prepare_clicks(job.engine, log, split_at, options, job.path(PREPARED), attributes)
     _check_clicks(prepared.counts, log, options)
 
     given = _read_given_propensities(propensity_table, options.item, prepared.counts)
     write_given_propensities(job.path(PREPARED), given)
     job.record.rows |= _write_counts(job.path(), prepared.counts, given, options) | prepared.split_rows
+    job.record.rows |= prepared.counts.attribute_rows
     if log.columns.time:
         # A boundary that the user did not give is the time of somebody's click.
         formatter = format_time if options.split_at else format_rounded_time

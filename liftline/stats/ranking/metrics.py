@@ -48,6 +48,7 @@ from liftline.stats.ranking import csr
 
 SLICES = ("all", "head", "tail")
 REPEAT_SLICES = ("repeat", "first")  # follow those, where lists may hold what their users have clicked before
+COLD_ITEMS, COLD_USERS = "cold_items", "cold_users"  # the slices of those that a model has no clicks of
 HEAD_SHARE = 0.2
 WEIGHT_ETA, WEIGHT_CLIP = 0.75, 0.05  # milder weights ranked models unlike the truth, in simulations
 
@@ -154,10 +155,13 @@ LIST_METRICS: dict[str, Callable[[Hits], RatioTerms]] = {
 METRICS = (*LIST_METRICS, *(f"{name}_weighted" for name in LIST_METRICS))
 
 
-def tail_items(clickers: np.ndarray) -> np.ndarray:
-    """Return a mask of the items outside the most clicked fifth. Ties go to the head by lower index."""
+def tail_items(clickers: np.ndarray, unlogged: int = 0) -> np.ndarray:
+    """Return a mask of the items outside the most clicked fifth. Ties go to the head by lower index.
+
+    The fifth is of the log's items, so it does not grow with the `unlogged` ones, which have only attributes.
+    """
     tail = np.ones(len(clickers), bool)
-    tail[np.argsort(-clickers, kind="stable")[: int(np.ceil(HEAD_SHARE * len(clickers)))]] = False
+    tail[np.argsort(-clickers, kind="stable")[: int(np.ceil(HEAD_SHARE * (len(clickers) - unlogged)))]] = False
     return tail
 
 
@@ -175,11 +179,13 @@ class RankingSums:
         terms: By [jackknife bucket, slice, metric, numerator or denominator].
         times_listed: How many lists hold each item.
         weight_moments: The relevant pairs' count, sum of weights and sum of squared weights.
+        slices: The names of the slices in `terms`.
     """
 
     terms: np.ndarray
     times_listed: np.ndarray
     weight_moments: np.ndarray
+    slices: tuple[str, ...] = SLICES
 
     @classmethod
     def from_lists(
@@ -190,6 +196,7 @@ class RankingSums:
         propensities: np.ndarray,
         tail: np.ndarray,
         repeats: csr_array | None = None,
+        cold: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> Self:
         """Sum the terms of every metric over some users.
 
@@ -201,29 +208,35 @@ class RankingSums:
             propensities: Of each item. They are all 1 for a test on randomly shown items.
             tail: From `tail_items`. A slice keeps the lists whole, and counts only its own items as relevant.
             repeats: Those of the relevant pairs that were clicked before. If given, they add the `REPEAT_SLICES`.
+            cold: Masks of these users and of the items that have no clicks. They add `COLD_USERS` and `COLD_ITEMS`.
         """
         weights = 1 / np.asarray(propensities, np.float64)
         is_hit = find_hits(lists, relevant)
-        halves = [(~tail[lists], ~tail[relevant.indices])]  # which listed and which relevant pairs are in the first
+        # For each slice: which listed and which relevant pairs are in it.
+        users, items = csr.row_indices(relevant), relevant.indices
+        parts = {"head": (~tail[lists], ~tail[items]), "tail": (tail[lists], tail[items])}
         if repeats is not None:
-            is_repeat = csr.contains(repeats, csr.row_indices(relevant), relevant.indices)
-            halves.append((find_hits(lists, repeats), is_repeat))
+            listed, is_repeat = find_hits(lists, repeats), csr.contains(repeats, users, items)
+            parts |= zip(REPEAT_SLICES, [(listed, is_repeat), (~listed, ~is_repeat)], strict=True)
+        if cold is not None:
+            parts |= {COLD_USERS: (cold[0][:, None], cold[0][users]), COLD_ITEMS: (cold[1][lists], cold[1][items])}
         by_slice = [_user_terms(is_hit, lists, relevant, weights)] + [
-            _user_terms(is_hit & (listed == side), lists, csr.filter_pairs(relevant, pairs == side), weights)
-            for listed, pairs in halves
-            for side in (True, False)
+            _user_terms(is_hit & listed, lists, csr.filter_pairs(relevant, pairs), weights)
+            for listed, pairs in parts.values()
         ]
         terms = np.zeros((JACKKNIFE_BUCKETS, len(by_slice), len(METRICS), 2))
         np.add.at(terms, jackknife_buckets(user_keys), np.stack(by_slice, axis=1))
         times_listed = np.bincount(lists[lists >= 0], minlength=relevant.shape[1])
         pair_weights = weights[relevant.indices] * relevant.data
-        return cls(terms, times_listed, np.array([len(pair_weights), pair_weights.sum(), pair_weights @ pair_weights]))
+        moments = np.array([len(pair_weights), pair_weights.sum(), pair_weights @ pair_weights])
+        return cls(terms, times_listed, moments, ("all", *parts))
 
     def __add__(self, other: "RankingSums") -> "RankingSums":
         return RankingSums(
             self.terms + other.terms,
             self.times_listed + other.times_listed,
             self.weight_moments + other.weight_moments,
+            self.slices,
         )
 
     @property
@@ -243,14 +256,14 @@ class RankingSums:
             "gini": gini(self.times_listed),
             "effective_sample_size": safe_divide(total**2, squares),
         }
-        return _metric_rows(self._replicates(self._users_by_bucket > 0), "", model) + [
+        return _metric_rows(self._replicates(self._users_by_bucket > 0), self.slices, "", model) + [
             Metric(name, Estimate(float(value)), model=model) for name, value in without_interval.items()
         ]
 
     def differences(self, baseline: "RankingSums", model: str = "") -> list[Metric]:
         """Return this model's metrics minus those of `baseline`, paired by user, as `ndcg_difference` and so on."""
         used = self._users_by_bucket + baseline._users_by_bucket > 0
-        return _metric_rows(self._replicates(used) - baseline._replicates(used), "_difference", model)
+        return _metric_rows(self._replicates(used) - baseline._replicates(used), self.slices, "_difference", model)
 
     @property
     def _users_by_bucket(self) -> np.ndarray:
@@ -269,10 +282,10 @@ def _user_terms(is_hit: np.ndarray, lists: np.ndarray, relevant: csr_array, weig
     return np.array(terms).transpose(2, 0, 1)
 
 
-def _metric_rows(replicates: np.ndarray, suffix: str, model: str) -> list[Metric]:
+def _metric_rows(replicates: np.ndarray, slices: tuple[str, ...], suffix: str, model: str) -> list[Metric]:
     """Return a row of metrics.csv for each slice and metric."""
     return [
         Metric(name + suffix, Estimate.from_replicates(replicates[:, row, column]), model=model, slice=slice_name)
-        for row, slice_name in enumerate((*SLICES, *REPEAT_SLICES)[: replicates.shape[1]])
+        for row, slice_name in enumerate(slices)
         for column, name in enumerate(METRICS)
     ]

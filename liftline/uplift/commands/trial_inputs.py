@@ -1,7 +1,6 @@
 """From a command's options to a `Trial` and its features, refusing the mistakes that the first rows already show."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -11,7 +10,7 @@ from liftline.artifacts.trial import Trial
 from liftline.config.settings import CHECKS, validate_accepted
 from liftline.errors import UsageError, quote_names, suggestion
 from liftline.ingest import casts, values
-from liftline.ingest.features import Feature, Kind
+from liftline.ingest.features import ID_NAME, Feature, Kind
 from liftline.ingest.formats.names import normalize_column_name, normalize_name
 from liftline.ingest.preview import Preview
 from liftline.ingest.table import Table
@@ -20,7 +19,6 @@ from liftline.uplift.settings import CheckSettings, TrialSettings
 
 # A feature looks like an id if it has so many values in the first rows, and nearly all are different.
 MIN_ID_VALUES, ID_DISTINCT_SHARE = 200, 0.99
-ID_NAME = re.compile(r"(?i:(^|[\s_.-])(id|uid|uuid|key))$|[a-z]I[dD]$")
 
 
 def declare_trial(options: TrialSettings, first_test_file: int | None = None) -> Trial:

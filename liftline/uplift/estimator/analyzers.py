@@ -12,10 +12,10 @@ import pyarrow as pa
 import tensorflow as tf
 from tfx_bsl.tfxio.tensor_adapter import TensorAdapter
 
+from liftline import preprocessing
 from liftline.artifacts import prepared
 from liftline.ingest.features import Feature
-from liftline.uplift import preprocessing
-from liftline.uplift.tensors import adapter_config
+from liftline.tensors import adapter_config
 
 
 class EagerAnalyzers:
@@ -64,7 +64,7 @@ class EagerTransform(tf.Module):
         tensors = self.transform_fn(self._adapter.ToBatchTensors(inputs))
         columns = {name: _to_lists(tensor) for name, tensor in tensors.items() if name != prepared.UNSEEN}
         columns |= {name: inputs[name] for name in self._passthrough.names}
-        return preprocessing.to_shard_rows((pa.record_batch(columns), None), self._passthrough)
+        return preprocessing.to_plain_columns((pa.record_batch(columns), None), self._passthrough)
 
 
 def _to_lists(tensor: tf.Tensor | tf.RaggedTensor) -> pa.LargeListArray:

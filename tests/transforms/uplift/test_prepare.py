@@ -12,11 +12,11 @@ from tfx_bsl.tfxio.tensor_adapter import TensorAdapter
 from liftline import Trial
 from liftline.artifacts import prepared
 from liftline.artifacts.trial import Split
+from liftline.tensors import adapter_config, input_columns
 from liftline.trainer.uplift.data import ShardReader
 from liftline.transforms import PrepareTrial
 from liftline.uplift.batches import TrialBatch
 from liftline.uplift.checks.survey import run_checks, survey_batch
-from liftline.uplift.tensors import adapter_config, input_columns
 from support import output_of
 from trials import features_of
 

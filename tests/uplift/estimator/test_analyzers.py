@@ -12,11 +12,10 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from liftline import Trial
+from liftline import Trial, preprocessing
 from liftline.artifacts import prepared
 from liftline.trainer.uplift.data import ShardReader
 from liftline.transforms import PrepareTrial
-from liftline.uplift import preprocessing
 from liftline.uplift.checks.survey import run_checks, survey_batch
 from liftline.uplift.estimator import fitting
 from liftline.uplift.estimator.inputs import to_batches
