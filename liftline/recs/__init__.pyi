@@ -14,7 +14,7 @@ __all__ = ["evaluate", "export", "incremental", "load", "prepare", "propensities
 
 @overload
 def evaluate(
-    run: str | PathLike[str],
+    run: str | PathLike[str] | None = None,
     *,
     out: str | PathLike[str],
     clicked: str | None = None,
@@ -26,6 +26,16 @@ def evaluate(
     test: str | PathLike[str] | Any | None = None,
     liked: str | None = None,
     lists: str | PathLike[str] | Any | None = None,
+    log: str | PathLike[str] | Any | None = None,
+    policy: str | PathLike[str] | Any | None = None,
+    context: str | Iterable[str] = (),
+    user: str | None = None,
+    item: str | None = None,
+    position: str | None = None,
+    propensity: str | None = None,
+    reward: str | None = None,
+    time: str | None = None,
+    first_position: int | None = None,
     format: str | None = None,
     columns: str | Iterable[str] = (),
     encoding: str | None = None,
@@ -45,11 +55,11 @@ def evaluate(
     r"""Evaluate a run's models, and any other tool's lists, on held-out clicks or a test set.
 
     Args:
-        run: The folder of a run. To evaluate only `lists`, `recs prepare` is enough.
+        run: The folder of a run. To evaluate only `lists`, `recs prepare` is enough, and on a `log` none is needed.
         out: The folder for the results.
-        clicked: If some rows were only shown: the column that is true or above 0 in clicks, or a column and their
-            labels.
-        accept: `clicks` says that every row is a click, whatever another column suggests.
+        clicked: In `test` or `log`: the column that is true or above 0 in clicks, or a column and their labels.
+        accept: Checks to overrule. `clicks` says that every row of `test` is a click. Those of `log` are `users`,
+            `leak`, `coverage`, `support`, `sample-size` and `weights`.
         eta: An item's propensity is its popularity, relative to the most popular item's, to this power. The default is
             0.5, or a model's own. The model auto chooses its own, unless you give one.
         clip: The least propensity, which bounds an item's weight. The default is 0.05, or a model's own.
@@ -58,8 +68,21 @@ def evaluate(
         test: Relevant user-item pairs that are not in the log, instead of held-out clicks. In Python it may be a
             pandas, Polars or Arrow table.
         liked: If `test` has randomly shown items: the column of 1 for liked, 0 for not.
-        lists: Another tool's lists (user, item and `rank`), to evaluate on `test`. In Python it may be a pandas, Polars
-            or Arrow table.
+        lists: Another tool's lists (user, item and `rank`), to evaluate on `test` or `log`. In Python it may be a
+            pandas, Polars or Arrow table.
+        log: A log of shown items with their propensities, on which to estimate what a policy would have earned. In
+            Python it may be a pandas, Polars or Arrow table.
+        policy: A policy to evaluate on `log`, as a table: item, position and `probability`, and perhaps the user. In
+            Python it may be a pandas, Polars or Arrow table.
+        context: Other columns of `log` on which `policy` depends, and which it has too.
+        user: The column of `log` that names the user, if not the run's, `user` or `user_id`.
+        item: The column of `log` that names the item, if not the run's, `item` or `item_id`.
+        position: The column of `log` with each item's position in its list, if not the run's or `position`.
+        propensity: The column of `log` with the probability of that item in that position, if not `propensity` or
+            `propensity_score`.
+        reward: The column of `log` with what each row earned, such as revenue, in place of `clicked`.
+        time: The column of `log` with each row's time, if not the run's. Rows up to the run's last click are left out.
+        first_position: The number that `log` gives to the top of a list, where its rows leave that in doubt.
         format: csv, parquet, jsonl, xlsx, orc, avro, feather or tfrecord, where a file does not show it.
         columns: The names of all columns, in order, for a file without a header.
         encoding: The encoding of text files, where it is not found.

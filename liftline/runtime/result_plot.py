@@ -46,7 +46,9 @@ def _draw_uplift(axes: Axes, points: pd.DataFrame, record: RunRecord) -> None:
 
 
 def _draw_metrics(axes: Axes, metrics: pd.DataFrame, record: RunRecord) -> None:
-    if record.product == "recs":
+    if record.settings.get("log"):
+        metric, label, title = "value_dr", "model", "Reward per impression"
+    elif record.product == "recs":
         # The test that the verdict leads with comes first, and the names of its metrics may have a prefix.
         metric, label, title = next(name for name in metrics["metric"] if name.endswith("ndcg")), "model", "NDCG"
     else:

@@ -9,7 +9,7 @@ from liftline import progress, storage
 from liftline.artifacts import click_files
 from liftline.artifacts.click_files import OTHER_LISTS, PUBLISHED, SEARCH, UNCORRECTED, RecsModelCard, SearchRecord
 from liftline.artifacts.click_log import ClickColumns, ClickFilter
-from liftline.artifacts.record import HELD_OUT, MODEL, PREPARED, REPORT_FILES, read_record
+from liftline.artifacts.record import HELD_OUT, MODEL, PREPARED, REPORT_FILES
 from liftline.artifacts.serialization import from_json
 from liftline.errors import UsageError
 from liftline.ingest.formats.names import normalize_column_name
@@ -17,6 +17,7 @@ from liftline.ingest.table import Table
 from liftline.pipelines import recs
 from liftline.recs import non_clicks
 from liftline.recs.click_counts import describe_click_log
+from liftline.recs.commands.off_policy import evaluate_off_policy, read_run
 from liftline.recs.evaluate_settings import RecsEvaluateSettings
 from liftline.recs.evaluation import (
     MAX_MISMATCH_SHARE,
@@ -59,9 +60,15 @@ EvaluationOptions = RecsRunSettings | RecsTrainSettings | RecsEvaluateSettings
 
 
 def evaluate(options: RecsEvaluateSettings) -> Result:
-    """Evaluate a run's models, and any other lists, on its held-out clicks or on a test set."""
-    run, record = storage.absolute(options.run), read_record(options.run, "recs")
-    _check_options(options, record.command)
+    """Evaluate a run's models, and any other lists, on its held-out clicks, on a test set or on a log."""
+    if options.log is not None:
+        return evaluate_off_policy(options)
+    if options.policy is not None:
+        raise UsageError("--policy needs --log, the impressions on which to evaluate it.")
+    if options.run is None:
+        raise UsageError("Missing RUN. Without a run, give --log, and --lists or --policy. See --help.")
+    run, record = storage.absolute(options.run), read_run(options.run, options.out)
+    _check_options(options, run)
     with start_job("recs evaluate", options.out, options, REPORT_FILES) as job:
         job.engine.require_reachable(options.run)
         job.engine.model = storage.join(run, MODEL)
@@ -166,13 +173,8 @@ def _evaluate_on_test_set(
     return evaluation, sums.counts | {"users_judged": evaluation.users}
 
 
-def _check_options(options: RecsEvaluateSettings, run_command: str) -> None:
-    """Stop if the options do not suit each other, or the run that `run_command` made."""
-    run = storage.absolute(options.run)
-    if run_command.startswith("recs incremental"):
-        raise UsageError(f"{options.run} ranks by uplift, which clicks cannot judge. Its own report.html judges it.")
-    if storage.resolved(storage.absolute(options.out)) == storage.resolved(run):
-        raise UsageError("--out is the run's own folder, and the results would replace it. Choose another.")
+def _check_options(options: RecsEvaluateSettings, run: str) -> None:
+    """Stop if the options do not suit each other, or the run."""
     if options.test is None and (options.liked or options.lists is not None):
         raise UsageError("--liked and --lists need --test, since another tool may have trained on the held-out clicks.")
     if options.test is not None and options.clicked and options.liked:

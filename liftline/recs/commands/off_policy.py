@@ -1,0 +1,169 @@
+"""`recs evaluate --log`: estimate what a run's lists, other lists or a table of probabilities would have earned."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from liftline import progress, storage
+from liftline.artifacts import click_files
+from liftline.artifacts.click_files import OTHER_LISTS, RecsModelCard
+from liftline.artifacts.click_log import ClickFilter
+from liftline.artifacts.publishing import RECORD
+from liftline.artifacts.record import MODEL, PREPARED, REPORT_FILES, RunRecord, read_record
+from liftline.errors import CheckFailed, UsageError
+from liftline.ingest.formats.names import normalize_column_name
+from liftline.ingest.preview import Preview
+from liftline.ingest.table import Table
+from liftline.pipelines.off_policy import evaluate_policy, sum_log, survey_policy
+from liftline.recs.evaluate_settings import RecsEvaluateSettings
+from liftline.recs.non_clicks import advise_labels
+from liftline.recs.off_policy.checks import check_policy
+from liftline.recs.off_policy.log import BanditLog, LogProfile
+from liftline.recs.off_policy.policies import GIVEN_POLICY, Policy, PolicySurvey, PolicyTable
+from liftline.recs.off_policy.report import build_report
+from liftline.runtime.job import start_job
+from liftline.runtime.result import Result
+from liftline.stats.ranking.interactions import LAST
+
+USER_NAMES, ITEM_NAMES = ("user", "user_id"), ("item", "item_id")
+
+
+def evaluate_off_policy(options: RecsEvaluateSettings) -> Result:
+    """Evaluate each policy that the options give on their log, beside the policy that made it."""
+    if options.test is not None or options.liked:
+        raise UsageError("--log is a test of its own, so leave out --test and --liked.")
+    if options.clicked and options.reward:
+        raise UsageError("--clicked and --reward both say what a row of --log earned. Give one of them.")
+    if options.context and options.policy is None:
+        raise UsageError("--context names columns of --policy. Give that too, or leave it out.")
+    model, card = _find_model(options)
+    if model is None and options.lists is None and options.policy is None:
+        raise UsageError("There is no policy to evaluate on --log. Give a trained run, --lists or --policy.")
+
+    with start_job("recs evaluate", options.out, options, REPORT_FILES) as job:
+        log = _describe_log(job.tables.open(options.log, "log"), options, card)
+        if model and card and options.run:
+            job.open_model(options.run)
+            log = _after_training(log, model, card, options.time)
+        tables = {}
+        if options.lists is not None:
+            tables[OTHER_LISTS] = _describe_lists(job.tables.open(options.lists, "lists", columns=["rank"]), log)
+            _refuse_lists_of_the_log(options, log)
+        if options.policy is not None:
+            table = job.tables.open(options.policy, "policy", columns=["probability"])
+            tables[GIVEN_POLICY] = _describe_policy(table, log, options.context)
+        if log.user is None and (model or any(table.user for table in tables.values())):
+            raise UsageError("The policy depends on the user. Name the column of users in --log with --user.")
+        log = dataclasses.replace(log, table=job.ingest(log.table, [*log.columns, *options.context]))
+
+        with progress.stage("count"):
+            sums, *surveys = job.engine.run_together(sum_log(log), *map(survey_policy, tables.values()))
+        profile = LogProfile.from_sums(sums, log)
+        placing = options.k, profile, options.first_position
+        policies: dict[Policy, PolicySurvey | None] = {Policy.from_model(model, *placing): None} if model else {}
+        for (name, policy_table), survey in zip(tables.items(), surveys, strict=True):
+            if survey is None:
+                raise policy_table.table.no_rows
+            policies[Policy.from_table(name, policy_table, survey.positions, *placing)] = survey
+        with progress.stage("evaluate"):
+            parts = (evaluate_policy(log, profile, *policy, job.engine.work) for policy in policies.items())
+            totals = job.engine.run_together(*parts)
+
+        results = [check_policy(*evaluated, log, options.accept) for evaluated in zip(policies, totals, strict=True)]
+        job.record.rows |= {"read": profile.read, "not_after_training": profile.read - profile.rows}
+        job.record.rows |= {f"{result.policy.name}_impressions": result.estimates.rows for result in results}
+        job.write_report(build_report(results, log, profile, job.record))
+    return Result(options.out)
+
+
+def read_run(run: str, out: str) -> RunRecord:
+    """Return the record of a run that `recs evaluate` can judge, and whose folder its results would not replace."""
+    record = read_record(run, "recs")
+    if record.command.startswith("recs incremental"):
+        raise UsageError(f"{run} ranks by uplift, which clicks cannot judge. Its own report.html judges it.")
+    if storage.resolved(storage.absolute(out)) == storage.resolved(storage.absolute(run)):
+        raise UsageError("--out is the run's own folder, and the results would replace it. Choose another.")
+    return record
+
+
+def _find_model(options: RecsEvaluateSettings) -> tuple[str | None, RecsModelCard | None]:
+    """Return the folder of the run's model, if it has one, and the card that names its columns, if there is a run."""
+    if options.run is None:
+        return None, None
+    read_run(options.run, options.out)
+    model, prepared = (storage.join(storage.absolute(options.run), name) for name in (MODEL, PREPARED))
+    is_trained = storage.exists(model)
+    return model if is_trained else None, click_files.read_recs_card(model if is_trained else prepared)
+
+
+def _find_column(table: Table, *names: str | None) -> str | None:
+    """Return the first of `names` that the table has, or None."""
+    candidates = [name for name in names if name]
+    first = table.column(*candidates)
+    return first if normalize_column_name(first) in map(normalize_column_name, table.header(*candidates)) else None
+
+
+def _describe_log(table: Table, options: RecsEvaluateSettings, card: RecsModelCard | None) -> BanditLog:
+    """Settle the log's columns: those that the options name, or else the run's, or else the usual names."""
+    clicked = ClickFilter.parse(options.clicked) if options.clicked else None
+    if not (clicked or options.reward):
+        if not (card and card.clicked):
+            raise UsageError("Say what each row of --log earned, with --clicked COL or, for an amount, --reward COL.")
+        clicked = card.clicked
+    user, item, position = (card.user, card.item, card.position) if card else (None, None, None)
+    log = BanditLog(
+        table,
+        item=options.item or _find_column(table, item, *ITEM_NAMES) or "item",
+        propensity=options.propensity or table.column("propensity", "propensity_score"),
+        clicked=clicked,
+        reward=options.reward,
+        position=options.position or _find_column(table, position, "position"),
+        user=options.user or _find_column(table, user, *USER_NAMES),
+    )
+    if len(set(map(normalize_column_name, log.columns))) < len(log.columns):
+        raise UsageError("The user, item, position, propensity and reward of --log must be different columns.")
+    if clicked and not clicked.labels:
+        table = table.with_types(numbers=[clicked.column], fix=advise_labels(clicked))
+    return dataclasses.replace(log, table=table.with_types(numbers=[log.propensity, log.reward, log.position]))
+
+
+def _after_training(log: BanditLog, model: str, card: RecsModelCard, time: str | None) -> BanditLog:
+    """Return the log without its rows up to the model's last click, if both have times."""
+    last_clicks = click_files.read_interactions(model, card).columns.get(LAST) if card.time else None
+    if card.time is None or last_clicks is None or not (name := time or _find_column(log.table, card.time.name)):
+        return log
+    feature = Preview.from_table(log.table, [name]).time(name)
+    if feature.kind is not card.time.kind:
+        raise UsageError(
+            f"Only one of {name!r} in --log and the run's {card.time.name!r} holds dates. Make them alike."
+        )
+    table = log.table.with_types(times=[feature])
+    return dataclasses.replace(log, table=table, time=feature, after=float(np.fmax.reduce(last_clicks)))
+
+
+def _refuse_lists_of_the_log(options: RecsEvaluateSettings, log: BanditLog) -> None:
+    """Stop if --lists are those in the folder of a run that read this very log."""
+    if not isinstance(options.lists, str) or log.time or "leak" in options.accept:
+        return
+    run, found, _ = storage.absolute(options.lists).rpartition("/lists")
+    inputs = read_record(run).inputs if found and storage.exists(storage.join(run, RECORD)) else []
+    if {file.path for file in inputs} & {file.path for file in log.table.files}:
+        raise CheckFailed(
+            "--lists come from a run that read --log, so they have learned from the rewards that would judge them. "
+            "Give a later log. To overrule this, pass --accept leak."
+        )
+
+
+def _describe_lists(table: Table, log: BanditLog) -> PolicyTable:
+    """Find the columns of lists, under the log's names or the usual ones."""
+    user, rank = _find_column(table, log.user, *USER_NAMES), _find_column(table, "rank", log.position, "position")
+    item, rank = table.column(log.item, *ITEM_NAMES), rank or "rank"
+    return PolicyTable(table.with_types(numbers=[rank]), item, rank, None, user)
+
+
+def _describe_policy(table: Table, log: BanditLog, context: Sequence[str]) -> PolicyTable:
+    """Find the columns of a table of probabilities, under the log's names or the usual ones."""
+    user, position = _find_column(table, log.user, *USER_NAMES), _find_column(table, log.position, "position", "rank")
+    item, table = table.column(log.item, *ITEM_NAMES), table.with_types(numbers=[position, "probability"])
+    return PolicyTable(table, item, position, "probability", user, tuple(context))
