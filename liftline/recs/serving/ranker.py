@@ -26,10 +26,12 @@ from liftline.stats.ranking.backend import NUMPY, Backend
 from liftline.stats.ranking.calibration import ClickLink, sample_size
 from liftline.stats.ranking.fold_in import rows_by_activity
 from liftline.stats.ranking.interactions import ITEM, Interactions, Rows, select
-from liftline.stats.ranking.topk import TopKIndex, best_first, empty_lists
+from liftline.stats.ranking.single_search import SingleUserIndex
+from liftline.stats.ranking.topk import best_first, empty_lists
 
 REASONS = 3  # for each listed item
 MIN_CONTRIBUTION = 1e-5  # as a share of the largest score in the list. Less is rounding
+SAMPLED_USERS = 2000  # Users are numbered by hash, so the first are a random few.
 MAX_MARGIN = 1e30  # Scores are float32.
 HIDDEN_SHARE = 0.2  # of a user's clicks, to fit a link that a model lacks
 
@@ -120,9 +122,9 @@ class Ranker:
         return self._sessions()
 
     @functools.cached_property
-    def index(self) -> TopKIndex:
+    def index(self) -> SingleUserIndex:
         """The one index on which single lists are searched, whatever their rules."""
-        return TopKIndex(self._factors.items, self.model.known)
+        return SingleUserIndex(self._factors.items, self._factors.users[:SAMPLED_USERS])
 
     def rank(self, rules: Rules, query: Query) -> Ranked:
         """Return one list."""
@@ -132,7 +134,7 @@ class Ranker:
             candidates = self._logged.indices[csr.row_of(self._logged, query.user)]
         lifts, ranked = self._sparse_scores(profile), None
         if candidates is None and rules.margins is None and self._factors.unshown is None:
-            ranked = _from_best(*self.index.top_of_one(profile.dense, _depth(rules), listable, lifts), rules)
+            ranked = _from_best(*self.index.top(profile.dense, _depth(rules), listable, lifts), rules)
         if ranked is None:
             items = np.flatnonzero(listable) if candidates is None else candidates[listable[candidates]]
             ranked = _from_all(items, self._scores(profile.dense, lifts, items, rules.margins), rules)

@@ -18,7 +18,6 @@ from liftline.stats.ranking.factorization import SparseFactors, dot_products
 
 USERS_PER_BLOCK, FIRST_CHUNK_ITEMS, MAX_CHUNK_ITEMS = 1024, 512, 1024
 GPU_USERS_SCALE, GPU_ITEMS_SCALE = 4, 16  # A GPU pays for each call, however small.
-FIRST_ITEMS_OF_ONE, SCAN_GROWTH_OF_ONE = 1024, 8
 MIN_SHORTLIST = 4096
 SHORTLIST_RECALL = 0.99  # the share of the entries of exact lists that a shortlist must hold
 _NORM_SLACK = 1 + 1e-4  # A float32 dot product can pass the product of the norms by a little.
@@ -45,7 +44,7 @@ class TopKIndex:
         norms = _row_norms(factors)[items]
         order = np.argsort(-norms, kind="stable")
         self._items, self._norms = items[order], (norms[order] * _NORM_SLACK).astype(np.float32)
-        self._factors, self._rising_norms = factors[self._items], self._norms[::-1].copy()
+        self._factors = factors[self._items]
         self._backend, self._columns = backend, backend.put(self._factors.T)
         self._position = np.full(len(factors), len(items), np.int32)  # of each item in the scan, or past its end
         self._position[self._items] = np.arange(len(items))
@@ -92,51 +91,6 @@ class TopKIndex:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(fill_block, range(0, len(users) if length else 0, block_users)))
         return items, scores
-
-    def top_of_one(
-        self, user: np.ndarray, k: int, listable: np.ndarray, lifts: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return what `top` does for one user, without padding, in far fewer calls.
-
-        Args:
-            user: Her factors.
-            k: The length of the list.
-            listable: A mask of the items that she may get.
-            lifts: Sparse scores to add, as one for every item.
-        """
-        user_norm = float(user @ user) ** 0.5
-        found_items, found_scores, threshold = self._items[:0], self._norms[:0], float(_LOWEST)
-        start, stop = 0, min(max(FIRST_ITEMS_OF_ONE, 4 * k), len(self))
-        while start < stop:
-            items, scores = self._items[start:stop], self._factors[start:stop] @ user
-            if lifts is not None:
-                scores += lifts[items]
-            contenders = np.flatnonzero(scores >= threshold if start else listable[items])
-            if start:
-                contenders = contenders[listable[items[contenders]]]
-            found_items = np.concatenate([found_items, items[contenders]])
-            found_scores = np.concatenate([found_scores, scores[contenders]])
-            if len(found_scores) >= k:
-                threshold = float(np.partition(found_scores, -k)[-k])
-            needed = self._reach(user_norm, threshold)
-            start, stop = stop, min(needed, SCAN_GROWTH_OF_ONE * stop)
-        if lifts is not None and start < len(self):  # Past the scan, only a lift can bring an item into the list.
-            items = np.flatnonzero(lifts >= threshold - user_norm * float(self._norms[start]))
-            positions = self._position[items]
-            inside = np.flatnonzero((positions >= start) & (positions < len(self)) & listable[items])
-            items, positions = items[inside], positions[inside]
-            hopeful = lifts[items] + user_norm * self._norms[positions] >= threshold
-            items, positions = items[hopeful], positions[hopeful]
-            found_items = np.concatenate([found_items, items])
-            found_scores = np.concatenate([found_scores, self._factors[positions] @ user + lifts[items]])
-        best = best_first(found_items, found_scores, k)
-        return found_items[best], found_scores[best]
-
-    def _reach(self, user_norm: float, threshold: float) -> int:
-        """Return how many items have a norm at which a user's score could reach `threshold`."""
-        if threshold <= 0:
-            return len(self)
-        return len(self) - int(self._rising_norms.searchsorted(np.float32(min(threshold / (user_norm + 1e-30), 1e30))))
 
     def mean_scanned(self, sample: np.ndarray, k: int) -> float:
         """Return about how many items the norms do not rule out for a user, going by a `sample` of user factors."""
@@ -272,9 +226,9 @@ def top_scored(candidates: csr_array, scores: np.ndarray, k: int) -> tuple[np.nd
 
 def best_first(items: np.ndarray, scores: np.ndarray, k: int) -> np.ndarray:
     """Return the places of the `k` best of one user's `items`, in the order of a list."""
-    if len(scores) <= k:
-        return np.lexsort((items, -scores))
-    contenders = np.flatnonzero(scores >= np.partition(scores, -k)[-k])
+    if len(scores) <= k + 32:
+        return np.lexsort((items, -scores))[:k]
+    contenders = (scores >= np.partition(scores, -k)[-k]).nonzero()[0]
     return contenders[np.lexsort((items[contenders], -scores[contenders]))[:k]]
 
 

@@ -25,7 +25,7 @@ from liftline.errors import UsageError
 from liftline.recs.recommender import ModelFolder
 from liftline.recs.serving.lists import ListMaker, ListRequest, Pairs
 from liftline.recs.serving.loaded import LoadedModel
-from liftline.stats.ranking import topk
+from liftline.stats.ranking import single_search
 
 CAPS = [{}, {"genre": 1}, {"brand": 2, "tags": 2}, {"rare": 1}, {"genre": 3, "brand": 1}]
 MARGINS = np.where(np.arange(N_ITEMS) % 17, np.random.default_rng(1).normal(2, 1.5, N_ITEMS), np.nan)
@@ -43,8 +43,8 @@ def models(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def short_scans(monkeypatch):
     """Make the norms rule out items of so small a catalogue."""
-    monkeypatch.setattr(topk, "FIRST_ITEMS_OF_ONE", 4)
-    monkeypatch.setattr(topk, "SCAN_GROWTH_OF_ONE", 2)
+    monkeypatch.setattr(single_search, "FIRST_ITEMS", 4)
+    monkeypatch.setattr(single_search, "HEAD_FACTORS", 3)
 
 
 def ids(items):
