@@ -12,7 +12,7 @@ import pyarrow.fs
 import pyarrow.parquet as pq
 
 from liftline.storage.files import concurrency, create, open_input, read
-from liftline.storage.listing import files_under, find
+from liftline.storage.listing import files_under, find, is_file
 from liftline.storage.paths import File, is_local
 from liftline.threads import map_ahead
 
@@ -24,7 +24,9 @@ HELD_BYTES = 1 << 30  # remote files that fit in this are read whole, once
 
 def read_parquet(path: str) -> pa.Table:
     """Read a Parquet file, or a folder of them, that fits in memory."""
-    contents = map_ahead(read, [file.path for file in find(path)], concurrency(path))
+    # Listing would load Beam's file systems, which a model in a user's own process must do without.
+    paths = [path] if is_local(path) and is_file(path) else [file.path for file in find(path)]
+    contents = map_ahead(read, paths, concurrency(path))
     return pa.concat_tables(pq.read_table(pa.BufferReader(content)) for content in contents)
 
 

@@ -107,7 +107,7 @@ class LoadedModel:
             changes["margins"] = self._margins(margins)
             _ = self._model.card.incremental or self._ranker.link
         if caps is not None:
-            changes["caps"] = self._model.caps(caps.items())
+            changes["caps"] = self._model.caps(_entries("caps", caps))
         other = copy.copy(self)
         other._rules = self._rules._replace(**changes)
         return other
@@ -211,7 +211,7 @@ class LoadedModel:
         self, ids: Iterable[Id], times: Iterable[Any] | None, weights: Iterable[float] | None, counts: dict[str, int]
     ) -> Rows:
         clicks = {ITEM: self._items.indices(_as_list("history", ids))}
-        if times is not None and (column := self._model.card.time):
+        if times is not None and len(clicks[ITEM]) and (column := self._model.card.time):
             batch = pa.record_batch({column.name: _to_arrow("times", _as_list("times", times))})
             clicks[FIRST] = clicks[LAST] = values.times(batch, column)
         if weights is not None:
@@ -240,7 +240,7 @@ class LoadedModel:
 
     def _margins(self, margins: Mapping[Id, float]) -> np.ndarray:
         """Return each item's margin, with NaN where it has none."""
-        given = list(margins.items())
+        given = _entries("margins", margins)
         for item, margin in given:
             if not (isinstance(margin, numbers.Number) and abs(margin) < MAX_MARGIN):
                 raise UsageError(f"The margin of item {item!r} is {margin!r}, but it must be a finite number.")
@@ -288,7 +288,7 @@ class _IdIndex:
                 from_pandas=True,
             )
             return list(self._vocabulary.indices(id_keys(array)).tolist())
-        except casts.CAST_ERRORS as error:
+        except (*casts.CAST_ERRORS, UnicodeError) as error:
             raise UsageError(f"Cannot take ids such as {str(ids[0])[:80]!r}: {error}.") from error
 
 
@@ -296,17 +296,24 @@ def _as_list(name: str, given: Iterable[Any]) -> list[Any]:
     """Return a list of Python's own values, from any collection of them."""
     if isinstance(given, list):
         return given
-    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
-        raise UsageError(f"{name} is the single value {given!r}, but it must be a list, such as [{given!r}].")
+    if isinstance(given, str | bytes | dict) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) != 1:
+        raise UsageError(f"{name} is a {type(given).__name__}, but it must be a list or a column.")
     if isinstance(given, pa.Array | pa.ChunkedArray):
         return list(given.to_pylist())
     return list(given.tolist() if isinstance(given, np.ndarray) and given.dtype.kind != "M" else given)
 
 
+def _entries(name: str, given: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
+    """Return the keys and values of a dict or a pandas Series."""
+    if not hasattr(given, "items"):
+        raise UsageError(f"{name} is a {type(given).__name__}, but it must be a dict.")
+    return list(given.items())
+
+
 def _to_arrow(name: str, column: list[Any]) -> pa.Array:
     try:
         return pa.array(column, from_pandas=True)
-    except casts.CAST_ERRORS as error:
+    except (*casts.CAST_ERRORS, UnicodeError, OverflowError) as error:
         raise UsageError(f"The {name} must all be of one type ({error}).") from error
 
 
@@ -317,6 +324,8 @@ def _read_whole(run: str) -> PublishedModel:
         version = _version(folder)
         try:
             model = PublishedModel(folder)
+            if click_files.PUBLISHED not in model.card.models:
+                raise UsageError(f"{folder} has no published model. Give the folder of a finished run, or its model/.")
             _ = model.users, model.items, model.attributes, model.ranker.sessions
         except (UsageError, ValueError):
             if _version(folder) == version:

@@ -133,8 +133,9 @@ class Ranker:
         if candidates is None and self._logged is not None and query.user >= 0 and not rules.any_item:
             candidates = self._logged.indices[csr.row_of(self._logged, query.user)]
         lifts, ranked = self._sparse_scores(profile), None
-        if candidates is None and rules.margins is None and self._factors.unshown is None:
-            ranked = _from_best(*self.index.top(profile.dense, _depth(rules), listable, lifts), rules)
+        if candidates is None and self._factors.unshown is None:
+            worth = None if rules.margins is None else functools.partial(self._expected_margins, rules.margins)
+            ranked = _from_best(*self.index.top(profile.dense, _depth(rules), listable, lifts, worth), rules)
         if ranked is None:
             items = np.flatnonzero(listable) if candidates is None else candidates[listable[candidates]]
             ranked = _from_all(items, self._scores(profile.dense, lifts, items, rules.margins), rules)
@@ -276,8 +277,12 @@ class Ranker:
         if self._factors.unshown is not None:
             scores = expit(scores) - expit(products(self._factors.unshown))
         elif margins is not None:
-            scores = self.link(scores)
+            return self._expected_margins(margins, scores, items)
         return np.asarray(scores if margins is None else scores * margins[items], np.float32)
+
+    def _expected_margins(self, margins: np.ndarray, scores: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Return what a relevance model expects `items` with these scores to earn from a user's next click."""
+        return np.asarray(self.link(scores) * margins[items], np.float32)
 
     def _explained(self, ranked: Ranked, profile: Profile, lifts: np.ndarray | None, rules: Rules) -> Ranked:
         """Return a list with its reasons: the clicks without which each score would fall most."""

@@ -14,6 +14,7 @@ References:
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -23,6 +24,8 @@ HEAD_FACTORS = 31
 FIRST_ITEMS = 512  # among which a first threshold is found
 MAX_CONTENDERS = 32  # for each place in the list. With more, a higher threshold is sought first
 SLACK = 1e-4  # relative to the product of the norms: far more than float32 loses
+
+Worth = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class SingleUserIndex:
@@ -48,7 +51,12 @@ class SingleUserIndex:
         self._bounds = np.asfortranarray(np.column_stack([head, rest + SLACK * norms, SLACK * norms])[self._items])
 
     def top(
-        self, user: np.ndarray, k: int, listable: np.ndarray, lifts: np.ndarray | None = None
+        self,
+        user: np.ndarray,
+        k: int,
+        listable: np.ndarray,
+        lifts: np.ndarray | None = None,
+        worth: Worth | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return a user's `k` best items and their scores. A short list is not padded.
 
@@ -57,19 +65,24 @@ class SingleUserIndex:
             k: The length of the list.
             listable: A mask of the items that she may get.
             lifts: Sparse scores to add, as one for every item.
+            worth: From some items' scores and the items, to what they are ranked by instead. Where that is positive, it
+                must rise with the score. Norms then rule out no item.
         """
         head, norm = user @ self._basis, math.sqrt(user @ user)
         rest = user - self._basis @ head
         bounding = np.concatenate([head, np.array([math.sqrt(rest @ rest), norm], np.float32)])
 
+        def finished(products: np.ndarray, items: np.ndarray) -> np.ndarray:
+            scores = products if lifts is None else products + lifts[items]
+            return worth(scores, items) if worth else scores
+
         def scores_of(items: np.ndarray) -> np.ndarray:
             # Unlike a matrix product, this gives equal factors equal scores wherever they stand.
-            scores = np.vecdot(self._factors.take(items, axis=0), user)
-            return np.asarray(scores if lifts is None else scores + lifts[items])
+            return finished(np.vecdot(self._factors.take(items, axis=0), user), items)
 
         def bounded(stop: int) -> tuple[np.ndarray, np.ndarray]:
-            items, bounds = self._items[:stop], self._bounds[:stop] @ bounding
-            return items, bounds if lifts is None else bounds + lifts[items]
+            bounds = finished(self._bounds[:stop] @ bounding, self._items[:stop])
+            return self._items[:stop], np.maximum(bounds, 0) if worth else bounds
 
         def reached_by_k(items: np.ndarray, bounds: np.ndarray) -> float:
             likeliest = items[bounds.argpartition(-2 * k)[-2 * k :]] if len(items) > 2 * k else items
@@ -79,7 +92,7 @@ class SingleUserIndex:
         is_listable = listable[items]
         threshold = reached_by_k(items[is_listable], bounds[is_listable])
 
-        needed_norm = np.float32(min(max(threshold, 0) / (norm + 1e-30), 1e30))
+        needed_norm = np.float32(0 if worth else min(max(threshold, 0) / (norm + 1e-30), 1e30))
         if (stop := len(self._items) - int(self._rising_norms.searchsorted(needed_norm))) > len(items):
             items, bounds = bounded(stop)
         stop, places = len(items), (bounds >= threshold).nonzero()[0]
