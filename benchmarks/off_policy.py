@@ -86,7 +86,6 @@ def write_reward_model(log: Path, policy: Path, path: Path) -> None:
     import pyarrow.csv
 
     from liftline.ingest.values import to_keys
-    from liftline.stats.ranking.off_policy import FOLDS
 
     names = {theirs: ours for ours, theirs in OPEN_BANDIT_NAMES.items()}
     rows = pyarrow.csv.read_csv(log).rename_columns(names)
@@ -94,7 +93,7 @@ def write_reward_model(log: Path, policy: Path, path: Path) -> None:
     _, _, described, profile = bandit_logs.evaluate(rows, table)
     items = np.searchsorted(profile.items, to_keys(pa.array(np.arange(len(profile.items)))))
     predictions = profile.rewards.item_factors[:, items, None] * profile.rewards.position_means[:, None]
-    np.savez(path, predictions=predictions, fold=described.read(bandit_logs.as_read(rows)[0]).origin % FOLDS)
+    np.savez(path, predictions=predictions, fold=described.read(bandit_logs.as_read(rows)[0]).fold)
 
 
 def open_bandit(peers: str) -> None:

@@ -4,8 +4,8 @@ Usage: off_policy.py LOG POLICY [REWARD_MODEL]
 
 LOG has Open Bandit's columns, and POLICY is an .npy file by [item, position]. REWARD_MODEL is an .npz file with each
 row's `fold` and the `predictions` by [fold, item, position]. Without it, the predictions are each cell's click rate,
-which spares `obp` the fitting of its own `RegressionModel`. Its arrays by [row, item, position] are then views that
-take no memory, since 10M rows would need 38 GB. The intervals are its default: 100 bootstrap samples.
+which spares `obp` the fitting of its own `RegressionModel`. Its arrays by [row, item, position] are then views of
+float32 that take no memory, since 10M rows would need 38 GB. The intervals are its default: 100 bootstrap samples.
 """
 
 import json
@@ -43,14 +43,15 @@ def main(log_path: str, policy_path: str, model_path: str | None = None) -> None
     else:
         cell = item * policy.shape[1] + position
         rates = np.bincount(cell, click, policy.size) / np.maximum(np.bincount(cell, minlength=policy.size), 1)
-        predictions = np.broadcast_to(rates.reshape(policy.shape), shape)
+        policy = policy.astype(np.float32)
+        predictions = np.broadcast_to(rates.astype(np.float32).reshape(policy.shape), shape)
     evaluation = ope.OffPolicyEvaluation(
         {"action": item, "position": position, "reward": click, "pscore": propensity},
         [estimator(estimator_name=name) for name, estimator in ESTIMATORS.items()],
     )
     inputs = {"action_dist": np.broadcast_to(policy, shape), "estimated_rewards_by_reg_model": predictions}
     values, intervals = evaluation.estimate_policy_values(**inputs), evaluation.estimate_intervals(**inputs)
-    print(json.dumps({name: [values[name], *list(intervals[name].values())[1:]] for name in ESTIMATORS}))
+    print(json.dumps({name: [values[name], *list(intervals[name].values())[1:]] for name in ESTIMATORS}, default=float))
 
 
 if __name__ == "__main__":

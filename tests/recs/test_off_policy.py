@@ -12,7 +12,7 @@ from liftline.ingest.values import to_keys
 from liftline.recs.off_policy import evaluation
 from liftline.recs.off_policy.checks import check_policy
 from liftline.recs.off_policy.log import Rows
-from liftline.stats.ranking.off_policy import ESTIMATORS, FOLDS
+from liftline.stats.ranking.off_policy import ESTIMATORS
 
 BANDIT = bandit_logs.simulate(0, rows=8000, items=12, rate=0.1, rows_per_user=4)
 
@@ -44,7 +44,7 @@ def lists_for(log, length=3):
 
 def test_estimates_equal_their_formulas(log, policy):
     _, totals, described, profile = bandit_logs.evaluate(BANDIT.log, BANDIT.policy)
-    log["fold"] = described.read(bandit_logs.as_read(BANDIT.log)[0]).origin % FOLDS
+    log["fold"] = described.read(bandit_logs.as_read(BANDIT.log)[0]).fold
 
     def predict(rows):
         item = np.searchsorted(profile.items, to_keys(pa.array(rows["item"])))
@@ -67,7 +67,7 @@ def test_estimates_equal_their_formulas(log, policy):
 
 def test_a_fold_is_predicted_without_its_own_rewards(log):
     _, _, described, before = bandit_logs.evaluate(BANDIT.log, BANDIT.policy)
-    log.loc[described.read(bandit_logs.as_read(BANDIT.log)[0]).origin % FOLDS == 0, "reward"] = 0
+    log.loc[described.read(bandit_logs.as_read(BANDIT.log)[0]).fold == 0, "reward"] = 0
     after = bandit_logs.evaluate(pa.table(log), BANDIT.policy)[3]
     for name, fitted in vars(before.rewards).items():
         assert np.allclose(fitted[0], getattr(after.rewards, name)[0])
@@ -137,6 +137,7 @@ def test_positions_that_are_in_doubt_stop_until_the_top_is_named(log, policy):
     stray = log.assign(position=log["position"].where(log.index >= 20, 0))
     cases = [
         (log[log["position"] > 1], policy, 1, log[log["position"] > 1], policy[policy["position"] > 1]),
+        (log.drop(columns="position"), lists_for(log), 1, log.assign(position=1), lists_for(log, 1)),
         (stray, lists_for(log), 1, log[20:], lists_for(log)),
         (log, policy[policy["position"] < 3].eval("position = position - 1"), 1, log, policy[policy["position"] < 3]),
     ]

@@ -32,10 +32,10 @@ class PolicyResult:
 
 def check_policy(policy: Policy, totals: PolicySums, log: BanditLog, accept: Collection[str]) -> PolicyResult:
     """Return a policy's estimates, or stop unless every check passes or is named in `accept`."""
-    counts = totals.counts
+    counts, accepted = totals.counts, {name.casefold() for name in accept}
     if counts["without_policy"] == counts["in_filled_positions"]:
         raise UsageError(f"No row of --log has a user or a context of {policy.title}. Spell them alike in both files.")
-    if counts.get("unknown_users", 0) >= MAX_MISMATCH_SHARE * counts["in_filled_positions"] and "users" not in accept:
+    if counts.get("unknown_users", 0) >= MAX_MISMATCH_SHARE * counts["in_filled_positions"] and "users" not in accepted:
         raise CheckFailed(
             f"{counts['unknown_users']:,} rows of --log are of users that the run does not know. Spell their ids as in "
             "its clicks. If they are new, and so get the fallback list, pass --accept users."
@@ -47,7 +47,6 @@ def check_policy(policy: Policy, totals: PolicySums, log: BanditLog, accept: Col
         )
     estimates = totals.sums.estimates()
     findings = [*_check_rows(counts, log), *check_estimates(estimates)]
-    accepted = {name.casefold() for name in accept}
     for finding in findings:
         if finding.level == "stop" and (name := _option(finding)) not in accepted:
             raise CheckFailed(
@@ -109,10 +108,10 @@ def check_estimates(estimates: OffPolicyEstimates) -> Iterator[Finding]:
             "shows what this one does, so give a longer log, or one with more exploration.",
         )
     elif estimates.effective_rewards < MIN_EFFECTIVE_REWARDS:
-        rewards = f"{estimates.effective_rewards:.1f}"
-        yield Finding(
-            "Sample size", "warn", f"So small a sample holds about {rewards} rewards, so the estimate is rough."
+        rewards = (
+            f"An effective sample of {estimates.effective_rows:,.0f} holds {estimates.effective_rewards:.1f} rewards"
         )
+        yield Finding("Sample size", "warn", f"{rewards} at the log's rate, so the estimate is rough.")
     else:
         yield Finding("Sample size", "pass", f"{size}.")
 

@@ -16,7 +16,7 @@ from liftline.recs.off_policy.log import KeyIndex, LogProfile, Rows
 from liftline.recs.off_policy.policies import Policy, PolicyTable, model_lists
 from liftline.recs.recommender import ModelFolder
 from liftline.stats.ranking import csr
-from liftline.stats.ranking.off_policy import FOLDS, OffPolicySums
+from liftline.stats.ranking.off_policy import OffPolicySums
 
 BLOCK_ROWS = 1 << 17
 MAX_SUM_ERROR = 0.005  # by which a slot's probabilities may miss 1 through rounding. They are then scaled to 1
@@ -85,7 +85,7 @@ class PolicyEvaluator:
 
     def _evaluate_block(self, rows: Rows) -> PolicySums:
         is_policy = np.isnan(rows.reward)
-        impressions = rows.where(~is_policy)
+        impressions = rows.where(~is_policy & (self._place(rows) >= 0))
         if self._model is None:
             return self._sum(impressions, self._index(rows.take(is_policy)))
         lists = model_lists(self._model, pd.unique(rows.key), self._policy.positions[-1] - self._policy.shift)
@@ -125,18 +125,23 @@ class PolicyEvaluator:
         if counts["without_policy"]:
             rows, slot = rows.take(slot >= 0), slot[slot >= 0]
 
-        model, fold, place, item = self._log.rewards, rows.origin % FOLDS, self._place(rows), self._items[rows.item]
-        position_means = model.position_means[fold, place]
+        model, fold, place, item = self._log.rewards, rows.fold, self._place(rows), self._items[rows.item]
+        position_means = _of_fold(model.position_means, fold, place)
         sums = OffPolicySums.from_rows(
             buckets=rows.origin,
             reward=rows.reward,
             weight=policy.probabilities[policy.entries[_entry_keys(rows)]] / rows.probability,
-            predicted=position_means * model.item_factors[fold, item],
-            policy_predicted=position_means * policy.mean_factors[fold, slot],
+            predicted=position_means * _of_fold(model.item_factors, fold, item),
+            policy_predicted=position_means * _of_fold(policy.mean_factors, fold, slot),
             unshown=policy.unshown[slot],
             shown_once=self._single_cells[item * len(self._log.positions) + place] >= 0,
         )
         return PolicySums(sums, counts)
+
+
+def _of_fold(by_fold: np.ndarray, fold: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """Return `by_fold[fold, index]` for indices from 0, in half of NumPy's time."""
+    return by_fold.ravel().take(fold * by_fold.shape[1] + index)
 
 
 def _slot_keys(rows: Rows) -> np.ndarray:
@@ -157,7 +162,8 @@ def _normalized(rows: Rows, table: PolicyTable) -> Rows:
     totals = np.bincount(slot, rows.probability)[slot]
     if (is_off := np.abs(totals - 1) > MAX_SUM_ERROR).any():
         if not table.probability:
-            _refuse(table, rows, is_off, "A user has two items of one rank", "Give each user one list.")
+            fix = "Give each user one list, and call the column of users as the log does, or `user`."
+            _refuse(table, rows, is_off, "A list has two items of one rank", fix)
         problem = f"The probabilities of one position add up to {totals[is_off.argmax()]:.4g}, and not to 1"
         _refuse(table, rows, is_off, problem, "Give every item that the policy may show there, with all its digits.")
     return dataclasses.replace(rows, probability=rows.probability / totals)

@@ -58,6 +58,11 @@ class Rows:
     def __len__(self) -> int:
         return len(self.key)
 
+    @property
+    def fold(self) -> np.ndarray:
+        """Each log row's fold for the reward model."""
+        return self.origin & (FOLDS - 1)
+
     def take(self, rows: np.ndarray | slice) -> Self:
         """Return some rows, given as a mask, as indices or as a slice."""
         return type(self)(*(column[rows] for column in vars(self).values()))
@@ -214,7 +219,7 @@ class LogSums(Mergeable):
     def from_batch(cls, batch: pa.RecordBatch, log: BanditLog) -> Self:
         """Check and sum one batch."""
         rows = log.read(batch)
-        place, rewards = rows.position * FOLDS + rows.origin % FOLDS, rows.reward[rows.reward > 0]
+        place, rewards = rows.position * FOLDS + rows.fold, rows.reward.compress(rows.reward > 0)
         cells = pa.table({"item": rows.item, "place": place, "rows": np.ones(len(rows), int), "reward": rows.reward})
         labels = find_clicks(batch, log.clicked)[1] if log.clicked and log.clicked.labels else {}
         squares, amounts = float(np.square(rewards).sum()), int((rewards != 1).sum())
@@ -228,6 +233,7 @@ class LogProfile:
     Attributes:
         read: The number of rows that were read.
         binary: Whether every reward is 0 or 1.
+        has_positions: Whether the log has a column of them. If not, every row is in position 1.
         items: The items' keys.
         positions: The positions, rising.
         position_rows: The impressions in each.
@@ -238,6 +244,7 @@ class LogProfile:
 
     read: int
     binary: bool
+    has_positions: bool
     items: np.ndarray
     positions: np.ndarray
     position_rows: np.ndarray
@@ -269,6 +276,7 @@ class LogProfile:
         return cls(
             read=sums.read,
             binary=not sums.amounts,
+            has_positions=log.position is not None,
             items=items,
             positions=positions,
             position_rows=np.bincount(position, rows).astype(int),
@@ -292,4 +300,4 @@ class KeyIndex:
 
     def __getitem__(self, keys: np.ndarray) -> np.ndarray:
         """Return the place of each key, or -1."""
-        return np.asarray(self._index.get_indexer(keys))
+        return np.asarray(self._index.get_indexer(keys)) if len(self._index) else np.full(len(keys), -1)

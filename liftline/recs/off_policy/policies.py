@@ -127,8 +127,8 @@ class Policy:
     @classmethod
     def from_model(cls, folder: str, k: int, log: LogProfile, first_position: int | None) -> Self:
         """Return the policy that shows the first `k` items of the published model's lists."""
-        top = _top_position(log, first_position)
-        return cls(PUBLISHED, folder, _filled(log, range(top, top + k), "The run's lists"), top - 1)
+        top = _top_position(log, first_position, k)
+        return cls(PUBLISHED, folder, _filled(log, range(top, top + k), TITLES[PUBLISHED]), top - 1)
 
     @classmethod
     def from_table(
@@ -146,7 +146,7 @@ class Policy:
                 f"In {table.option}, {table.position!r} begins at {lowest}, so it is unclear which of the log's "
                 "positions it means. Count from 0 or from 1."
             )
-        shift = _top_position(log, first_position) - lowest
+        shift = _top_position(log, first_position, len(own) if table.probability else min(len(own), k)) - lowest
         shifted = {position + shift for position in own if table.probability or position < lowest + k}
         if shift and table.probability and first_position is None and not shifted >= logged:
             raise UsageError(
@@ -179,8 +179,15 @@ def describe_positions(positions: frozenset[int] | tuple[int, ...]) -> str:
     return f"{rising[0]} to {rising[-1]}" if is_range else ", ".join(map(str, rising[:10])) + "..." * (len(rising) > 10)
 
 
-def _top_position(log: LogProfile, first_position: int | None) -> int:
-    """Return the number that the log gives to the top of a list, or stop if that is in doubt."""
+def _top_position(log: LogProfile, first_position: int | None, length: int) -> int:
+    """Return the number that the log gives to the top of a list of this `length`, or stop if that is in doubt."""
+    if not log.has_positions:
+        if length > 1 and first_position is None:
+            raise UsageError(
+                f"The policy fills {length} positions, so name the column of positions in --log with --position. "
+                "If each row is the top of its list, pass --first-position 1 instead."
+            )
+        return 1
     if first_position is not None:
         return first_position
     lowest, rows = int(log.positions[0]), log.position_rows
@@ -197,7 +204,7 @@ def _filled(log: LogProfile, positions: range | set[int], what: str) -> tuple[in
     """Return those of the log's positions that are among `positions`, or stop if there are none."""
     if not (filled := tuple(position for position in log.positions.tolist() if position in positions)):
         logged = describe_positions(tuple(log.positions.tolist()))
-        raise UsageError(f"{what} cannot fill any of the log's positions, {logged}. Check --first-position and --k.")
+        raise UsageError(f"The log's positions are {logged}, and {what} can fill none. Check --first-position and --k.")
     return filled
 
 

@@ -32,7 +32,7 @@ from liftline.stats.common.intervals import (
     safe_divide,
 )
 
-FOLDS = 4  # a unit's fold is its jackknife bucket modulo this
+FOLDS = 4  # a power of two. A unit's fold is its jackknife bucket modulo this
 ESTIMATORS = ("dr", "snips", "ips")
 MAX_HEAVY_ROWS = 4  # the most effective rows that a heavy row counts for. More only widens intervals that cover
 BIAS_ERRORS = 3.0  # the standard errors by which a sign of bias must stand out before it widens an interval
