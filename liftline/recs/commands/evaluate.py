@@ -107,7 +107,7 @@ def evaluate_own_tests(
     for evidence in Evidence:
         test = OwnTest(evidence, held_out, published, prepared, options.test_users)
         if evidence is Evidence.CLICKS:
-            tests[test] = weighted
+            tests |= {test: weighted} | dict.fromkeys(test.cold_tests(), _with_equal_propensities(weighted))
         elif (users := test.count_users()) is None:
             continue
         elif users >= MIN_RANKED_USERS:
@@ -125,13 +125,14 @@ def evaluate_own_tests(
         on_clicks = test.evidence is Evidence.CLICKS
         evaluation = dataclasses.replace(
             summarize(sums, TEST_NAMES[test.evidence], settings),
-            gaps=gaps if on_clicks else [],
+            gaps=gaps if on_clicks and not test.slice else [],
             among_shown=not on_clicks,
             randomised=test.evidence is Evidence.UNBIASED,
             prefix="" if on_clicks else f"{test.evidence.value}_",
+            slice=test.slice,
         )
         evaluations.append(evaluation)
-        counts[f"{evaluation.prefix}users_judged"] = evaluation.users
+        counts[f"{test.slice}_users_judged" if test.slice else f"{evaluation.prefix}users_judged"] = evaluation.users
     return evaluations, counts
 
 
@@ -197,7 +198,8 @@ def _metric_settings(clickers: np.ndarray, prepared: str, options: EvaluationOpt
     """Return the length, the propensities and the tail to measure with, for items with so many `clickers`."""
     given = click_files.read_given_propensities(prepared)
     propensities = item_propensities(clickers, given, *options.eta_and_clip(WEIGHT_ETA, WEIGHT_CLIP))
-    return MetricSettings(min(options.k, len(clickers)), propensities, tail_items(clickers))
+    tail = tail_items(clickers, click_files.read_recs_card(prepared).cold_items)
+    return MetricSettings(min(options.k, len(clickers)), propensities, tail)
 
 
 def _with_equal_propensities(settings: MetricSettings) -> MetricSettings:
