@@ -91,10 +91,11 @@ def parse_caps(entries: Sequence[str], model: PublishedModel | None = None) -> t
 
 def describe_shortfalls(counts: Mapping[str, int], k: int, of_items: bool = False) -> list[str]:
     """Return sentences on the lists that fell short, and on the rows of the inputs that had no effect."""
+    has_candidates = "candidates_rows" in counts
     notes = {
         "short_lists": f"Lists with fewer than {k:,} items",
-        "empty_lists": "Of those, empty" + (", with no candidate that may be listed" * ("candidates_rows" in counts)),
-        "capped_lists": "Short because any further item would break a cap",
+        "empty_lists": f"Empty lists, for want of {'a candidate' if has_candidates else 'an item'} that may be listed",
+        "capped_lists": "Lists cut short because any further item would break a cap",
         "unknown_items": "Items of --items that the model does not know, and left out",
     }
     return [*describe_counts(notes, counts), *pairs.describe_tables(counts, of_items)]

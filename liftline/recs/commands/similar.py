@@ -2,6 +2,7 @@
 
 from liftline import progress
 from liftline.errors import UsageError
+from liftline.ingest.formats.names import normalize_column_name
 from liftline.pipelines.serving import ITEM_ROWS, USER_ROWS, write_lists
 from liftline.recs.commands.list_inputs import describe_shortfalls, open_id_list, open_pair_files, parse_caps
 from liftline.recs.serving.lists import ListRequest
@@ -21,6 +22,12 @@ def similar(options: SimilarSettings) -> Result:
         names = [model.card.item, "item"]
         queries = open_id_list(job, options.for_items, "for_items", names, model.items)
         items = open_id_list(job, options.items, "items", names, model.items)
+        header = items.table.header(items.column) if items else []
+        if len(header) > 1 and SIMILAR in map(normalize_column_name, header):
+            raise UsageError(
+                f"--items has the column {SIMILAR!r}, so it seems to pair items. Any item may get any of --items. To "
+                "keep each to its own, give the table as --candidates."
+            )
         pair_files = open_pair_files(job, model.card, queries is not None, of_items=True)
         with progress.stage("similar"):
             counts = job.engine.run(write_lists(request, job.path(SIMILAR), queries, items, pair_files, of_items=True))
