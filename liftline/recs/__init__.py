@@ -165,7 +165,9 @@ def export(options: VectorSettings) -> "Result":
 
 @command
 def evaluate(options: RecsEvaluateSettings) -> "Result":
-    """Evaluate a run's models, and any other tool's lists, on held-out clicks or a test set.
+    """Evaluate a run's models, or any other lists, on held-out clicks, a test set or a log with propensities.
+
+    With --log, it estimates what a policy would have earned: the run's lists, --lists or --policy.
 
     Returns:
         The `verdict`, `metrics` and `report`.
@@ -173,6 +175,10 @@ def evaluate(options: RecsEvaluateSettings) -> "Result":
     Example:
         liftline recs evaluate runs/shop --test survey.csv --liked liked --out evaluated
     """
+    if options.log is not None:  # which needs none of the training pipelines, whose import takes half a second
+        from liftline.recs.commands.off_policy import evaluate_off_policy
+
+        return evaluate_off_policy(options)
     from liftline.recs.commands.evaluate import evaluate
 
     return evaluate(options)

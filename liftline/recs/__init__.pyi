@@ -52,7 +52,9 @@ def evaluate(
     verbose: bool = False,
     config: str | PathLike[str] | None = None,
 ) -> Result:
-    r"""Evaluate a run's models, and any other tool's lists, on held-out clicks or a test set.
+    r"""Evaluate a run's models, or any other lists, on held-out clicks, a test set or a log with propensities.
+
+    With --log, it estimates what a policy would have earned: the run's lists, --lists or --policy.
 
     Args:
         run: The folder of a run. To evaluate only `lists`, `recs prepare` is enough, and on a `log` none is needed.

@@ -1,8 +1,6 @@
 """`recs recommend` with each user's own rows and with rules, `recs similar` and `recs export`, from files to files."""
 
 import json
-import shutil
-from pathlib import Path
 
 import apache_beam as beam
 import faiss
@@ -13,7 +11,6 @@ import pytest
 import served_models
 
 from liftline import UsageError, cli, recs, simulate
-from liftline.artifacts.attribute_files import ITEM_ATTRIBUTES
 from liftline.recs.serving.export import Exporter
 from liftline.transforms import Recommend, serving, spill
 from nights import Shop, date
@@ -31,10 +28,10 @@ def log():
 @pytest.fixture(scope="module")
 def model(log, tmp_path_factory):
     """A model with dense and sparse factors, whose items have one of four brands."""
-    folder = Path(recs.run(log, user="who", item="sku", model="ease", out=tmp_path_factory.mktemp("run")).folder)
-    copy = shutil.copytree(folder / "model", tmp_path_factory.mktemp("copy") / "model")
-    pd.DataFrame({"sku": range(ITEMS), "brand": np.arange(ITEMS) % 4}).to_parquet(copy / ITEM_ATTRIBUTES)
-    return copy
+    brands = log[["sku"]].drop_duplicates().eval("brand = sku % 4")
+    out = tmp_path_factory.mktemp("run")
+    recs.run(log, user="who", item="sku", item_features=brands, model="ease", out=out)
+    return out / "model"
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +94,7 @@ def test_lists_are_the_best_candidates_that_no_rule_bars(model, log, ranking, tm
     assert "Rows of --candidates: 1,502" in result.verdict and "would break a cap" in result.verdict
 
 
+@pytest.mark.slow
 def test_exclusions_alone_leave_every_user_served_and_bad_ones_stop_the_job(model, log, ranking, tmp_path):
     best = ranking.query("rank == 1")[["user", "item"]]
     result = recs.recommend(model, exclude=best, k=2, out=tmp_path / "out")
@@ -145,6 +143,8 @@ def test_similar_items_keep_to_the_same_filters(model, log, tmp_path):
     expected = eligible.groupby(["item", eligible.similar % 4]).head(1).groupby("item").head(3)
     assert_same_scores(result.similar, expected, "item")
     assert (result.record.rows["items_served"], result.record.rows["unknown_queries"]) == (20, 1)
+    with pytest.raises(UsageError, match="give the table as --candidates"):
+        recs.similar(model, items=exclude, out=tmp_path / "pooled")
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def searched(result, seen, k):
     return pairs[~among(pairs, seen)].groupby("user").head(k)
 
 
-@pytest.mark.parametrize(("dimensions", "least"), [(256, 0.999), (32, 0.8)])
+@pytest.mark.parametrize(("dimensions", "least"), [pytest.param(256, 0.999, marks=pytest.mark.slow), (32, 0.8)])
 def test_faiss_finds_the_share_of_the_lists_that_the_export_says(
     model, log, ranking, dimensions, least, tmp_path, monkeypatch
 ):
