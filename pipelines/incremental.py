@@ -39,7 +39,7 @@ class PreparedImpressions:
     earlier_purchases: Estimate | None = None
 
 
-def prepare_impressions(engine: Engine, logs: ImpressionLogs, window: float | None, folder: str) -> PreparedImpressions:
+def prepare_impressions(engine: Engine, logs: ImpressionLogs, folder: str) -> PreparedImpressions:
     """Pair the two logs, and write the trainer's input to `folder`. This is the stage "prepare".
 
     The same pass takes the samples for the checks that come before training.
@@ -60,7 +60,7 @@ def prepare_impressions(engine: Engine, logs: ImpressionLogs, window: float | No
             columns[Event.ELIGIBLE.name] = ImpressionColumns(users.column, users.column)
 
         work, size = storage.join(engine.work, "events"), logs.shown.table.bytes + logs.outcomes.table.bytes
-        packed = batches | PackImpressions(columns, window, logs.id_types, folder, work, size)
+        packed = batches | PackImpressions(columns, logs.occasions, logs.id_types, folder, work, size)
         for_checks = [
             batches[outcomes]
             | Summarise(ColumnSamples.from_batch, columns[outcomes].user, columns[outcomes].others)
@@ -88,6 +88,7 @@ def _write_card(folder: str, columns: ImpressionColumns, packed: PackedImpressio
         clip=None,
         incremental=True,
         candidates=bool(columns.propensity),
+        repeats=packed.occasions.repeat,
     )
     storage.write(storage.join(folder, click_files.CARD), to_json(card))
 

@@ -1,5 +1,6 @@
 """The PTransforms of `recs incremental`: one packs the two logs into pairs, and one evaluates models on those."""
 
+import functools
 from collections.abc import Iterator, Mapping
 
 import apache_beam as beam
@@ -11,6 +12,7 @@ from liftline import progress, storage
 from liftline.artifacts.impression_files import ImpressionColumns
 from liftline.artifacts.serialization import from_npz
 from liftline.incremental.evaluation import HeldOutEvaluator
+from liftline.incremental.inputs import Occasions
 from liftline.incremental.pairing import (
     Event,
     EventBatch,
@@ -45,7 +47,7 @@ class PackImpressions(beam.PTransform):
 
     Args:
         columns: The columns of each input, by the name of its `Event`. The collections come under the same names.
-        window: The length of an outcome window in days, or None if the logs have no times.
+        occasions: What the units are.
         id_types: The types in which the ids are published.
         folder: The prepared folder, which gets the vocabularies and the shards.
         work: A folder for the files of events.
@@ -55,14 +57,14 @@ class PackImpressions(beam.PTransform):
     def __init__(
         self,
         columns: Mapping[str, ImpressionColumns],
-        window: float | None,
+        occasions: Occasions,
         id_types: IdTypes,
         folder: str,
         work: str,
         input_bytes: int,
     ) -> None:
         super().__init__()
-        self._columns, self._window, self._id_types = columns, window, id_types
+        self._columns, self._occasions, self._id_types = columns, occasions, id_types
         self._folder, self._work, self._input_bytes = folder, work, input_bytes
 
     def expand(self, inputs: Mapping[str, beam.PCollection]) -> beam.PCollection:
@@ -70,17 +72,17 @@ class PackImpressions(beam.PTransform):
         events, input_sums = [], []
         for name, batches in inputs.items():
             columns, source = self._columns[name], Event[name]
-            keyed = batches | f"Keys {name}" >> MapBatches(EventBatch.from_batch, columns, source)
+            keyed = batches | f"Keys {name}" >> MapBatches(EventBatch.from_batch, columns, source, self._occasions)
             input_sums.append(keyed | f"Sum {name}" >> MapBatches(LogSums.from_batch, columns, source, self._id_types))
             events.append(keyed | f"Events {name}" >> beam.Map(lambda batch: batch.events))
         stored = (
             tuple(events)
-            | GroupByKeyRange(self._work, self._input_bytes, drop_repeats)
+            | GroupByKeyRange(self._work, self._input_bytes, functools.partial(drop_repeats, occasions=self._occasions))
             | "Store" >> MapBatches(store_events, self._work, Event.ELIGIBLE.name in inputs)
         )
         sums = sum_collections(*input_sums, stored | "Stored sums" >> beam.Values())
         propensity = self._columns[Event.SHOWN.name].propensity
-        plan = AsSingleton(sums | "Plan" >> beam.Map(plan_pairing, self._window, propensity, self._folder))
+        plan = AsSingleton(sums | "Plan" >> beam.Map(plan_pairing, self._occasions, propensity, self._folder))
 
         paths = stored | "Paths" >> beam.MapTuple(lambda path, _: (path, path)) | Redistribute() | beam.Values()
         calendar = AsSingleton(paths | Summarise(count_impressions, plan))
@@ -109,15 +111,16 @@ class EvaluateImpressions(beam.PTransform):
 
 def _cut_into_blocks(path: str, k: int) -> Iterator[tuple[int, Block]]:
     """Yield a shard's blocks, each keyed by its first user."""
-    users, n_pairs = np.unique(from_npz(storage.read(path))["user"], return_counts=True)
-    for block in np.split(users, run_starts(np.cumsum(n_pairs + k) // BLOCK_PAIRS)[1:]):
+    pairs = ImpressionPairs.from_shard(from_npz(storage.read(path)))
+    users, n_pairs = np.unique(pairs.user, return_counts=True)
+    for block in np.split(users, run_starts(np.cumsum(n_pairs + k * pairs.n_periods) // BLOCK_PAIRS)[1:]):
         yield int(block[0]), (path, int(block[0]), int(block[-1]) + 1)
 
 
 def _sum_block(block: Block, held_out: str, published: str, k: int, shared: Shared) -> ImpressionSums:
     path, start, stop = block
     evaluator = shared.acquire(lambda: HeldOutEvaluator(ModelFolder(held_out), ModelFolder(published), k))
-    pairs = ImpressionPairs(**from_npz(storage.read(path)))
+    pairs = ImpressionPairs.from_shard(from_npz(storage.read(path)))
     sums = evaluator.sums(pairs[slice(*np.searchsorted(pairs.user, [start, stop]))])
     progress.advance(stop - start)
     return sums

@@ -4,6 +4,7 @@ Each of its prepared shards holds the columns of `ImpressionPairs` for a range o
 towers, and their seen pairs are those that were bought. It also writes
 
     prepared/keys.npz        the keys of the `users` and the `items`, which decide what is held out
+    held_out/spells.npz      the keys of the `spells` by [item, period], if those are the clusters and are held out
     held_out/exposure.npz    the fields of the fitted `ImpressionPropensity`
     held_out/probes.npz      factors of taste and of audiences, which must not predict a held-out impression
 
@@ -18,6 +19,7 @@ from liftline.ingest.features import Feature
 
 MIN_IMPRESSIONS = 200  # that a model needs
 KEYS = "keys.npz"
+SPELLS = "spells.npz"
 EXPOSURE = "exposure.npz"
 PROBES = "probes.npz"
 UPLIFT, RELEVANCE, POPULARITY = RANKINGS = "uplift", "relevance", "popularity"  # the held-out models
@@ -45,6 +47,7 @@ class ImpressionColumns:
         propensity: In such a log, the column of logged propensities.
         unnamed_time: Without `time`, a column that looks like one, to check the order of events.
         others: In a log of outcomes, the columns that may show some rows to be none.
+        occasion: The column of visits or requests, if it is read from this log.
     """
 
     user: str
@@ -54,10 +57,11 @@ class ImpressionColumns:
     propensity: str | None = None
     unnamed_time: Feature | None = None
     others: tuple[str, ...] = ()
+    occasion: str | None = None
 
     @property
     def required(self) -> list[str]:
         """The names of the columns that every file must have."""
         time = self.time or self.unnamed_time
-        optional = time.name if time else None, self.was_shown, self.propensity
+        optional = time.name if time else None, self.was_shown, self.propensity, self.occasion
         return [self.user, self.item, *filter(None, optional)]

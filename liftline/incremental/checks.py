@@ -6,6 +6,7 @@ are alike but for the impression, and if most impressions have such counterparts
 1. Before training, `check_outcome_rows`, `check_event_order` and `check_pair_counts` stop logs that cannot mean what
    the options say.
 2. After it, `check_comparability` stops a run with too little overlap, or in which a `BalanceCheck` fails.
+   `check_placebo` stops one with periods in which items were already moving before they were shown.
 3. A bias that is too small to stop the run still counts: `widen_for_bias` puts it into the intervals, and `Evidence`
    claims only the effects that survive it.
 
@@ -24,13 +25,14 @@ from liftline.aggregates import HashSample
 from liftline.artifacts.checks import Finding
 from liftline.artifacts.impression_files import MIN_IMPRESSIONS, UPLIFT, ImpressionColumns
 from liftline.errors import UsageError
-from liftline.incremental.inputs import NEEDS_HOLDBACK
+from liftline.incremental.inputs import NEEDS_HOLDBACK, Occasions
 from liftline.ingest import values
 from liftline.ingest.features import Feature
 from liftline.recs.non_clicks import NonClickSign
 from liftline.report.formatting import MetricLookup, significant_sign
 from liftline.stats.common.hashing import pair_keys
 from liftline.stats.common.intervals import JACKKNIFE_BUCKETS, Estimate, Metric, jackknife_buckets, jackknife_replicates
+from liftline.stats.incremental.assignment import Assignment
 from liftline.stats.incremental.effects import widen_for_adjustment
 from liftline.stats.incremental.metrics import MIN_EFFECTIVE_USERS, MIN_OVERLAP, SHOWN_LABEL, is_estimable
 
@@ -43,8 +45,11 @@ TIMING_BIAS_FACTOR = 0.5  # a user's few impressions tell only a part of when sh
 EARLIER_BIAS_FACTOR = 2.0  # interest that rises toward an impression is only partly there in the window before
 # In log ratio. Estimating propensities by classes leaves up to half of this, which a large log would find significant.
 CLASS_MATCHING_BIAS = 0.03
+# Of the lift while shown. Twice the placebo, which is allowed for, would then explain most of the effect.
+MAX_PLACEBO_SHARE = 1 / 3
 
-EFFECT_METRICS = ("effect", "caused_per_list", "caused_per_held_out_list", "caused_per_list_difference")
+EFFECT_METRICS = ("effect", "net_effect", "caused_per_list", "caused_per_held_out_list", "caused_per_list_difference")
+REPEAT_METRICS = ("later_effect", "net_effect", "effect_by_repeats")
 HOLD_BACK = (
     "Hold back a random share of the candidates, log them all with 1 or 0 in `shown` and their chance of "
     "being shown, and name that column with --propensity."
@@ -94,7 +99,7 @@ class BalanceCheck:
     def describe(self, metrics: Sequence[Metric]) -> str:
         """Return a sentence on what the check measured."""
         if not self.is_computable(metrics):
-            return f'The check "{self.name}" could not be computed from the held-out pairs.'
+            return f'The check "{self.name}" could not be computed from this log.'
         value = self.statistic(metrics).value
         return self.wording.format(value=value, times=math.exp(value))
 
@@ -128,6 +133,22 @@ EARLIER_OUTCOMES_CHECK = BalanceCheck(
     limit=0.1,
     two_sided=True,
     wording="In the window before the impression, shown pairs were bought {times:.2f} times as often as their matches.",
+)
+# With periods and no holdback, it stands in for the check on earlier outcomes.
+PLACEBO_CHECK = BalanceCheck(
+    name="Placebo",
+    metric="placebo",
+    limit=0.05,
+    two_sided=True,
+    wording="In the period before an impression, the pair was bought {times:.2f} times as often as expected.",
+)
+# It stops no run, but a holdback that was drawn only once cannot tell repeats apart.
+FRESH_DRAWS_CHECK = BalanceCheck(
+    name="Fresh draws",
+    metric="repeat_imbalance",
+    limit=0.05,
+    two_sided=True,
+    wording="A shown draw follows {value:z.2f} more impressions of its pair than a held-back one.",
 )
 
 
@@ -202,9 +223,9 @@ def check_event_order(earlier_purchases: Estimate, shown_time: str, outcome_time
         )
 
 
-def check_pair_counts(counts: Mapping[str, int], window: float | None, logged: bool) -> None:
+def check_pair_counts(counts: Mapping[str, int], occasions: Occasions, logged: bool) -> None:
     """Stop if the counts of the prepared pairs show that the two logs do not belong together as the options say."""
-    impressions = counts["showings"]
+    impressions, window = counts["showings"], occasions.window
     if impressions < min(counts["unfinished_windows"], MIN_IMPRESSIONS):
         raise UsageError(
             f"Only {impressions:,} impressions have a whole window of {window:g} days between the first "
@@ -215,19 +236,20 @@ def check_pair_counts(counts: Mapping[str, int], window: float | None, logged: b
         raise UsageError(f"SHOWN has no pair that was held back by chance. {NEEDS_HOLDBACK}")
     if window and impressions and not counts["outcomes_in_windows"]:
         raise UsageError(f"No outcome falls in a window of {window:g} days. Check that the logs cover the same days.")
+    if occasions.are_named and impressions and not counts["outcomes_in_windows"]:
+        raise UsageError("No outcome has the user, item and occasion of a candidate. Spell them alike in both logs.")
     if counts["showings_with_outcomes"] == impressions >= MIN_IMPRESSIONS:
         raise UsageError(
             "Every impression is in OUTCOMES too. Check that it holds only outcomes, and SHOWN all impressions."
         )
 
 
-def check_comparability(metrics: Sequence[Metric], logged: bool) -> None:
-    """Stop unless shown pairs have unshown counterparts, and pass the checks that the two are alike.
-
-    `logged` says whether the propensities were logged, and not estimated.
-    """
-    evidence = Evidence(metrics, logged)
+def check_comparability(evidence: "Evidence") -> None:
+    """Stop unless shown pairs have unshown counterparts, and pass the checks that the two are alike."""
+    metrics, logged = evidence.metrics, evidence.logged
     remedy = "Give a longer log, or hold back a larger share of the candidates." if logged else HOLD_BACK
+    if not (logged or evidence.has_placebo):
+        remedy += " If the items take turns, as in a mailer, give --period."
     overlap, users = evidence.get("overlap").value, evidence.get("effective_users").value
     has_lists = is_estimable(evidence.get("overlap", UPLIFT).value, evidence.get("effective_users", UPLIFT).value)
     if not (overlap >= MIN_OVERLAP or has_lists):
@@ -236,13 +258,19 @@ def check_comparability(metrics: Sequence[Metric], logged: bool) -> None:
             f"comparable unshown pairs, and {MIN_OVERLAP:.0%} must. The others were all but certain, as when a "
             f"campaign shows everybody in it the same items. {remedy}"
         )
+    if evidence.assignment.by_item_period and not users >= MIN_EFFECTIVE_USERS:
+        raise UsageError(
+            "Too few item-periods to tell what showing causes. Users were shown an item together, so each run of its "
+            f"periods is one trial. The log is worth {math.floor(users)} of them, and needs {MIN_EFFECTIVE_USERS}. "
+            "Give more items or more periods."
+        )
     if not users >= MIN_EFFECTIVE_USERS:
         raise UsageError(
             f"Too few users to tell what showing causes: the held-out pairs of one arm are worth {math.floor(users)}, "
             f"and each arm needs {MIN_EFFECTIVE_USERS}. {remedy if logged else 'Give a log of more users.'}"
         )
 
-    checks = _stopping_checks(logged)
+    checks = _stopping_checks(evidence)
     imbalances = " ".join(check.describe(metrics) for check in checks if check.finds_imbalance(metrics))
     if imbalances and logged:
         raise UsageError(
@@ -258,22 +286,57 @@ def check_comparability(metrics: Sequence[Metric], logged: bool) -> None:
         raise UsageError(f"{unknown} So shown and unshown pairs are not known to be alike. {remedy}")
 
 
-def list_findings(metrics: Sequence[Metric], logged: bool, timed: bool) -> list[Finding]:
+def check_placebo(evidence: "Evidence") -> None:
+    """Stop if the period before an impression stands out too, by more than `MAX_PLACEBO_SHARE` of the effect."""
+    metrics = evidence.metrics
+    if PLACEBO_CHECK.finds_imbalance(metrics):
+        before, during = (evidence.get("lift", slice=f"period={distance}").value for distance in (-1, 0))
+        if not abs(before) <= MAX_PLACEBO_SHARE * abs(during):
+            raise UsageError(
+                f"The placebo check failed. {PLACEBO_CHECK.describe(metrics)} While shown, it was bought "
+                f"{1 + during:.2f} times as often. So items were shown when their sales were already moving, and that "
+                "would pass for the effect of showing. Check that the times of SHOWN are when each showing began. "
+                f"{HOLD_BACK}"
+            )
+
+
+def list_findings(evidence: "Evidence", timed: bool) -> list[Finding]:
     """Return the result of each balance check that applies, for the report."""
-    checks = [*_stopping_checks(logged), *([EARLIER_OUTCOMES_CHECK] if timed else [])]
+    metrics, checks = evidence.metrics, _stopping_checks(evidence)
+    if timed:
+        checks.append(PLACEBO_CHECK if evidence.has_placebo else EARLIER_OUTCOMES_CHECK)
+    if FRESH_DRAWS_CHECK.is_computable(metrics):
+        checks.append(FRESH_DRAWS_CHECK)
     return [
         Finding(check.name, "pass" if check.passes(metrics) else "warn", check.describe(metrics)) for check in checks
     ]
 
 
-def _stopping_checks(logged: bool) -> list[BalanceCheck]:
+def _stopping_checks(evidence: "Evidence") -> list[BalanceCheck]:
     """Return the checks that stop a run. Estimated propensities are fitted to the log, so they are not tested on it."""
-    return [PROPENSITY_CHECK, TASTE_CHECK, AUDIENCE_CHECK] if logged else [TASTE_CHECK, AUDIENCE_CHECK]
+    of_personalisation = [TASTE_CHECK, AUDIENCE_CHECK] if evidence.assignment.may_be_personal else []
+    return [PROPENSITY_CHECK, *of_personalisation] if evidence.logged else of_personalisation
 
 
-def _earlier_outcomes_bias(metrics: Sequence[Metric]) -> float:
-    """Return the log bias that the check on earlier outcomes implies, which is none unless it finds an imbalance."""
-    check = EARLIER_OUTCOMES_CHECK
+def combine_metrics(held_out: Sequence[Metric], panel: Sequence[Metric]) -> list[Metric]:
+    """Return the metrics that hold for the log's design.
+
+    Those of any `panel`, which has all units, replace their namesakes from the `held_out` ones. A holdback that was not
+    drawn afresh loses its figures on repeats, since a pair's later draws then only repeat its first.
+    """
+    dropped = {(metric.metric, "") for metric in panel}
+    if panel:
+        dropped.add((EARLIER_OUTCOMES_CHECK.metric, ""))
+    if FRESH_DRAWS_CHECK.finds_imbalance(held_out):
+        dropped.update((name, "") for name in REPEAT_METRICS)
+    return [*(metric for metric in held_out if (metric.metric, metric.model) not in dropped), *panel]
+
+
+def earlier_outcomes_bias(metrics: Sequence[Metric]) -> float:
+    """Return the log bias that earlier outcomes imply: none unless their check, or the placebo's interval, finds one."""
+    check, placebo = EARLIER_OUTCOMES_CHECK, PLACEBO_CHECK.statistic(metrics)
+    if significant_sign(placebo):
+        return float(EARLIER_BIAS_FACTOR * placebo.value)
     return EARLIER_BIAS_FACTOR * check.statistic(metrics).value if check.finds_imbalance(metrics) else 0.0
 
 
@@ -285,7 +348,7 @@ def widen_for_bias(metrics: Sequence[Metric]) -> list[Metric]:
     """
     lookup = MetricLookup(metrics)
     timing_bias = TIMING_BIAS_FACTOR * np.nan_to_num(lookup.get("timing_adjustment", SHOWN_LABEL).value)
-    excess = math.expm1(max(_earlier_outcomes_bias(metrics), timing_bias, key=abs))
+    excess = math.expm1(max(earlier_outcomes_bias(metrics), timing_bias, key=abs))
 
     anyway = {metric.model: metric.estimate.value for metric in lookup.all("anyway_per_list")}
     anyway |= {
@@ -309,14 +372,21 @@ class Evidence:
     Attributes:
         metrics: The rows of metrics.csv.
         logged: Whether the propensities were logged, and not estimated.
+        assignment: How the impressions were assigned.
     """
 
     metrics: Sequence[Metric]
     logged: bool
+    assignment: Assignment = Assignment()
 
-    def get(self, metric: str, ranking: str = "") -> Estimate:
+    @property
+    def has_placebo(self) -> bool:
+        """Whether the log has periods and no holdback, so that its effect is that of `estimate_panel`."""
+        return bool(MetricLookup(self.metrics).all(PLACEBO_CHECK.metric))
+
+    def get(self, metric: str, ranking: str = "", slice: str = "all") -> Estimate:
         """Return a metric, which is NaN if the run has none of that name."""
-        return MetricLookup(self.metrics).get(metric, SHOWN_LABEL, ranking)
+        return MetricLookup(self.metrics).get(metric, SHOWN_LABEL, ranking, slice)
 
     def has_overlap(self, ranking: str) -> bool:
         """Return whether enough of a ranking's listed pairs could have been in either arm."""
@@ -331,8 +401,8 @@ class Evidence:
 
         A statistic that is needed and missing leaves the bias unbounded.
         """
-        log_biases, slack = [0.0, _earlier_outcomes_bias(self.metrics)], 0.0
-        if not self.logged:
+        log_biases, slack = [0.0, earlier_outcomes_bias(self.metrics)], 0.0
+        if not self.logged and self.assignment.may_be_personal:
             taste, timing = TASTE_CHECK.statistic(self.metrics).value, self.get("timing_adjustment").value
             log_biases.append(TASTE_BIAS_FACTOR * taste + TIMING_BIAS_FACTOR * timing)
             slack = CLASS_MATCHING_BIAS

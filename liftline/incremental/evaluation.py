@@ -6,18 +6,20 @@ that they go into, with their formulas, are in `liftline.stats.incremental.effec
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
+from liftline import storage
 from liftline.artifacts.click_files import PUBLISHED
-from liftline.artifacts.impression_files import EXPOSURE, PROBES, RANKINGS, UPLIFT
+from liftline.artifacts.impression_files import EXPOSURE, PROBES, RANKINGS, SPELLS, UPLIFT
 from liftline.recs.recommender import ModelFolder, Recommender
 from liftline.stats.common.bins import quantile_edges
 from liftline.stats.common.intervals import JACKKNIFE_BUCKETS, jackknife_buckets
-from liftline.stats.incremental.effects import ListEffectSums, WeightedArmSums, ips_weights
-from liftline.stats.incremental.metrics import ImpressionSums
+from liftline.stats.incremental.effects import MIN_UNSHOWN_PROBABILITY, ListEffectSums, WeightedArmSums, ips_weights
+from liftline.stats.incremental.metrics import DrawSums, ImpressionSums
 from liftline.stats.incremental.pairs import (
     HELD_OUT_SHARE,
     LEFT_OUT,
@@ -25,17 +27,25 @@ from liftline.stats.incremental.pairs import (
     UNSHOWN,
     HeldOutPairs,
     ImpressionPairs,
+    expand_ranges,
     sample_absent_pairs,
 )
 from liftline.stats.incremental.propensity import ImpressionPropensity
 from liftline.stats.uplift.curves import CurveSums
 
-DRAWS_PER_IMPRESSION, MIN_DRAWS = 4, 16  # of absent pairs, for each user
+DRAWS_PER_IMPRESSION, MIN_DRAWS = 4, 16  # of absent pairs, for each user and period
 CURVE_BINS, SAMPLED_SCORES = 100, 100_000
 COMPARED_USERS = 10_000  # whose served lists are set beside the evaluated ones
 MAX_PAIR_SHARE = 0.05  # the most of an estimate that one pair may carry
-MIN_UNSHOWN_PROBABILITY = 0.02  # an impression that was more nearly certain than this counts for less
 AVERAGED_USERS, CHUNK_PAIRS = 300, 200_000  # for the predictions by item
+
+
+class UserPeriods(NamedTuple):
+    """The periods in which users had candidates, sorted by user, with the number of those."""
+
+    user: np.ndarray
+    period: np.ndarray
+    candidates: np.ndarray
 
 
 class HeldOutEvaluator:
@@ -51,17 +61,22 @@ class HeldOutEvaluator:
         self._models, self._published, self._k = held_out, published, min(k, held_out.card.items)
         self._is_logged = held_out.card.candidates
         self._propensity_model = ImpressionPropensity(**held_out.arrays(EXPOSURE))
+        self._is_timed = self._propensity_model.is_timed and not self._is_logged
         self._probes = held_out.arrays(PROBES)
         user_keys, item_keys = held_out.users.keys.to_numpy(), held_out.items.keys.to_numpy()
-        self._is_held_out = HeldOutPairs.from_keys(user_keys, item_keys)
+        has_spells = storage.exists(storage.join(held_out.folder, SPELLS))
+        spells = held_out.arrays(SPELLS)["spells"] if has_spells else None
+        self._is_held_out = HeldOutPairs.from_keys(user_keys, item_keys, spells)
         self._user_buckets = jackknife_buckets(user_keys)
+        self._spell_buckets = None if spells is None else jackknife_buckets(spells)
 
     def sums(self, pairs: ImpressionPairs) -> ImpressionSums:
         """Return the sums for some users, given all their stored pairs."""
-        users = np.unique(pairs.user)
-        lists = {ranking: self._list_sums(ranking, users, pairs) for ranking in RANKINGS}
+        users, periods = np.unique(pairs.user), self._user_periods(pairs)
+        lists = {ranking: self._list_sums(ranking, users, periods, pairs) for ranking in RANKINGS}
+        draws = self._draw_sums(pairs[pairs.arm != LEFT_OUT]) if self._is_logged else None
 
-        pairs, sampling_weight = self._with_absent_pairs(pairs, users)
+        pairs, sampling_weight = self._with_absent_pairs(pairs, periods)
         is_evaluated = self._is_evaluated(pairs)
         pairs, sampling_weight = self._divide_out_timing(pairs[is_evaluated]), sampling_weight[is_evaluated]
         propensity = self._propensity(pairs)
@@ -73,25 +88,43 @@ class HeldOutEvaluator:
         kept = overlap > 0
         pairs, propensity = pairs[kept], propensity[kept]
         mass = (sampling_weight * overlap)[kept] * propensity / HELD_OUT_SHARE
-        ips, bucket = ips_weights(pairs.arm, propensity), self._user_buckets[pairs.user]
+        ips, bucket = ips_weights(pairs.arm, propensity), self._buckets(pairs)
         curves = {}
         for ranking, edges in self._curve_edges.items():
             scores = self._models.model(ranking).scores(pairs.user, pairs.item)
             curves[ranking] = CurveSums.from_rows(edges, scores, pairs.arm, pairs.outcome, bucket, mass, 1 / ips)
         columns = self._impression_columns(pairs, propensity)
         impressions = WeightedArmSums.from_pairs(bucket, pairs.arm, mass * ips, **columns)
-        return ImpressionSums(lists, curves, impressions, overlap_mass, n_impressions)
+        return ImpressionSums(lists, curves, impressions, overlap_mass, n_impressions, draws)
 
-    def _with_absent_pairs(self, pairs: ImpressionPairs, users: np.ndarray) -> tuple[ImpressionPairs, np.ndarray]:
+    def _user_periods(self, pairs: ImpressionPairs) -> UserPeriods:
+        is_candidate = pairs.arm != LEFT_OUT if self._is_logged else pairs.arm == SHOWN
+        keys = pairs.user[is_candidate].astype(np.int64) << 16 | pairs.period[is_candidate]
+        keys, counts = np.unique(keys, return_counts=True)
+        return UserPeriods((keys >> 16).astype(np.int32), keys.astype(np.int16), counts)
+
+    def _buckets(self, pairs: ImpressionPairs) -> np.ndarray:
+        """Return the jackknife bucket of each unit's cluster."""
+        if self._spell_buckets is None:
+            return np.asarray(self._user_buckets[pairs.user])
+        return np.asarray(self._spell_buckets[pairs.item, pairs.period])
+
+    def _draw_sums(self, draws: ImpressionPairs) -> DrawSums:
+        propensity = self._propensity(draws)
+        weight = self._impression_overlap(propensity) * propensity * ips_weights(draws.arm, propensity)
+        return DrawSums.from_pairs(draws, self._buckets(draws), weight)
+
+    def _with_absent_pairs(self, pairs: ImpressionPairs, periods: UserPeriods) -> tuple[ImpressionPairs, np.ndarray]:
         """Add a sample of the pairs that are in neither log, and return each row's sampling weight too.
 
         A log of candidates gets none, since no other pair could have been shown.
         """
         if self._is_logged:
             return pairs, np.ones(len(pairs))
-        impressions = np.bincount(np.searchsorted(users, pairs.user), pairs.arm == SHOWN).astype(np.int64)
-        draws, rng = DRAWS_PER_IMPRESSION * impressions + MIN_DRAWS, np.random.default_rng(users[0])
-        absent, weights = sample_absent_pairs(pairs, users, draws, self._propensity_model.showings, rng)
+        draws, rng = DRAWS_PER_IMPRESSION * periods.candidates + MIN_DRAWS, np.random.default_rng(pairs.user[0])
+        absent, weights = sample_absent_pairs(
+            pairs, periods.user, periods.period, draws, self._propensity_model.showings, rng, self._is_held_out
+        )
         return ImpressionPairs.concatenate([pairs, absent]), np.concatenate([np.ones(len(pairs)), weights])
 
     def _impression_overlap(self, propensity: np.ndarray) -> np.ndarray:
@@ -104,7 +137,7 @@ class HeldOutEvaluator:
     def _impression_columns(self, pairs: ImpressionPairs, propensity: np.ndarray) -> dict[str, np.ndarray]:
         """Return the columns for the effect of an impression, and for the balance statistics."""
         baseline = self._models.model(UPLIFT).probabilities(pairs.user, pairs.item)[:, UNSHOWN]
-        untimed = propensity if self._is_logged else self._propensity_model.class_share(pairs.user, pairs.item)
+        untimed = self._propensity_model.class_share(pairs.user, pairs.item) if self._is_timed else propensity
         pattern = self._probe("pattern", pairs)
         return {
             "outcome": pairs.outcome,
@@ -123,11 +156,15 @@ class HeldOutEvaluator:
         users, items = self._probes[f"{name}_users"], self._probes[f"{name}_items"]
         return np.asarray(np.einsum("pd,pd->p", users[pairs.user], items[pairs.item]))
 
-    def _list_sums(self, ranking: str, users: np.ndarray, pairs: ImpressionPairs) -> ListEffectSums:
+    def _list_sums(
+        self, ranking: str, users: np.ndarray, periods: UserPeriods, pairs: ImpressionPairs
+    ) -> ListEffectSums:
         """Sum over one ranking's lists. Bought items stay in them, since buying is the outcome that evaluates them."""
         slot_users, slot_items = self._list_slots(self._models.model(ranking), users, exclude=None)
-        listed = pairs.lookup(slot_users, slot_items)
-        listed = self._divide_out_timing(listed[self._is_evaluated(listed)])
+        slot, row = expand_ranges(*(np.searchsorted(periods.user, slot_users, side) for side in ("left", "right")))
+        listed = pairs.lookup(slot_users[slot], slot_items[slot], periods.period[row])
+        is_unit = ~np.isnan(listed.logged) if self._is_logged else True  # a candidate need not be one in every period
+        listed = self._divide_out_timing(listed[self._is_evaluated(listed) & is_unit])
         propensity = self._propensity(listed)
         # Where an arm's propensity is tiny, one lucky pair could decide the whole estimate.
         floor = min(1 / (MAX_PAIR_SHARE * HELD_OUT_SHARE * self._models.card.users * self._k), MAX_PAIR_SHARE)
@@ -139,7 +176,7 @@ class HeldOutEvaluator:
             **self._serving_sums(ranking, users, listed, overlap),
         }
         predicted = self._models.model(UPLIFT).probabilities(listed.user, listed.item)
-        bucket = self._user_buckets[listed.user]
+        bucket = self._buckets(listed)
         return ListEffectSums.from_pairs(bucket, listed.arm, listed.outcome, propensity, predicted, overlap, list_sums)
 
     def _serving_sums(
@@ -155,10 +192,11 @@ class HeldOutEvaluator:
             slot_users, slot_items = self._list_slots(serving, users, exclude)
             return self._sum_by_bucket(slot_users, published.scores(slot_users, slot_items))
 
+        lists_bought = self._is_logged or self._published.card.repeats
         evaluated_uplift = overlap * published.scores(evaluated.user, evaluated.item)
         return {
             "served_users": self._sum_by_bucket(users),
-            "served_uplift": predicted_uplift(None if self._is_logged else self._published.seen[users]),
+            "served_uplift": predicted_uplift(None if lists_bought else self._published.seen[users]),
             "unfiltered_uplift": predicted_uplift(None),
             "evaluated_pairs": self._sum_by_bucket(evaluated.user, overlap),
             "evaluated_uplift": self._sum_by_bucket(evaluated.user, evaluated_uplift),
@@ -176,17 +214,22 @@ class HeldOutEvaluator:
         return np.bincount(self._user_buckets[users], weights, JACKKNIFE_BUCKETS)
 
     def _is_evaluated(self, pairs: ImpressionPairs) -> np.ndarray:
-        return np.asarray(self._is_held_out(pairs.user, pairs.item) & (pairs.arm != LEFT_OUT))
+        return np.asarray(self._is_held_out(pairs.user, pairs.item, pairs.period) & (pairs.arm != LEFT_OUT))
 
     def _divide_out_timing(self, pairs: ImpressionPairs) -> ImpressionPairs:
         """Return the pairs with `matched_outcomes` divided by the mean of their weights, which makes them rates."""
-        has_own_window = self._is_logged | (pairs.arm == SHOWN)
-        timing = np.where(has_own_window, 1, self._propensity_model.timing(pairs.user, pairs.item))
+        if not self._is_timed:
+            return pairs
+        is_matched = np.flatnonzero((pairs.arm != SHOWN) & ((pairs.outcome > 0) | (pairs.earlier > 0)))
+        timing = np.ones(len(pairs), np.float32)
+        timing[is_matched] = self._propensity_model.timing(pairs.user[is_matched], pairs.item[is_matched])
         timing[timing == 0] = 1
         return dataclasses.replace(pairs, outcome=pairs.outcome / timing, earlier=pairs.earlier / timing)
 
     def _propensity(self, pairs: ImpressionPairs) -> np.ndarray:
-        return pairs.logged.astype(np.float64) if self._is_logged else self._propensity_model(pairs.user, pairs.item)
+        if self._is_logged:
+            return pairs.logged.astype(np.float64)
+        return self._propensity_model(pairs.user, pairs.item, pairs.period)
 
     @functools.cached_property
     def _curve_edges(self) -> dict[str, np.ndarray]:

@@ -31,7 +31,8 @@ FLAG_NAMES = (DEFAULT_FLAG, "was_shown", "is_shown")
 TIME_NAME = re.compile(r"time|date|day|when|created|(^|[_ ])(at|on|ts|dt)$", re.IGNORECASE)
 NEEDS_HOLDBACK = (
     "Logged propensities must cover unshown pairs too, as in a log of candidates with a random holdback. "
-    "Give one, with 1 or 0 in the column that --was-shown names, or leave out --propensity."
+    "Give one, with 1 or 0 in the column that --was-shown names, or leave out --propensity. To learn from a log of "
+    "shown rows alone what another policy would have earned, use `liftline recs evaluate` with --propensity."
 )
 
 
@@ -44,6 +45,26 @@ class EventLog:
 
 
 @dataclasses.dataclass(frozen=True)
+class Occasions:
+    """What makes a unit besides a user and an item, and how long its outcome counts.
+
+    Attributes:
+        window: The length of an outcome window in days, or None if outcomes are not matched by time.
+        period: The length of a period in days, or None if the log is one period.
+        are_named: Whether a column names the occasions.
+    """
+
+    window: float | None = None
+    period: float | None = None
+    are_named: bool = False
+
+    @property
+    def repeat(self) -> bool:
+        """Whether a pair may be a unit more than once."""
+        return self.are_named or self.period is not None
+
+
+@dataclasses.dataclass(frozen=True)
 class ImpressionLogs:
     """All inputs of a run.
 
@@ -52,29 +73,59 @@ class ImpressionLogs:
         outcomes: The log of outcomes.
         eligible_users: The list of --users, if there is one.
         id_types: The types of the ids in SHOWN.
+        occasions: What the units are.
     """
 
     shown: EventLog
     outcomes: EventLog
     eligible_users: IdList | None
     id_types: IdTypes
+    occasions: Occasions
 
 
 def check_options(options: IncrementalSettings) -> None:
     """Stop if the options contradict each other."""
-    if (options.time is None) != (options.window is None) or (options.outcome_time and not options.time):
+    if options.period and options.occasion:
+        raise UsageError("--period and --occasion both say when a pair counts again. Give one of them.")
+    if options.period and not options.time:
+        raise UsageError("--period needs --time, the column with each row's time.")
+    if options.period and options.window and options.window > options.period:
+        raise UsageError(
+            f"A --window of {options.window:g} days would reach into the next --period of {options.period:g} days, "
+            "and credit a purchase twice. Give a shorter window or a longer period."
+        )
+    if options.occasion and not options.propensity:
+        raise UsageError(
+            "--occasion counts the draws of a random holdback, so it needs --propensity. "
+            "For a log of impressions alone, give --time and --period."
+        )
+    window = options.window or options.period
+    if ((options.time is None) != (window is None) and not (options.occasion and options.time)) or (
+        options.outcome_time and not window
+    ):
         raise UsageError("--time and --window go together: give both, such as --time at --window 7, or neither.")
     named = _named_columns(options)
     if len(set(map(normalize_name, named))) < len(named):
-        raise UsageError("--user, --item, --time, --propensity and --was-shown must name different columns.")
+        raise UsageError(
+            "--user, --item, --time, --occasion, --propensity and --was-shown must name different columns."
+        )
 
 
 def describe_logs(shown: Table, outcomes: Table, users: Table | None, options: IncrementalSettings) -> ImpressionLogs:
     """Look at the first rows of the tables, and settle which columns to read and as what."""
     if {file.path for file in shown.files} & {file.path for file in outcomes.files}:
         raise UsageError("SHOWN and OUTCOMES share a file. Give the impressions and the purchases in separate ones.")
-    user, item, outcome_time = options.user, options.item, options.outcome_time or options.time
-    named_in_shown, named_in_outcomes = _named_columns(options), [user, item, *filter(None, [outcome_time])]
+    occasions = Occasions(options.window or options.period, options.period, bool(options.occasion))
+    user, item = options.user, options.item
+    outcome_time = options.outcome_time or options.time if occasions.window else None
+    outcome_occasion = None if occasions.window else options.occasion
+    if outcome_occasion and normalize_name(outcome_occasion) not in map(normalize_name, outcomes.header(user, item)):
+        raise UsageError(
+            f"OUTCOMES has no column {outcome_occasion!r} to tell on which occasion an outcome came. "
+            "Add it, or give --time and --window."
+        )
+    named_in_shown = _named_columns(options)
+    named_in_outcomes = [user, item, *filter(None, [outcome_time, outcome_occasion])]
 
     unnamed = _other_columns(shown, named_in_shown)
     flag_names = [] if options.was_shown else [name for name in FLAG_NAMES if name in map(normalize_name, unnamed)]
@@ -97,23 +148,32 @@ def describe_logs(shown: Table, outcomes: Table, users: Table | None, options: I
         was_shown=was_shown,
         propensity=options.propensity,
         unnamed_time=unnamed_times[0],
+        occasion=options.occasion,
     )
     time = outcome_preview.time(outcome_time) if outcome_time else None
     others = choose_other_columns(outcomes, ClickColumns(user, item, time or unnamed_times[1]))
+    others = tuple(name for name in others if normalize_name(name) != normalize_name(outcome_occasion or ""))
     outcome_columns = ImpressionColumns(
-        user, item, time=time, unnamed_time=unnamed_times[1], others=tuple(filter(may_mark_non_clicks, others))
+        user,
+        item,
+        time=time,
+        unnamed_time=unnamed_times[1],
+        others=tuple(filter(may_mark_non_clicks, others)),
+        occasion=outcome_occasion,
     )
     return ImpressionLogs(
         shown=_declare_types(shown, shown_columns),
         outcomes=_declare_types(outcomes, outcome_columns),
         eligible_users=None if users is None else _user_list(users, user, shown_preview),
         id_types=(shown_preview.stored_type(user), shown_preview.stored_type(item)),
+        occasions=occasions,
     )
 
 
 def _named_columns(options: IncrementalSettings) -> list[str]:
     """Return the columns of SHOWN that options name."""
-    return [options.user, options.item, *filter(None, [options.time, options.was_shown, options.propensity])]
+    optional = options.time, options.was_shown, options.propensity, options.occasion
+    return [options.user, options.item, *filter(None, optional)]
 
 
 def _other_columns(table: Table, named: Sequence[str]) -> list[str]:

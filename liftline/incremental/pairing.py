@@ -1,8 +1,9 @@
-"""From the logs to the study's units: user-item pairs, each with its arm and its outcome.
+"""From the logs to the study's units: user-item pairs on each occasion, with their arms and their outcomes.
 
 Rows of all inputs become events of one schema: the user's `KEY`, the key of the `ITEM`, the `EVENT`, its `TIME` in
-days, and any `LOGGED` propensity. Events are grouped by user, rid of repeats, and stored in files for the later passes.
-On the way, `LogSums` gathers what those passes must know of the logs as a whole.
+days, any `LOGGED` propensity, and the key of its `OCCASION` if a column names those. Events are grouped by user, rid of
+repeats, and stored in files for the later passes. On the way, `LogSums` gathers what those passes must know of the logs
+as a whole.
 
 Pairing one file's events needs facts about both logs as a whole, so it takes three steps:
 
@@ -17,6 +18,7 @@ import uuid
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from liftline import storage
 from liftline.aggregates import KEY, Mergeable
@@ -25,6 +27,7 @@ from liftline.artifacts.impression_files import ImpressionColumns
 from liftline.artifacts.serialization import from_npz, to_npz
 from liftline.artifacts.vocabulary import COUNT, DistinctKeys
 from liftline.errors import UsageError
+from liftline.incremental.inputs import Occasions
 from liftline.ingest import values
 from liftline.ingest.features import Feature, Kind
 from liftline.ingest.formats.names import normalize_name
@@ -33,12 +36,20 @@ from liftline.recs.events import TIME
 from liftline.recs.ids import IdCounts, IdTypes, write_vocabularies
 from liftline.stats.common.hashing import argsort_keys, pair_keys, run_starts
 from liftline.stats.common.moments import Moments
-from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, UNSHOWN, ImpressionPairs
+from liftline.stats.incremental.pairs import LEFT_OUT, MAX_PERIODS, SHOWN, UNKNOWN, UNSHOWN, ImpressionPairs
 from liftline.stats.incremental.propensity import PropensityCalibration, PropensityConvention
-from liftline.stats.incremental.windows import ImpressionCalendar, Purchases, matched_outcomes, observed_outcomes
+from liftline.stats.incremental.windows import (
+    SEASONS,
+    TIME_TOLERANCE,
+    ImpressionCalendar,
+    Purchases,
+    bought_between,
+    matched_outcomes,
+    window_ends,
+)
 from liftline.stats.ranking.interactions import ITEM
 
-EVENT, LOGGED = "event", "logged"
+EVENT, LOGGED, OCCASION = "event", "logged", "occasion"
 MAX_DAY_NUMBER = 1e6
 
 
@@ -63,8 +74,10 @@ class EventBatch:
     events: pa.RecordBatch
 
     @classmethod
-    def from_batch(cls, batch: pa.RecordBatch, columns: ImpressionColumns, source: Event) -> "EventBatch":
-        """Turn a batch of the input `source` into events. A time, flag or propensity that cannot be stops the run."""
+    def from_batch(
+        cls, batch: pa.RecordBatch, columns: ImpressionColumns, source: Event, occasions: Occasions
+    ) -> "EventBatch":
+        """Turn a batch of the input `source` into events. An impossible cell in a named column stops the run."""
         user = values.keys(batch, columns.user)
         item = user if source is Event.ELIGIBLE else values.keys(batch, columns.item)
         has_ids = np.logical_and(*(keys.is_valid().to_numpy(zero_copy_only=False) for keys in (user, item)))
@@ -75,6 +88,8 @@ class EventBatch:
         if columns.propensity:
             logged = _read_propensities(batch, columns.propensity, has_ids, event)
         events = {KEY: user, ITEM: item, EVENT: event, TIME: day, LOGGED: logged.astype(np.float32)}
+        if occasions.are_named:
+            events[OCCASION] = _read_occasions(batch, columns.occasion, has_ids)
         return cls(batch, pa.record_batch(events).filter(has_ids))
 
 
@@ -85,6 +100,16 @@ def _read_days(batch: pa.RecordBatch, time: Feature, has_ids: np.ndarray) -> np.
         fix = "Give dates such as 2026-12-31, Unix times, or numbers of days, and the same kind in every row."
         values.refuse_rows(batch, np.abs(days) > MAX_DAY_NUMBER, f"The unit of the time {time.name!r} is unclear", fix)
     return days
+
+
+def _read_occasions(batch: pa.RecordBatch, name: str | None, has_ids: np.ndarray) -> np.ndarray:
+    """Return the keys of the occasions, or zeros for an input that does not name them."""
+    if name is None:
+        return np.zeros(len(batch), np.uint64)
+    keys = values.keys(batch, name)
+    is_blank = has_ids & keys.is_null().to_numpy(zero_copy_only=False)
+    values.refuse_rows(batch, is_blank, f"The occasion {name!r} is blank", "Name the visit or request in every row.")
+    return np.asarray(keys.fill_null(0))
 
 
 def _read_flags(batch: pa.RecordBatch, name: str, has_ids: np.ndarray, may_hold_back: bool) -> np.ndarray:
@@ -109,11 +134,16 @@ def _read_propensities(batch: pa.RecordBatch, name: str, has_ids: np.ndarray, ev
     return logged
 
 
-def drop_repeats(events: pa.RecordBatch) -> pa.RecordBatch:
-    """Keep a pair's earliest event of each kind, and one outcome for each distinct time. The order stays."""
+def drop_repeats(events: pa.RecordBatch, occasions: Occasions) -> pa.RecordBatch:
+    """Keep a pair's earliest event of each kind on each occasion, and one outcome for each time. The order stays.
+
+    Periods are not yet known, so with those a candidate is kept for each time too.
+    """
     user, item, event, day = (events[name].to_numpy() for name in (KEY, ITEM, EVENT, TIME))
-    outcome_time = np.where(event == Event.OUTCOME, day, 0).view(np.uint64)
-    keys = pair_keys(pair_keys(pair_keys(user, item), event), outcome_time)
+    distinct_time = np.where((event == Event.OUTCOME) | bool(occasions.period), day, 0).view(np.uint64)
+    keys = pair_keys(pair_keys(pair_keys(user, item), event), distinct_time)
+    if occasions.are_named:
+        keys = pair_keys(keys, events[OCCASION].to_numpy())
     order = argsort_keys(keys)
     keys = keys[order]
     starts = run_starts(keys)
@@ -220,7 +250,8 @@ class PairingPlan:
     Attributes:
         user_keys: The keys of the vocabulary of users.
         item_keys: Those of the items.
-        window: The length of an outcome window in days, or None if the logs have no times.
+        occasions: What the units are. A log that fits into one period has none, and a window ends within a period.
+        first_period: When the first period that counts begins.
         by_day: Whether times are cut to dates. If one log has dates alone, the other's times of day would put a
             purchase before the impression of the same day.
         span: The first and the last time of the candidates that count.
@@ -231,7 +262,8 @@ class PairingPlan:
 
     user_keys: np.ndarray
     item_keys: np.ndarray
-    window: float | None
+    occasions: Occasions
+    first_period: float
     by_day: bool
     span: tuple[float, float]
     covered_starts: tuple[float, float]
@@ -242,12 +274,18 @@ class PairingPlan:
         """Return times at the resolution that both logs have."""
         return np.floor(day) if self.by_day else day
 
+    def period(self, day: np.ndarray) -> np.ndarray:
+        """Return the number of each time's period, from 1. Times before the span get 0, and those after it one more."""
+        assert self.occasions.period
+        number = np.floor((day - self.first_period + TIME_TOLERANCE) / self.occasions.period) + 1
+        return np.asarray(np.clip(number, 0, self.counts["periods"] + 1).astype(np.int16))
+
     def covers(self, start: np.ndarray) -> np.ndarray:
         """Return whether the log of outcomes covers the window from each `start`."""
         return (start >= self.covered_starts[0]) & (start <= self.covered_starts[1])
 
 
-def plan_pairing(sums: LogSums, window: float | None, propensity: str | None, folder: str) -> PairingPlan:
+def plan_pairing(sums: LogSums, occasions: Occasions, propensity: str | None, folder: str) -> PairingPlan:
     """Make the plan from the sums over all inputs, and write the vocabularies and their keys to `folder`.
 
     Logs that share no pair stop the run, as do logged propensities whose meaning cannot be told.
@@ -276,10 +314,44 @@ def plan_pairing(sums: LogSums, window: float | None, propensity: str | None, fo
         if convention is PropensityConvention.OF_RECEIVED_ARM:
             counts["chances_of_arm"] = sums.calibration.held_back
 
-    by_day = window is not None and not all(sums.times_of_day.values())
-    covered_starts = (-np.inf, np.inf) if window is None else _covered_starts(sums, window, by_day)
-    span = _candidate_span(sums.candidate_hours.rows()[KEY].to_numpy() / 24, covered_starts)
-    return PairingPlan(user_keys, item_keys, window, by_day, span, covered_starts, convention, counts)
+    by_day = occasions.window is not None and not all(sums.times_of_day.values())
+    days = sums.candidate_hours.rows()[KEY].to_numpy() / 24
+    occasions = _fit_window_into_period(occasions, by_day, days)
+    covered_starts = (-np.inf, np.inf) if occasions.window is None else _covered_starts(sums, occasions.window, by_day)
+    span, first_period = _candidate_span(days, covered_starts), 0.0
+    if occasions.period:
+        first_period, counts["periods"] = _cut_into_periods(days, span, occasions.period)
+    return PairingPlan(user_keys, item_keys, occasions, first_period, by_day, span, covered_starts, convention, counts)
+
+
+def _fit_window_into_period(occasions: Occasions, by_day: bool, days: np.ndarray) -> Occasions:
+    """Return the occasions with a window that stops short of the next period, or without periods if there is one."""
+    period, window = occasions.period, occasions.window
+    if period is None or window is None or days[-1] + HOUR <= np.floor(days[0]) + period:
+        return dataclasses.replace(occasions, period=None)
+    if by_day and period % 1:
+        raise UsageError(
+            f"A log has dates without times of day, so it cannot be cut into periods of {period:g} days. "
+            "Give a whole number of days."
+        )
+    return dataclasses.replace(occasions, window=min(window, period - (1 if by_day else 2 * TIME_TOLERANCE)))
+
+
+def _cut_into_periods(days: np.ndarray, span: tuple[float, float], period: float) -> tuple[float, int]:
+    """Return when the first period of the span begins, and how many it has, given the sorted hours with candidates.
+
+    Periods run from the midnight before the first impression, so that a mailing which goes out a little earlier next
+    week is still next week's. A stray time, long before the others, does not count as the first.
+    """
+    origin = np.floor(days[days >= span[0] - MAX_PERIODS * period][0])
+    first = float(origin + (span[0] - origin + TIME_TOLERANCE) // period * period)
+    count = int(np.ceil((span[1] - first) / period - TIME_TOLERANCE))
+    if count > MAX_PERIODS:
+        raise UsageError(
+            f"The impressions span {span[1] - span[0]:,.0f} days, which are {count:,} periods of {period:g} days. "
+            f"The limit is {MAX_PERIODS}. Give a longer --period, or a shorter log."
+        )
+    return first, count
 
 
 def _mask_id(value: object) -> str:
@@ -328,12 +400,13 @@ def count_impressions(path: str, plan: PairingPlan) -> ImpressionCalendar:
     day = plan.round_times(events[TIME])
     kept = (events[EVENT] == Event.SHOWN) & plan.covers(day)
     item = np.searchsorted(plan.item_keys, events[ITEM][kept])
-    return ImpressionCalendar.from_impressions(*plan.span, item, day[kept], len(plan.item_keys))
+    seasons = 1 if plan.occasions.period else SEASONS  # a period is its own season
+    return ImpressionCalendar.from_impressions(*plan.span, item, day[kept], len(plan.item_keys), seasons)
 
 
 @dataclasses.dataclass(frozen=True)
 class ShardSums(Mergeable):
-    """Counts of pairs, by their names in run.json, and each item's impressions, covered or not."""
+    """Counts of pairs, by their names in run.json, and the users who were shown each item, covered or not."""
 
     counts: dict[str, int]
     item_impressions: np.ndarray
@@ -352,84 +425,147 @@ def write_pairs(path: str, plan: PairingPlan, calendar: ImpressionCalendar, fold
         "outcomes_in_windows": int(has_outcome.sum()),
         "showings_with_outcomes": int((is_shown & has_outcome).sum()),
     }
-    item = np.searchsorted(plan.item_keys, events[ITEM][events[EVENT] == Event.SHOWN])
-    return ShardSums(counts, np.bincount(item, minlength=len(plan.item_keys)))
+    is_impression = events[EVENT] == Event.SHOWN
+    user, item = events[KEY][is_impression], events[ITEM][is_impression]
+    if plan.occasions.repeat:
+        item = item[np.unique(pair_keys(user, item), return_index=True)[1]]
+    return ShardSums(counts, np.bincount(np.searchsorted(plan.item_keys, np.sort(item)), minlength=len(plan.item_keys)))
 
 
 def pair_events(
     events: dict[str, np.ndarray], plan: PairingPlan, calendar: ImpressionCalendar
 ) -> tuple[ImpressionPairs, dict[str, int]]:
-    """Return the pairs of some users, given all their events, and counts of what became of the candidates.
+    """Return the units of some users, given all their events, and counts of what became of the candidates.
 
-    A candidate's arm is that of its first draw, and its window opens then. A pair with only outcomes is unshown, and
-    gets matched windows. Outcomes of items that were never a candidate are dropped.
+    A candidate's arm is that of its first draw on the occasion, and its window opens then. A pair with only outcomes
+    is unshown, and gets matched windows. Outcomes of items that were never a candidate are dropped.
     """
-    order, keys = _sort_by_pair(events, plan)
+    is_logged = not np.isnan(events[LOGGED]).all()
+    order, keys, occasion = _sort_by_unit(events, plan, is_logged)
     event, day = events[EVENT][order], events[TIME][order]
     is_outcome = event == Event.OUTCOME
-    first = run_starts(keys)  # each pair's first draw or, failing that, its first outcome
-    pair = np.repeat(np.arange(len(first)), np.diff(first, append=len(keys)))  # of each event
+    is_first = np.diff(keys, prepend=-1) != 0
+    is_first[1:] |= occasion[1:] != occasion[:-1]
+    first, unit = np.flatnonzero(is_first), np.cumsum(is_first) - 1  # a unit's first draw or else its first outcome
 
-    redraws = np.flatnonzero(~is_outcome & (np.diff(keys, prepend=-1) == 0))
-    if (day[redraws] == day[first[pair[redraws]]]).any():
+    redraws = np.flatnonzero(~is_outcome & ~is_first & (event != event[first][unit]))
+    if (day[redraws] == day[first[unit[redraws]]]).any():
         raise UsageError(
-            "SHOWN has a pair as both shown and held back, and no time tells which came first. "
-            "Keep each pair's first draw, or give --time and --window."
+            "SHOWN has a pair as both shown and held back on one occasion. Give a finer --occasion, such as the request."
+            if plan.occasions.are_named
+            else "SHOWN has a pair as both shown and held back, and no time tells which came first. "
+            "Name the visit with --occasion, give --time and --window, or keep each pair's first draw."
         )
 
     day = plan.round_times(day)
     user, item, start = (keys[first] >> 32).astype(np.int32), keys[first].astype(np.int32), day[first]
     is_candidate, is_shown = ~is_outcome[first], event[first] == Event.SHOWN
-    propensity = plan.convention.to_impression_propensity(events[LOGGED][order[first]], is_shown)
+    pairs = ImpressionPairs.absent(user, item, occasion[first] if plan.occasions.period else 0)
+    pairs.logged[:] = plan.convention.to_impression_propensity(events[LOGGED][order[first]], is_shown)
     is_uncovered = is_candidate & ~plan.covers(start)
-    arm = np.where(is_shown, SHOWN, UNSHOWN).astype(np.int8)
-    arm[is_uncovered] = LEFT_OUT
-    if not np.isnan(events[LOGGED]).all():  # in a log of candidates, only those that chance decided can be compared
-        arm[~((propensity > 0) & (propensity < 1))] = LEFT_OUT
+    pairs.arm[is_shown] = SHOWN
+    pairs.arm[is_uncovered] = LEFT_OUT
+    if is_logged:  # in a log of candidates, only those that chance decided can be compared
+        pairs.arm[~((pairs.logged > 0) & (pairs.logged < 1))] = LEFT_OUT
+    pairs.season[:] = np.where(pairs.arm == SHOWN, calendar.season(start), 0)
+    pairs.outcome[:] = pairs.bought[:] = np.bincount(unit, is_outcome, len(first)) > 0
 
-    def purchases_of(chosen_pairs: np.ndarray) -> Purchases:
-        rows = is_outcome & chosen_pairs[pair]
-        return Purchases(pair[rows], user[pair[rows]], item[pair[rows]], day[rows])
+    # A pair's draws compete for its purchases. Without draws, each purchase already has its user's period.
+    owner = np.cumsum(np.diff(keys[first], prepend=-1) != 0) if is_logged else np.arange(len(first))
+    draws = np.flatnonzero(is_candidate)
+    if plan.occasions.are_named:
+        draws = draws[np.lexsort((events[TIME][order[first[draws]]], owner[draws]))]
+    if is_logged and plan.occasions.repeat and events[TIME].any():  # without times, draws have no order
+        pairs.repeats[draws] = np.minimum(_count_earlier(is_shown[draws], owner[draws]), 255)
+    if (window := plan.occasions.window) is not None:
+        visitor = np.unique(user.astype(np.int64) << 16 | pairs.period, return_inverse=True)[1]
 
-    bought = np.bincount(pair, is_outcome, len(first)) > 0
-    outcome, earlier = bought, np.zeros(len(first))
-    if plan.window is not None:
-        observed, matched = purchases_of(is_candidate), purchases_of(~is_candidate & (arm == UNSHOWN))
-        impressions = user[arm == SHOWN], start[arm == SHOWN]
-        outcome, earlier = (
-            observed_outcomes(observed, start, plan.window, before)
-            + matched_outcomes(matched, impressions, calendar, len(first), plan.window, before)
-            for before in (False, True)
-        )
+        def purchases_of(rows: np.ndarray) -> Purchases:
+            return Purchases(owner[unit[rows]], visitor[unit[rows]], item[unit[rows]], day[rows])
 
-    pairs = ImpressionPairs(
-        user=user,
-        item=item,
-        arm=arm,
-        bought=bought,
-        outcome=outcome.astype(np.float32),
-        earlier=earlier.astype(np.float32),
-        logged=propensity,
-        period=np.where(arm == SHOWN, calendar.period(start), 0).astype(np.uint8),
-    )
+        pairs.outcome[:] = 0
+        _observe_windows(pairs, draws, owner[draws], start[draws], purchases_of(is_outcome), plan, is_logged)
+        if not is_logged:
+            matched = purchases_of(is_outcome & ~is_candidate[unit])
+            impressions = visitor[pairs.arm == SHOWN], start[pairs.arm == SHOWN]
+            for column, before in ((pairs.outcome, False), (pairs.earlier, True)):
+                column += matched_outcomes(matched, impressions, calendar, len(first), window, before)
+
     counts = {
         "unfinished_windows": int(is_uncovered.sum()),
-        "drawn_again": len(redraws),
-        "held_back": int((is_candidate & (arm == UNSHOWN)).sum()),
+        "drawn_again": len(np.unique(unit[redraws])),
+        "held_back": int((is_candidate & (pairs.arm == UNSHOWN)).sum()),
     }
     return pairs, counts
 
 
-def _sort_by_pair(events: dict[str, np.ndarray], plan: PairingPlan) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows of known items, sorted by pair, then draws before outcomes, then by time.
+def _count_earlier(is_counted: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """Return, for each row, how many earlier rows of its group are counted. The rows are sorted by group."""
+    earlier, starts = np.cumsum(is_counted) - is_counted, run_starts(group)
+    return np.asarray(earlier - np.repeat(earlier[starts], np.diff(starts, append=len(group))))
 
-    Beside them comes each row's pair, as the user's index in the upper 32 bits and the item's in the lower.
+
+def _observe_windows(
+    pairs: ImpressionPairs,
+    draws: np.ndarray,
+    owner: np.ndarray,
+    start: np.ndarray,
+    purchases: Purchases,
+    plan: PairingPlan,
+    is_logged: bool,
+) -> None:
+    """Fill in the outcomes of the rows `draws`, given the `pair` that each has among the purchases, and its start.
+
+    Only a pair's first draw has an earlier outcome, since an earlier draw may have caused that of another.
     """
-    item = np.minimum(np.searchsorted(plan.item_keys, events[ITEM]), len(plan.item_keys) - 1)
-    keys = np.searchsorted(plan.user_keys, events[KEY]) << 32 | item
-    known = np.flatnonzero(plan.item_keys[item] == events[ITEM])
-    order = known[np.lexsort((events[TIME][known], events[EVENT][known] == Event.OUTCOME, keys[known]))]
-    return order, keys[order]
+    window = plan.occasions.window
+    assert window is not None
+    opening, end = start - TIME_TOLERANCE, window_ends(owner, start, window)
+    pairs.outcome[draws] = bought_between(purchases, owner, opening, end)
+    is_first = np.diff(owner, prepend=-1) != 0
+    pairs.earlier[draws] = is_first & bought_between(purchases, owner, opening - window, opening)
+    if is_logged and plan.occasions.repeat:
+        length = window + plan.by_day  # a window of dates holds its last day too
+        later = bought_between(purchases, owner, end, start + length + window + TIME_TOLERANCE)
+        pairs.later[draws] = np.where(plan.covers(start + length), later, UNKNOWN)
+
+
+def _sort_by_unit(
+    events: dict[str, np.ndarray], plan: PairingPlan, is_logged: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the rows of known items, sorted by pair, by occasion, then draws before outcomes, then by time.
+
+    Beside them come each row's pair, as the user's index in the upper 32 bits and the item's in the lower, and its
+    occasion.
+    """
+    item = pc.index_in(events[ITEM], pa.array(plan.item_keys)).fill_null(-1).to_numpy()
+    user, is_outcome = np.searchsorted(plan.user_keys, events[KEY]), events[EVENT] == Event.OUTCOME
+    occasion = events.get(OCCASION, np.zeros(len(user), np.int16))
+    if plan.occasions.period:
+        day = plan.round_times(events[TIME])
+        occasion = np.where(is_outcome, np.int16(0), plan.period(day))
+        if not is_logged:
+            occasion[is_outcome] = _period_of_outcomes(user, day, is_outcome, occasion)
+    keys, known = user << 32 | item, np.flatnonzero(item >= 0)
+    order = known[np.argsort(keys[known])]
+
+    # Most pairs have one row, so the slow sort by all four is left to the others.
+    is_repeat = np.diff(keys[order], prepend=-1) == 0
+    places = np.flatnonzero(is_repeat | np.roll(is_repeat, -1))
+    rows = order[places]
+    order[places] = rows[np.lexsort((events[TIME][rows], is_outcome[rows], occasion[rows], keys[rows]))]
+    return order, keys[order], occasion[order]
+
+
+def _period_of_outcomes(user: np.ndarray, day: np.ndarray, is_outcome: np.ndarray, period: np.ndarray) -> np.ndarray:
+    """Return for each outcome the period of its user's last impression before it, or 0 if it precedes them all.
+
+    So a mailer that goes out in the middle of a period still has its whole window, and no outcome has two periods.
+    """
+    order = np.lexsort((is_outcome, day + is_outcome * TIME_TOLERANCE, user))
+    latest = np.empty(len(user), np.int64)
+    latest[order] = np.maximum.accumulate((user << 16 | period)[order])
+    return np.asarray(latest[is_outcome] & 0xFFFF)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -440,13 +576,15 @@ class PackedImpressions:
         counts: Numbers of rows, users, items and pairs, by their names in run.json.
         item_impressions: The users who were shown each item, also where the window is not covered.
         by_day: Whether times were cut to dates.
+        occasions: What the units are, as the `PairingPlan` has it.
     """
 
     counts: dict[str, int]
     item_impressions: np.ndarray
     by_day: bool
+    occasions: Occasions
 
     @classmethod
     def from_sums(cls, shards: ShardSums, plan: PairingPlan) -> "PackedImpressions":
         """Join the total over all shards with the plan."""
-        return cls(plan.counts | shards.counts, shards.item_impressions, plan.by_day)
+        return cls(plan.counts | shards.counts, shards.item_impressions, plan.by_day, plan.occasions)

@@ -5,7 +5,7 @@ This module only words and draws. What may be claimed is decided by `checks.Evid
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,21 @@ from markupsafe import Markup
 from liftline.artifacts.csv_tables import CommandReport
 from liftline.artifacts.impression_files import POPULARITY, RANKINGS, RELEVANCE, UPLIFT
 from liftline.artifacts.record import RunRecord
-from liftline.incremental.checks import EARLIER_OUTCOMES_CHECK, Evidence, list_findings
+from liftline.incremental.checks import (
+    EARLIER_OUTCOMES_CHECK,
+    FRESH_DRAWS_CHECK,
+    PLACEBO_CHECK,
+    Evidence,
+    list_findings,
+)
+from liftline.incremental.inputs import Occasions
 from liftline.ingest.casts import to_text
 from liftline.recs.verdict import VERBS
 from liftline.report import page, plots
-from liftline.report.formatting import describe_counts, format_interval, format_number, significant_sign
+from liftline.report.formatting import MetricLookup, describe_counts, format_interval, format_number, significant_sign
 from liftline.stats.common import disclosure
 from liftline.stats.common.intervals import Estimate, Metric
+from liftline.stats.incremental.assignment import Assignment
 
 GOOD_OVERLAP = 0.8  # below it, the verdict says how many pairs an estimate leaves out
 MAX_NAMED_ITEMS = 10
@@ -51,9 +59,10 @@ class IncrementalReport:
         items: The result of `evaluation.predict_item_effects`.
         counts: Numbers of rows, users, items and pairs, by their names in run.json.
         k: The length of a list.
-        window: The length of an outcome window in days, or None if the logs have no times.
+        occasions: What the units are, as the options say.
         logged: Whether the propensities were logged, and not estimated.
         by_day: Whether times were cut to dates.
+        assignment: How the impressions were assigned.
     """
 
     metrics: list[Metric]
@@ -61,14 +70,15 @@ class IncrementalReport:
     items: pa.Table
     counts: Mapping[str, int]
     k: int
-    window: float | None
+    occasions: Occasions
     logged: bool
     by_day: bool = False
+    assignment: Assignment = Assignment()
 
     @property
     def evidence(self) -> Evidence:
         """What the metrics allow the run to claim."""
-        return Evidence(self.metrics, self.logged)
+        return Evidence(self.metrics, self.logged, self.assignment)
 
 
 def build_report(findings: IncrementalReport, record: RunRecord) -> CommandReport:
@@ -89,7 +99,8 @@ def build_report(findings: IncrementalReport, record: RunRecord) -> CommandRepor
         plots=(_plot_lists(findings), _plot_curves(findings)),
         gainers=items[items.uplift > 0].nlargest(MAX_NAMED_ITEMS, "uplift").to_dict("records"),
         sellers=items[sells_anyway].nlargest(MAX_NAMED_ITEMS, "baseline").to_dict("records"),
-        checks=list_findings(findings.metrics, findings.logged, timed=findings.window is not None),
+        checks=list_findings(findings.evidence, timed=findings.occasions.window is not None),
+        over_time=_over_time(findings),
     )
     return CommandReport(answer, html, findings.metrics, findings.curves)
 
@@ -99,7 +110,7 @@ def verdict(findings: IncrementalReport) -> list[str]:
     evidence = findings.evidence
     paragraphs = [
         _describe_lists(evidence, findings.k),
-        _describe_impressions(evidence),
+        " ".join([_describe_impressions(evidence), *_describe_later(evidence), *_describe_fading(evidence)]),
         " ".join([_describe_assumptions(findings), *_describe_sensitivity(evidence), *_warn_of_order(findings)]),
     ]
     ours, best = (evidence.get("true_caused_per_list", ranking).value for ranking in (UPLIFT, "best"))
@@ -108,8 +119,22 @@ def verdict(findings: IncrementalReport) -> list[str]:
             f"This shop is simulated, so the truth is known: each list causes {format_number(ours)} outcomes, "
             f"and the best possible {format_number(best)}."
         )
-    sizes = "The log has {showings:,} distinct impressions of {items:,} items to {users:,} users."
-    return [*paragraphs, " ".join([sizes.format_map(findings.counts), *describe_counts(NOTES, findings.counts)])]
+    return [*paragraphs, " ".join(_describe_log(findings))]
+
+
+def _describe_log(findings: IncrementalReport) -> Iterator[str]:
+    counts, occasions = findings.counts, findings.occasions
+    periods = f", in {counts['periods']:,} periods of {occasions.period:g} days" if "periods" in counts else ""
+    yield "The log has {showings:,} distinct impressions of {items:,} items to {users:,} users".format_map(counts) + (
+        f"{periods}."
+    )
+    if findings.assignment.by_item_period:
+        yield "Users were shown an item together, so intervals are clustered by its runs of periods."
+    yield from describe_counts(NOTES, counts)
+    if not occasions.repeat and counts.get("drawn_again"):
+        yield "With --occasion, every draw would count."
+    if not occasions.repeat and not findings.logged and counts.get("items_shown_to_everybody", 0) > 1:
+        yield "If the items take turns, --period would compare each with its other periods."
 
 
 def _describe_lists(evidence: Evidence, k: int) -> str:
@@ -159,6 +184,39 @@ def _describe_impressions(evidence: Evidence) -> str:
     return f"{text} {_describe_overlap(evidence)}".strip()
 
 
+def _describe_later(evidence: Evidence) -> Iterator[str]:
+    """Yield whether the outcomes of impressions were only pulled forward, if the log can tell."""
+    later, net = evidence.get("later_effect"), evidence.get("net_effect")
+    if math.isnan(later.low) or math.isnan(evidence.get("effect").value):
+        if evidence.has_placebo:
+            yield "The rotation is too regular to tell whether outcomes were only pulled forward."
+        return
+    afterwards = f"{format_interval(later, 100)} outcomes per 100 impressions"
+    if significant_sign(later) < 0:
+        extent = "Some outcomes were" if significant_sign(net) > 0 else "All those outcomes may have been"
+        yield f"{extent} only pulled forward: the time after has {afterwards}, which leaves {format_interval(net, 100)}."
+    elif significant_sign(later) > 0:
+        yield f"Outcomes were not pulled forward: the time after has another {afterwards}."
+    else:
+        yield f"There is no evidence that outcomes were only pulled forward: the time after has {afterwards}."
+
+
+def _describe_fading(evidence: Evidence) -> Iterator[str]:
+    """Yield how the effect of an impression changes with the number of earlier ones."""
+    if FRESH_DRAWS_CHECK.finds_imbalance(evidence.metrics):
+        yield (
+            "The holdback was not drawn afresh each time, so this compares pairs that were always shown with pairs "
+            "that never were, and cannot tell how the effect fades."
+        )
+    if len(by_repeats := MetricLookup(evidence.metrics).all("effect_by_repeats")) > 1:
+        figures = (f"{format_interval(row.estimate, 100)} after {_slice_value(row)}" for row in by_repeats)
+        yield f"By the number of earlier impressions of the pair, the effect is {', '.join(figures)}."
+
+
+def _slice_value(metric: Metric) -> str:
+    return metric.slice.partition("=")[2]
+
+
 def _doubt(unclaimed: Estimate) -> str:
     """Return why an effect is not claimed although its interval leaves out zero, if it does."""
     return ", which the bias that the checks allow for could explain" if significant_sign(unclaimed) else ""
@@ -178,9 +236,16 @@ def _describe_assumptions(findings: IncrementalReport) -> str:
     no_interference = "that showing one item takes no sales from another."
     if findings.logged:
         return f"This assumes that candidates were held back at random, with the logged chances, and {no_interference}"
+    if findings.assignment.rotates:
+        return (
+            "This compares each item's shown periods with its others, allowing for the user and the period. It assumes "
+            "that nothing else changed for the item just then. A mailer often comes with a price cut or a display, or "
+            "falls in the item's season, and the figures are then the effect of all of them together. "
+            f"It also assumes {no_interference}"
+        )
     return (
         "This assumes that showing depended only on how much each user and each item was shown"
-        f"{', and when' if findings.window else ''}. Tests found no personalisation that matters, but no test finds "
+        f"{', and when' if findings.occasions.window else ''}. Tests found no personalisation that matters, but no test finds "
         f"every kind. It also assumes {no_interference}"
     )
 
@@ -204,7 +269,18 @@ def _warn_of_order(findings: IncrementalReport) -> list[str]:
         habit = "follow interest" if check.statistic(metrics).value > 0 else "avoid what was bought"
         sentences.append(f"Take care: showing seems to {habit}, which biases the figures.")
         sentences += ["Their intervals allow for it.", check.describe(metrics)]
-    if findings.window is None:
+    placebo, has_window = PLACEBO_CHECK.statistic(metrics), findings.occasions.window is not None
+    if findings.evidence.has_placebo:
+        if not PLACEBO_CHECK.is_computable(metrics):
+            sentences.append("Take care: the periods before the impressions could not be checked with a placebo.")
+        elif significant_sign(placebo):
+            sentences += ["Take care: sales were already moving.", PLACEBO_CHECK.describe(metrics)]
+            sentences.append("The intervals allow for twice that.")
+        else:
+            sentences.append("A placebo finds no effect in the period before an impression.")
+    elif not has_window and findings.occasions.are_named:
+        sentences.append("Without --window, an outcome counts only on the occasion of its impression.")
+    elif not has_window:
         sentences.append("Without --time, a purchase may have come first, and led to the impression.")
     elif not check.is_computable(metrics):
         sentences.append(
@@ -214,7 +290,7 @@ def _warn_of_order(findings: IncrementalReport) -> list[str]:
         sentences.append(
             "With dates alone, a purchase on the day of an impression counts as after it, but may have come first."
         )
-    order_is_unclear = findings.window is None or check.finds_imbalance(metrics)
+    order_is_unclear = not has_window or check.finds_imbalance(metrics)
     if order_is_unclear and findings.counts.get("outcome_rows", 0) > findings.counts.get("shown_rows", 0):
         sentences.append("OUTCOMES has more rows than SHOWN: check that the two are not swapped.")
     return sentences
@@ -231,6 +307,24 @@ def _plot_lists(findings: IncrementalReport) -> Markup:
         axes.axvline(0, color=plots.GREY, linewidth=0.8)
         axes.invert_yaxis()
         return plots.to_svg(axes)
+
+
+def _over_time(findings: IncrementalReport) -> dict[str, Any] | None:
+    """Return the plot and the rows of the lift around an impression, or of the effect by repeats, if there are any."""
+    lookup = MetricLookup(findings.metrics)
+    if not (rows := lookup.all("lift") or lookup.all("effect_by_repeats")):
+        return None
+    labels, estimates = list(map(_slice_value, rows)), [row.estimate for row in rows]
+    if findings.evidence.has_placebo:
+        titles = "Periods since the impression", "Outcomes above the baseline, %"
+    else:
+        titles = "Earlier impressions of the pair", "Outcomes caused per 100"
+    values, lows, highs = 100 * np.array([(each.value, each.low, each.high) for each in estimates]).T
+    with plots.new_axes(*titles) as axes:
+        axes.bar(range(len(labels)), values, tick_label=labels, color=plots.colour(0), alpha=0.6)
+        axes.vlines(range(len(labels)), lows, highs, color="#1f2328")
+        axes.axhline(0, color=plots.GREY, linewidth=0.8)
+        return {"plot": plots.to_svg(axes), "titles": titles, "rows": list(zip(labels, estimates, strict=True))}
 
 
 def _plot_curves(findings: IncrementalReport) -> Markup:

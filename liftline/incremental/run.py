@@ -24,6 +24,7 @@ from liftline.runtime.job import Job, start_job
 from liftline.runtime.result import Result
 from liftline.runtime.table_io import TableIO
 from liftline.stats.incremental.metrics import clip_to_possible
+from liftline.stats.incremental.panel import DesignFindings
 
 ITEMS = "items"
 OUTPUTS = (*REPORT_FILES, "curve.csv", PROPENSITIES, ITEMS, PREPARED, MODEL, HELD_OUT, "lists")
@@ -45,12 +46,12 @@ def run_stages(job: Job, options: IncrementalSettings) -> IncrementalReport:
         users = dataclasses.replace(users, table=job.ingest(users.table, [users.column]))
         logs = dataclasses.replace(logs, eligible_users=users)
 
-    prepared = prepare_impressions(job.engine, logs, options.window, job.path(PREPARED))
-    check_prepared(prepared, logs, options.window)
+    prepared = prepare_impressions(job.engine, logs, job.path(PREPARED))
+    check_prepared(prepared, logs)
     packed = prepared.packed
     job.record.rows |= packed.counts
 
-    job.train(job.path(PREPARED), type(None))
+    design = job.train(job.path(PREPARED), DesignFindings)
 
     # Most logged candidates were shown, so those left unbought are the poor ones, by more than a model can tell.
     request = ListRequest(job.path(MODEL), options.k, include_seen=logged)
@@ -58,7 +59,9 @@ def run_stages(job: Job, options: IncrementalSettings) -> IncrementalReport:
     evaluation, list_counts = evaluate_and_recommend(
         job.engine, job.path(PREPARED), job.path(HELD_OUT), job.path(MODEL), options.k, lists
     )
-    checks.check_comparability(evaluation.metrics, logged)
+    evidence = checks.Evidence(checks.combine_metrics(evaluation.metrics, design.panel), logged, design.assignment)
+    checks.check_comparability(evidence)
+    checks.check_placebo(evidence)
     job.record.rows |= list_counts
 
     published, impressions = ModelFolder(job.path(MODEL)), packed.item_impressions
@@ -70,9 +73,9 @@ def run_stages(job: Job, options: IncrementalSettings) -> IncrementalReport:
     job.record.rows |= count_inestimable_items(published, impressions, packed.counts["items_only_bought"])
 
     k = min(options.k, published.card.items)
-    metrics = clip_to_possible(checks.widen_for_bias(evaluation.metrics), k)
+    metrics = clip_to_possible(checks.widen_for_bias(evidence.metrics), k)
     return IncrementalReport(
-        metrics, evaluation.curves, items, job.record.rows, k, options.window, logged, packed.by_day
+        metrics, evaluation.curves, items, job.record.rows, k, logs.occasions, logged, packed.by_day, design.assignment
     )
 
 
@@ -85,10 +88,10 @@ def open_logs(tables: TableIO, options: IncrementalSettings) -> ImpressionLogs:
     return describe_logs(shown, outcomes, users, options)
 
 
-def check_prepared(prepared: PreparedImpressions, logs: ImpressionLogs, window: float | None) -> None:
+def check_prepared(prepared: PreparedImpressions, logs: ImpressionLogs) -> None:
     """Put the prepared logs to the gates that come before training."""
     checks.check_outcome_rows(prepared.non_outcomes)
     shown_time, outcome_time = logs.shown.columns.unnamed_time, logs.outcomes.columns.unnamed_time
     if prepared.earlier_purchases and shown_time and outcome_time:
         checks.check_event_order(prepared.earlier_purchases, shown_time.name, outcome_time.name)
-    checks.check_pair_counts(prepared.packed.counts, window, logged=bool(logs.shown.columns.propensity))
+    checks.check_pair_counts(prepared.packed.counts, logs.occasions, logged=bool(logs.shown.columns.propensity))

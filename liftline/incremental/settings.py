@@ -15,7 +15,9 @@ class IncrementalSettings(OutputSettings, ListLengthSettings, IncrementalModelSe
     )
     user: str = option("The column that names the user, in both logs.", "COL")
     item: str = option("The column that names the item, in both logs.", "COL")
-    time: str | None = option("The column with each row's time. It needs --window.", "COL", None)
+    time: str | None = option(
+        "The column with each row's time. It needs --window, --period or --occasion.", "COL", None
+    )
     outcome_time: str | None = option("The time column of OUTCOMES, if it has another name there.", "COL", None)
     window: float | None = option(
         "How many days after an impression an outcome counts. It needs --time.", "DAYS", None, minimum=1e-5, maximum=1e5
@@ -28,4 +30,18 @@ class IncrementalSettings(OutputSettings, ListLengthSettings, IncrementalModelSe
     )
     was_shown: str | None = option(
         "In a log of candidates: the column of 1 for shown and 0 for held back, if not `shown`.", "COL", None
+    )
+    period: float | None = option(
+        "Cut time into periods of so many days, from the day of the first impression. A pair is a unit in each, so "
+        "an item's periods out of a mailer are its controls. It needs --time, and is the --window unless one is given.",
+        "DAYS",
+        None,
+        minimum=1e-3,
+        maximum=1e5,
+    )
+    occasion: str | None = option(
+        "In a log of candidates: the column that names the visit or request, so that every draw of a pair counts. "
+        "Without --window, OUTCOMES must have it too.",
+        "COL",
+        None,
     )

@@ -9,6 +9,7 @@ import liftline
 from liftline import UsageError, recs
 from liftline.artifacts.impression_files import ImpressionColumns
 from liftline.incremental import checks
+from liftline.incremental.inputs import Occasions
 from liftline.incremental.report import IncrementalReport, verdict
 from liftline.ingest.features import Feature, Kind
 from liftline.stats.common.intervals import Estimate, Metric
@@ -43,14 +44,14 @@ def metrics_of(figures, model=""):
 
 def verdict_of(metrics):
     counts = dict.fromkeys(["showings", "items", "users"], 1000)
-    return verdict(IncrementalReport(metrics, [], pa.table({}), counts, 10, None, logged=False))
+    return verdict(IncrementalReport(metrics, [], pa.table({}), counts, 10, Occasions(), logged=False))
 
 
 @pytest.mark.parametrize("reach", [0.5, 1.0])
 def test_only_impressions_with_unshown_matches_are_compared_and_the_two_weigh_the_same(reach):
     shown = campaigns(np.random.default_rng(0), reach)
     pairs = ImpressionPairs.absent(shown.user.to_numpy(), shown.item.to_numpy())
-    pairs.arm[:], pairs.period[:] = SHOWN, shown.day // 20
+    pairs.arm[:], pairs.season[:] = SHOWN, shown.day // 20
     every = pairs.lookup(*np.indices((500, 40)).reshape(2, -1))
     propensity, is_shown = ImpressionPropensity.fit(pairs, (500, 40))(every.user, every.item), every.arm == SHOWN
     matched, others = (propensity[is_shown] < 1).sum(), propensity[~is_shown & (propensity < 1)]
@@ -81,8 +82,8 @@ def test_certain_impressions_are_not_evaluated_while_lists_of_the_others_are(tmp
 def test_a_check_that_cannot_be_computed_fails(name, estimate):
     metrics = metrics_of(SOUND | {name: estimate})
     with pytest.raises(UsageError, match="could not be computed"):
-        checks.check_comparability(metrics, logged=False)
-    levels = [finding.level for finding in checks.list_findings(metrics, logged=False, timed=False)]
+        checks.check_comparability(checks.Evidence(metrics, logged=False))
+    levels = [finding.level for finding in checks.list_findings(checks.Evidence(metrics, logged=False), timed=False)]
     assert sorted(levels) == ["pass", "warn"]
 
 
@@ -95,9 +96,9 @@ def test_a_check_that_cannot_be_computed_fails(name, estimate):
     ],
 )
 def test_a_comparison_that_rests_on_little_stops_the_run(figures, message):
-    checks.check_comparability(metrics_of(SOUND), logged=False)
+    checks.check_comparability(checks.Evidence(metrics_of(SOUND), logged=False))
     with pytest.raises(UsageError, match=message):
-        checks.check_comparability(metrics_of(SOUND | figures), logged=False)
+        checks.check_comparability(checks.Evidence(metrics_of(SOUND | figures), logged=False))
 
 
 def test_no_figure_or_bound_is_outside_what_is_possible():

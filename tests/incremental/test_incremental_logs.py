@@ -24,7 +24,7 @@ def prepared(shown, bought, folder, **given):
     options = build_settings(IncrementalSettings, COLUMNS | given | {"shown": shown, "outcomes": bought, "out": folder})
     with start_job("recs incremental", options.out, options, [PREPARED]) as job:
         logs = open_logs(job.tables, options)
-        check_prepared(prepare_impressions(job.engine, logs, options.window, job.path(PREPARED)), logs, options.window)
+        check_prepared(prepare_impressions(job.engine, logs, job.path(PREPARED)), logs)
         shards = storage.find(storage.join(job.path(PREPARED), SHARDS))
         return ImpressionPairs.concatenate([ImpressionPairs(**from_npz(storage.read(file.path))) for file in shards])
 
@@ -50,7 +50,7 @@ def test_dates_alone_stray_times_and_a_short_log_of_outcomes_lose_no_purchase(tm
     pairs, whole = prepared(*logs, tmp_path, **TIMED), shown.query("1010 <= day < 1018")
     counted = pairs[pairs.arm == SHOWN]
     assert (len(counted), counted.outcome.sum()) == (len(whole), (whole.item < 20).sum())
-    assert len(np.unique(counted.period)) == 8
+    assert len(np.unique(counted.season)) == 8
 
 
 TIME_FORMS = {

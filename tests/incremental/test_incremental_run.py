@@ -8,6 +8,7 @@ import pytest
 import liftline
 from liftline import UsageError, recs
 from liftline.cli import main
+from liftline.incremental.inputs import Occasions
 from liftline.incremental.report import IncrementalReport, verdict
 from liftline.stats.common.intervals import Estimate, Metric
 from liftline.transforms import spill
@@ -150,7 +151,7 @@ def test_an_effect_must_survive_the_bias_that_the_checks_measure(check, size, st
     figures = {"effect": 0.02, "mean_outcome": 0.1, "overturning_bias": 1.2, "timing_adjustment": 0, check: size}
     metrics = [Metric(name, Estimate(value, 0.001, 200), "shown") for name, value in figures.items()]
     counts = dict.fromkeys(["showings", "items", "users"], 1000)
-    answer = verdict(IncrementalReport(metrics, [], pa.table({}), counts, 10, 7, logged=False))
+    answer = verdict(IncrementalReport(metrics, [], pa.table({}), counts, 10, Occasions(7), logged=False))
     assert ("could explain" not in answer[1]) == ("1.2 times as likely" in answer[2]) == stands
 
 

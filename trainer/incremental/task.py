@@ -9,6 +9,8 @@ from liftline.artifacts.impression_files import MIN_IMPRESSIONS, POPULARITY, REL
 from liftline.artifacts.record import HELD_OUT, MODEL
 from liftline.artifacts.serialization import from_npz, to_npz
 from liftline.errors import UsageError
+from liftline.stats.incremental.assignment import ItemPeriods
+from liftline.stats.incremental.panel import DesignFindings, Panel, estimate_panel
 from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, UNSHOWN, HeldOutPairs, ImpressionPairs
 from liftline.stats.incremental.propensity import ImpressionPropensity
 from liftline.trainer.incremental.towers import (
@@ -25,29 +27,44 @@ AUDIENCE_FACTORS = 8
 SHARD_COPIES, FACTOR_COPIES = 3, 8  # that are held at the peak of a fit
 
 
-def train(source: str, out: str, options: IncrementalModelSettings) -> None:
+def train(source: str, out: str, options: IncrementalModelSettings) -> DesignFindings:
     """Fit the model without the held-out quarter of the pairs, and then go on with all of them.
 
     Args:
         source: The prepared folder.
         out: Gets `held_out/`, with the first fit and its two baselines, and `model/`, with the published fit.
         options: The number of factors and the seed.
+
+    Returns:
+        What only a process that holds all units can tell: how they were assigned, and any `estimate_panel`.
     """
     card = click_files.read_recs_card(source)
     _require_memory(source, card, options.factors)
-    pairs = ImpressionPairs.concatenate([ImpressionPairs(**shard) for shard in click_files.read_shards(source)])
+    pairs = ImpressionPairs.concatenate(
+        [ImpressionPairs.from_shard(shard) for shard in click_files.read_shards(source)]
+    )
     keys = from_npz(storage.read(storage.join(source, impression_files.KEYS)))
-    shape, held_out = (card.users, card.items), HeldOutPairs.from_keys(keys["users"], keys["items"])
-    propensity, rng = ImpressionPropensity.fit(pairs, shape), np.random.default_rng(options.seed)
+    shape, folder = (card.users, card.items), storage.join(out, HELD_OUT)
+    item_periods = ItemPeriods.from_pairs(pairs, shape, card.candidates)
+    assignment, panel_metrics = item_periods.classify(), []
+    spells = item_periods.spell_keys(keys["items"]) if assignment.by_item_period else None
+    if spells is not None:
+        storage.write(storage.join(folder, impression_files.SPELLS), to_npz(spells=spells))
+    held_out = HeldOutPairs.from_keys(keys["users"], keys["items"], spells)
+    propensity, rng = ImpressionPropensity.fit(pairs, shape, assignment.rotates), np.random.default_rng(options.seed)
     known = _estimable_items(pairs, propensity, card)
-    user_impressions = np.bincount(pairs.user[pairs.arm == SHOWN], minlength=card.users)
+    by_period = pairs.impressions_by_period(card.users)
     if not card.candidates:  # without an impression, a user has no windows to match
-        pairs.arm[user_impressions[pairs.user] == 0] = LEFT_OUT
+        pairs.arm[by_period[pairs.user, pairs.period] == 0] = LEFT_OUT
+        if propensity.has_periods:
+            panel_metrics = estimate_panel(
+                Panel.from_pairs(pairs, keys["users"], card.items, assignment.rotates, spells)
+            )
 
-    training = pairs[~held_out(pairs.user, pairs.item)]
+    training = pairs[~held_out(pairs.user, pairs.item, pairs.period)]
     # The counts are those that propensities rest on. Counts of training pairs alone would be one lower for a
     # held-out pair that was shown than for its match, and so tilt the predictions by which the two are compared.
-    model = IncrementalModel(training, user_impressions, propensity.showings, card.candidates, options.factors, rng)
+    model = IncrementalModel(training, by_period, propensity.showings, card.candidates, options.factors, rng)
     fit = model.fit(PairLikelihood(training, propensity, card.candidates, held_out), STEPS, rng)
     sales = np.bincount(training.item[training.bought], minlength=card.items).astype(np.float32)
     rankings = {
@@ -55,7 +72,6 @@ def train(source: str, out: str, options: IncrementalModelSettings) -> None:
         RELEVANCE: _to_stored(fit.users, fit.shown, known),
         POPULARITY: _to_stored(np.ones((card.users, 1), np.float32), sales[:, None], known),
     }
-    folder = storage.join(out, HELD_OUT)
     _write_model_folder(source, folder, card, rankings, pairs)
     storage.write(storage.join(folder, impression_files.EXPOSURE), to_npz(**vars(propensity)))
     storage.write(storage.join(folder, impression_files.PROBES), to_npz(**_probes(fit, training, shape, rng)))
@@ -64,6 +80,7 @@ def train(source: str, out: str, options: IncrementalModelSettings) -> None:
     fit = model.fit(PairLikelihood(pairs, propensity, card.candidates, None), REFIT_STEPS, rng)
     published = _to_stored(fit.users, fit.shown, known, fit.unshown)
     _write_model_folder(source, storage.join(out, MODEL), card, {click_files.PUBLISHED: published}, pairs)
+    return DesignFindings(assignment, panel_metrics)
 
 
 def _require_memory(source: str, card: RecsModelCard, factors: int) -> None:
@@ -79,11 +96,14 @@ def _estimable_items(pairs: ImpressionPairs, propensity: ImpressionPropensity, c
     if card.candidates:
         known = (propensity.showings > 0) & (np.bincount(pairs.item[pairs.arm == UNSHOWN], minlength=card.items) > 0)
     else:
-        known = np.any((propensity.shares > 0) & (propensity.shares < 1), axis=0).take(propensity.item_class)
+        known = (
+            np.any((propensity.shares > 0) & (propensity.shares < 1), axis=0).take(propensity.item_class).any(axis=1)
+        )
     if (count := propensity.showings[known].sum()) < MIN_IMPRESSIONS:
         raise UsageError(
             f"Only {count:,} impressions are of items that some users were shown and comparable users were not, and "
             f"a model needs {MIN_IMPRESSIONS}. Give a longer log, or hold some impressions back at random."
+            + ("" if card.candidates or card.repeats else " If the items take turns, as in a mailer, give --period.")
         )
     return known
 

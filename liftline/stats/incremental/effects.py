@@ -3,9 +3,9 @@
 Throughout, A is 1 if a pair was shown, Y is its outcome, e is its propensity, and m_0 and m_1 are a model's
 probabilities of an outcome without and with an impression. The model never saw the pairs that it is applied to here.
 
-Every sum is kept by a hash bucket of the user. Estimates are computed on each jackknife replicate of the buckets, so
-their intervals are clustered by user, and two estimates subtract replicate by replicate. An argument named `used` is
-the mask of the buckets that hold any user.
+Every sum is kept by a hash bucket of its cluster, which is the user unless `assignment` finds otherwise. Estimates are
+computed on each jackknife replicate of the buckets, so their intervals are clustered, and two estimates subtract
+replicate by replicate. An argument named `used` is the mask of the buckets that hold any cluster.
 """
 
 import dataclasses
@@ -23,6 +23,7 @@ from liftline.stats.common.intervals import (
 )
 from liftline.stats.incremental.pairs import SHOWN, UNSHOWN
 
+MIN_UNSHOWN_PROBABILITY = 0.02  # an impression that was more nearly certain than this has too few controls
 MAX_HIDDEN_BIAS = 100.0
 BISECTION_STEPS = 20
 # A bought item suits its buyer better than a model can tell. In simulated shops, leaving such items out of lists
@@ -200,7 +201,8 @@ class ListEffectSums:
 
     Estimand: the mean over users of the sum of Y(1) - Y(0) over the items in her list, if an impression of one item
     changes no other item's outcome. The held-out pairs are a random share of all slots in the lists. So the estimate
-    is the `aipw_means` difference over them, with `ips_weights`, times the mean length of a list.
+    is the `aipw_means` difference over them, with `ips_weights`, times the mean length of a list. Where a pair has
+    several occasions each counts, and the effect is that of showing the list on one of them.
 
     Each pair also has an overlap weight, which is 1 unless one of its arms was very unlikely. It applies to both arms
     alike, so it moves the estimand toward the pairs that can be compared, and creates no effect where there is none.

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from liftline.aggregates import Mergeable, add
 from liftline.stats.common.intervals import Estimate, Metric, safe_divide
 from liftline.stats.common.moments import Moments
 from liftline.stats.incremental.effects import (
@@ -21,7 +22,7 @@ from liftline.stats.incremental.effects import (
     impression_outcomes,
     widen_for_adjustment,
 )
-from liftline.stats.incremental.pairs import SHOWN, UNSHOWN
+from liftline.stats.incremental.pairs import SHOWN, UNKNOWN, UNSHOWN, ImpressionPairs
 from liftline.stats.uplift.curves import CurveEvaluation, CurveSums, evaluate_curves
 
 SHOWN_LABEL = "shown"  # the `arm` of every row
@@ -29,6 +30,59 @@ MIN_OVERLAP = 0.5  # a metric must describe most of the pairs that it speaks of
 MIN_EFFECTIVE_USERS = 10  # in each arm of the held-out pairs
 REPORTED_CURVE_METRICS = ("gain", "gain_difference")
 CURVE_HEIGHTS = ("incremental", "low", "high", "qini")
+REPEAT_LABELS = ("0", "1", "2", "3+")  # how often a pair had been shown before a draw
+
+
+@dataclasses.dataclass(frozen=True)
+class DrawSums(Mergeable):
+    """Sums over all draws in a log of candidates, held out or not, since chance makes them comparable without a model.
+
+    Estimand: the effect of one draw's impression, given the pair's history and with later draws as they were logged.
+    The estimate is `impression_outcomes` with a baseline of 0.
+
+    Reference: Boruvka, Almirall, Witkiewitz and Murphy (2018), "Assessing time-varying causal effect moderation in
+    mobile health", where it is the causal excursion effect.
+
+    Attributes:
+        every: Sums over all draws.
+        later: Those of the later outcome, over the draws that have one.
+        by_repeats: Those of the draws under each of the `REPEAT_LABELS`.
+    """
+
+    every: WeightedArmSums
+    later: WeightedArmSums
+    by_repeats: dict[str, WeightedArmSums]
+
+    @classmethod
+    def from_pairs(cls, pairs: ImpressionPairs, bucket: np.ndarray, weight: np.ndarray) -> "DrawSums":
+        """Sum over draws, given the weights under which both arms stand for the impressions."""
+        repeats = np.minimum(pairs.repeats, len(REPEAT_LABELS) - 1)
+
+        def sums(rows: np.ndarray, outcome: np.ndarray) -> WeightedArmSums:
+            columns = {"residual": outcome[rows], "repeats": repeats[rows]}
+            return WeightedArmSums.from_pairs(bucket[rows], pairs.arm[rows], weight[rows], baseline=0.0, **columns)
+
+        by_repeats = {label: sums(repeats == count, pairs.outcome) for count, label in enumerate(REPEAT_LABELS)}
+        return cls(sums(weight > 0, pairs.outcome), sums(pairs.later != UNKNOWN, pairs.later), by_repeats)
+
+    def metrics(self, overlap: float, used: np.ndarray) -> Iterator[Metric]:
+        """Yield the effect of an impression and, if pairs were drawn again, what followed it and how it fades.
+
+        `repeat_imbalance` is how many more earlier impressions a shown draw had than a held-back one. It is 0 if
+        every draw was made afresh.
+        """
+        outcomes = impression_outcomes(self.every, used)
+        yield from effect_metrics(outcomes, overlap, self.every.effective_users)
+        if not self.every.sums["repeats"].any():
+            return
+        imbalance = Estimate.from_replicates(self.every.mean_difference("repeats", used))
+        yield Metric("repeat_imbalance", imbalance, SHOWN_LABEL)
+        if is_estimable(overlap, self.later.effective_users):
+            yield from later_metrics(outcomes, self.later.mean_difference("residual", used))
+        for label, sums in self.by_repeats.items():
+            if is_estimable(overlap, sums.effective_users):
+                effect = impression_outcomes(sums, used).effect()
+                yield Metric("effect_by_repeats", effect, SHOWN_LABEL, slice=f"repeats={label}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +96,7 @@ class ImpressionSums:
             are those that `impression_outcomes` and `_balance_statistics` name.
         overlap_mass: The sum of the overlap weights of the impressions of estimable items.
         n_impressions: The number of those impressions.
+        draws: In a log of candidates, the sums over all of them.
     """
 
     lists: dict[str, ListEffectSums]
@@ -49,6 +104,7 @@ class ImpressionSums:
     impressions: WeightedArmSums
     overlap_mass: float
     n_impressions: int
+    draws: DrawSums | None = None
 
     def __add__(self, other: "ImpressionSums") -> "ImpressionSums":
         return ImpressionSums(
@@ -57,26 +113,24 @@ class ImpressionSums:
             self.impressions + other.impressions,
             self.overlap_mass + other.overlap_mass,
             self.n_impressions + other.n_impressions,
+            add(self.draws, other.draws),
         )
 
     def evaluate(self) -> CurveEvaluation:
         """Return all metrics and curves."""
         used = next(iter(self.lists.values())).bucket_sums["users"] > 0
-        overlap = float(safe_divide(self.overlap_mass, self.n_impressions))
-        estimable = is_estimable(overlap, self.impressions.effective_users)
-        outcomes = _blank_unless(estimable, impression_outcomes(self.impressions, used))
-        of_impressions = {
-            "effect": outcomes.effect(),
-            "mean_outcome": Estimate.from_replicates(outcomes.rates[:, SHOWN]),
-            "overturning_bias": Estimate(outcomes.overturning_bias()),
-            "effective_users": Estimate(self.impressions.effective_users),
-            "overlap": Estimate(overlap),
-            **_balance_statistics(self.impressions, used),
-        }
-        curves = self._evaluate_curves(estimable)
+        used |= (self.draws.every if self.draws else self.impressions).sums["weight"].any(axis=1)
+        overlap, users = float(safe_divide(self.overlap_mass, self.n_impressions)), self.impressions.effective_users
+        if self.draws:
+            of_impressions = self.draws.metrics(overlap, used)
+        else:
+            of_impressions = effect_metrics(impression_outcomes(self.impressions, used), overlap, users)
+        balance = _balance_statistics(self.impressions, used)
+        curves = self._evaluate_curves(is_estimable(overlap, users))
         metrics = [
             *(Metric(name, estimate, SHOWN_LABEL, ranking) for name, ranking, estimate in self._list_metrics(used)),
-            *(Metric(name, estimate, SHOWN_LABEL) for name, estimate in of_impressions.items()),
+            *of_impressions,
+            *(Metric(name, estimate, SHOWN_LABEL) for name, estimate in balance.items()),
             *curves.metrics,
         ]
         return CurveEvaluation(metrics, curves.curves)
@@ -124,6 +178,25 @@ class ImpressionSums:
             [dataclasses.replace(metric, estimate=Estimate(np.nan)) for metric in metrics],
             [curve | dict.fromkeys(CURVE_HEIGHTS, curve["n"] * np.nan) for curve in evaluation.curves],
         )
+
+
+def effect_metrics(outcomes: PotentialOutcomes, overlap: float, clusters: float) -> Iterator[Metric]:
+    """Yield the effect of the logged impressions, with what it rests on: its overlap and its effective clusters."""
+    outcomes = _blank_unless(is_estimable(overlap, clusters), outcomes)
+    estimates = {
+        "effect": outcomes.effect(),
+        "mean_outcome": Estimate.from_replicates(outcomes.rates[:, SHOWN]),
+        "overturning_bias": Estimate(outcomes.overturning_bias()),
+        "effective_users": Estimate(clusters),
+        "overlap": Estimate(overlap),
+    }
+    return (Metric(name, estimate, SHOWN_LABEL) for name, estimate in estimates.items())
+
+
+def later_metrics(outcomes: PotentialOutcomes, later: np.ndarray) -> Iterator[Metric]:
+    """Yield what an impression adds after its window, given for each replicate, and the sum of both effects."""
+    for name, replicates in (("later_effect", later), ("net_effect", outcomes.effect_replicates() + later)):
+        yield Metric(name, Estimate.from_replicates(replicates, outcomes.degrees), SHOWN_LABEL)
 
 
 def is_estimable(overlap: float, effective_users: float) -> bool:
@@ -174,7 +247,7 @@ def _balance_statistics(sums: WeightedArmSums, used: np.ndarray) -> dict[str, Es
         "taste_imbalance": Estimate.from_replicates(sums.mean_difference("taste", used)),
         "weight_imbalance": Estimate.from_replicates(_log_ratio(sums.totals("weight", used))),
         "timing_adjustment": Estimate.from_replicates(np.where(never_bought, 0, _log_ratio(unshown_rates))),
-        "earlier_imbalance": _smoothed_log_ratio(sums.means("earlier", used), sums.effective_sizes[SHOWN]),
+        "earlier_imbalance": smoothed_log_ratio(sums.means("earlier", used), sums.effective_sizes[SHOWN]),
     }
 
 
@@ -193,7 +266,7 @@ def _log_ratio(amounts: np.ndarray) -> np.ndarray:
     return np.diff(np.log(np.where(amounts > 0, amounts, np.nan)))[:, 0]
 
 
-def _smoothed_log_ratio(rates: np.ndarray, size: float) -> Estimate:
+def smoothed_log_ratio(rates: np.ndarray, size: float) -> Estimate:
     """Estimate the log of the shown rate over the unshown, with one outcome added to each in a sample of `size`.
 
     That keeps it finite for a shop that never shows what was bought, which is the very case to find. Its error is at

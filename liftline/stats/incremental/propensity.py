@@ -12,7 +12,7 @@ import enum
 
 import numpy as np
 
-from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, UNSHOWN, ImpressionPairs
+from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, UNSHOWN, ImpressionPairs, cross_tabulate
 from liftline.stats.incremental.windows import seasonal_index
 
 CLASS_WIDTH = 0.2  # in log odds of being shown
@@ -25,7 +25,7 @@ CHUNK_PAIRS = 16_384
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ImpressionPropensity:
-    """A model of each pair's propensity, fitted to a log of impressions. Call it with user and item indices.
+    """A model of each pair's propensity, fitted to a log of impressions. Call it with users, items and periods.
 
     Estimand: e(u, i) = P(u is shown i | how much u was shown, how much i was shown, and when both were).
 
@@ -37,18 +37,20 @@ class ImpressionPropensity:
     3. The impressions of a campaign are not independent. So within strata of like odds and timing, the odds are
        multiplied by the factor at which the unshown pairs, weighted by their odds, add up to the shown ones.
 
-    A log without times has one period, and stops after the first step.
+    A log without times has one season, and stops after the first step. So does a log with periods, in which each user
+    has a class for each period, and so has each item unless the items rotate.
 
     Reference: Rosenbaum and Rubin (1983), "The central role of the propensity score in observational studies for
     causal effects".
 
     Attributes:
-        user_class: The class of each user.
-        item_class: The class of each item.
+        user_class: The class of each [user, period].
+        item_class: The class of each [item, period].
         shares: p, indexed by [user class, item class].
         showings: The number of impressions of each item.
-        visits: The share of each user's impressions that fell in each period, indexed by [user, period].
-        seasons: The `seasonal_index`, indexed by [item, period].
+        visits: The share of each user's impressions that fell in each season, indexed by [user, season]. In a log
+            with periods those are the seasons, and this is 1 wherever she had any.
+        seasons: The `seasonal_index`, indexed by [item, season]. It is 1 throughout if the items rotate.
         corrections: The factor on the odds in each stratum: 0 if no pair was shown, and infinite if all were.
     """
 
@@ -62,51 +64,72 @@ class ImpressionPropensity:
     corrections: np.ndarray
 
     @classmethod
-    def fit(cls, pairs: ImpressionPairs, shape: tuple[int, int]) -> "ImpressionPropensity":
+    def fit(cls, pairs: ImpressionPairs, shape: tuple[int, int], rotates: bool = False) -> "ImpressionPropensity":
         """Fit the model to all pairs of a log. `shape` is the number of users and the number of items."""
-        n_users, n_items = shape
+        (n_users, n_items), n_periods = shape, pairs.n_periods
         shown, left_out = pairs.arm == SHOWN, pairs.arm == LEFT_OUT
-        per_user = np.bincount(pairs.user[shown], minlength=n_users)
-        per_item = np.bincount(pairs.item[shown], minlength=n_items)
+
+        def count(ids: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
+            return cross_tabulate(ids[rows], pairs.period[rows], (size, n_periods))
+
+        def pooled(by_item: np.ndarray) -> np.ndarray:
+            return by_item.sum(axis=1, keepdims=True).repeat(n_periods, axis=1) if rotates else by_item
 
         # Only users and items with some impression count as possible partners.
-        unshown_per_user = np.count_nonzero(per_item) - per_user - np.bincount(pairs.user[left_out], minlength=n_users)
-        unshown_per_item = np.count_nonzero(per_user) - per_item - np.bincount(pairs.item[left_out], minlength=n_items)
-        user_class, item_class = _odds_classes(per_user, unshown_per_user), _odds_classes(per_item, unshown_per_item)
-        cell_sizes = np.outer(np.bincount(user_class), np.bincount(item_class))
+        per_user, per_item = count(pairs.user, n_users, shown), count(pairs.item, n_items, shown)
+        unshown_per_user = np.count_nonzero(pooled(per_item), axis=0) - per_user - count(pairs.user, n_users, left_out)
+        unshown_per_item = np.count_nonzero(per_user, axis=0) - per_item - count(pairs.item, n_items, left_out)
+        user_class = _odds_classes(per_user, unshown_per_user)
+        item_class = _odds_classes(pooled(per_item), pooled(unshown_per_item))
+        cell_sizes = _class_sizes(user_class) @ _class_sizes(item_class).T
 
         def count_by_cell(rows: np.ndarray) -> np.ndarray:
-            return _cross_tabulate(user_class[pairs.user[rows]], item_class[pairs.item[rows]], cell_sizes.shape)
+            user, item, period = pairs.user[rows], pairs.item[rows], pairs.period[rows]
+            return cross_tabulate(user_class[user, period], item_class[item, period], cell_sizes.shape)
 
-        period = pairs.period[shown]
-        n_periods = int(period.max(initial=0)) + 1
-        user_periods = _cross_tabulate(pairs.user[shown], period, (n_users, n_periods))
+        if n_periods > 1:
+            visits, seasons = per_user > 0, np.ones(per_item.shape, np.float32) if rotates else seasonal_index(per_item)
+        else:
+            season = pairs.season[shown]
+            n_seasons = int(season.max(initial=0)) + 1
+            visits = cross_tabulate(pairs.user[shown], season, (n_users, n_seasons)) / np.maximum(per_user, 1)
+            seasons = seasonal_index(cross_tabulate(pairs.item[shown], season, (n_items, n_seasons)))
         model = cls(
             user_class=user_class,
             item_class=item_class,
             shares=count_by_cell(shown) / np.maximum(cell_sizes - count_by_cell(left_out), 1),
-            showings=per_item,
-            visits=(user_periods / np.maximum(per_user, 1)[:, None]).astype(np.float32),
-            seasons=seasonal_index(_cross_tabulate(pairs.item[shown], period, (n_items, n_periods))),
+            showings=per_item.sum(axis=1),
+            visits=visits.astype(np.float32),
+            seasons=seasons,
             corrections=np.ones(ODDS_BINS * TIMING_BINS),
         )
-        return model._calibrated(pairs, per_user) if n_periods > 1 else model
+        return model._calibrated(pairs, per_user[:, 0]) if model.is_timed else model
 
-    def __call__(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
-        """Return the propensity of each pair."""
-        share = self.class_share(user, item)
-        if self.visits.shape[1] == 1:
+    @property
+    def has_periods(self) -> bool:
+        """Whether the log is cut into periods."""
+        return bool(self.user_class.shape[1] > 1)
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether a pair's `timing` enters its propensity, and its matched outcome."""
+        return not self.has_periods and self.visits.shape[1] > 1
+
+    def __call__(self, user: np.ndarray, item: np.ndarray, period: np.ndarray | int = 0) -> np.ndarray:
+        """Return the propensity of each unit."""
+        share = self.class_share(user, item, period)
+        if not self.is_timed:
             return share
         odds, stratum = self._uncalibrated_odds(user, item)
         calibrated = 1 - 1 / (1 + odds * np.where(odds > 0, self.corrections[stratum], 0))
         return np.asarray(np.where(share < 1, calibrated, 1))
 
-    def class_share(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
-        """Return each pair's propensity before timing is allowed for: the share shown in its two classes."""
-        return np.asarray(self.shares[self.user_class[user], self.item_class[item]])
+    def class_share(self, user: np.ndarray, item: np.ndarray, period: np.ndarray | int = 0) -> np.ndarray:
+        """Return each unit's propensity before timing is allowed for: the share shown in its two classes."""
+        return np.asarray(self.shares[self.user_class[user, period], self.item_class[item, period]])
 
     def timing(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
-        """Return the item's mean seasonal index at the times of the user's impressions. 1 is as prominent as usual."""
+        """Return the item's seasonal index, weighted by the user's `visits`. 1 is as prominent as usual."""
         chunks = (slice(start, start + CHUNK_PAIRS) for start in range(0, len(user) + 1, CHUNK_PAIRS))
         return np.concatenate(
             [np.einsum("pt,pt->p", self.visits[user[chunk]], self.seasons[item[chunk]]) for chunk in chunks]
@@ -152,13 +175,12 @@ def _odds_classes(shown: np.ndarray, unshown: np.ndarray) -> np.ndarray:
     """Number the ids' bins of log odds of being shown. Always and never are classes of their own."""
     with np.errstate(divide="ignore"):
         log_odds = np.log(shown / np.maximum(unshown, 1e-9))
-    return np.unique(np.floor(log_odds / CLASS_WIDTH), return_inverse=True)[1].astype(np.int32)
+    return np.unique(np.floor(log_odds / CLASS_WIDTH), return_inverse=True)[1].astype(np.int16)
 
 
-def _cross_tabulate(row: np.ndarray, column: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Count how often each (row, column) occurs."""
-    cell = row.astype(np.int64) * shape[1] + column
-    return np.bincount(cell, minlength=shape[0] * shape[1]).reshape(shape)
+def _class_sizes(classes: np.ndarray) -> np.ndarray:
+    """Return the number of ids by [class, period], given their classes by [id, period]."""
+    return np.stack([np.bincount(column, minlength=classes.max() + 1) for column in classes.T], axis=1)
 
 
 CALIBRATION_BINS = 20

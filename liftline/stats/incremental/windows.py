@@ -1,8 +1,8 @@
 """Outcome windows of equal length for shown and unshown pairs.
 
-A shown pair's window opens at its first impression. An unshown pair has no such moment, and to count its purchases
-over the whole log would give it more time to be bought. It therefore borrows the times at which its user was shown
-other items. Epidemiologists call this time-distribution matching.
+A shown pair's window opens at its first impression on the occasion. An unshown pair has no such moment, and to count
+its purchases over the whole occasion would give it more time to be bought. It therefore borrows the times at which its
+user was shown other items. Epidemiologists call this time-distribution matching.
 
 All times are in days.
 """
@@ -12,20 +12,21 @@ import dataclasses
 import numpy as np
 
 from liftline.stats.common.intervals import safe_divide
+from liftline.stats.incremental.pairs import cross_tabulate
 
-PERIODS = 64
+SEASONS = 64
 MAX_STARTS_PER_PURCHASE = 16  # more starts than this are thinned evenly, and weighted up
 TIME_TOLERANCE = 1e-8  # under a millisecond, so that rounding moves no purchase across the end of a window
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ImpressionCalendar:
-    """How often each item was shown in each of `PERIODS` equal periods. Calendars of the same span add up.
+    """How often each item was shown in each of some equal seasons. Calendars of the same span add up.
 
     Attributes:
         first: When the span of the impressions begins.
         last: When it ends.
-        counts: The impressions, indexed by [item, period].
+        counts: The impressions, indexed by [item, season].
     """
 
     first: float
@@ -34,32 +35,30 @@ class ImpressionCalendar:
 
     @classmethod
     def from_impressions(
-        cls, first: float, last: float, item: np.ndarray, time: np.ndarray, n_items: int
+        cls, first: float, last: float, item: np.ndarray, time: np.ndarray, n_items: int, seasons: int = SEASONS
     ) -> "ImpressionCalendar":
         """Count impressions, given as item indices and times."""
-        cell = item.astype(np.int64) * PERIODS + _period(time, first, last)
-        counts = np.bincount(cell, minlength=n_items * PERIODS).astype(np.int32)
-        return cls(first, last, counts.reshape(-1, PERIODS))
+        return cls(first, last, cross_tabulate(item, _season(time, first, last, seasons), (n_items, seasons)))
 
     def __add__(self, other: "ImpressionCalendar") -> "ImpressionCalendar":
         return ImpressionCalendar(self.first, self.last, self.counts + other.counts)
 
-    def period(self, time: np.ndarray) -> np.ndarray:
-        """Return the period of each time. One outside the span gets the nearest period."""
-        return _period(time, self.first, self.last)
+    def season(self, time: np.ndarray) -> np.ndarray:
+        """Return the season of each time. One outside the span gets the nearest season."""
+        return _season(time, self.first, self.last, self.counts.shape[1])
 
 
-def _period(time: np.ndarray, first: float, last: float) -> np.ndarray:
+def _season(time: np.ndarray, first: float, last: float, seasons: int) -> np.ndarray:
     """Cut the span at midnights, since promotions begin and end with a day. A short span also cuts each day."""
     days = np.ceil(last) - np.floor(first)
-    length = np.ceil(days / PERIODS) if days > PERIODS / 2 else 1 / (PERIODS // max(days, 1))
-    return np.clip((time - np.floor(first)) / length, 0, PERIODS - 1).astype(np.int64)
+    length = np.ceil(days / seasons) if days > seasons / 2 else 1 / (seasons // max(days, 1))
+    return np.clip((time - np.floor(first)) / length, 0, seasons - 1).astype(np.int64)
 
 
 def seasonal_index(counts: np.ndarray) -> np.ndarray:
-    """Return each item's share of the impressions in each period, divided by its share of all impressions.
+    """Return each item's share of the impressions in each season, divided by its share of all impressions.
 
-    `counts` and the result are indexed by [item, period]. An index of 1 is as prominent as usual, and it is 0 where
+    `counts` and the result are indexed by [item, season]. An index of 1 is as prominent as usual, and it is 0 where
     the item was not shown.
     """
     expected = np.outer(counts.sum(axis=1) / max(counts.sum(), 1), counts.sum(axis=0))
@@ -87,14 +86,28 @@ class Purchases:
         return np.where(is_repeat, np.maximum(low, np.roll(high, 1)), low), high
 
 
-def observed_outcomes(purchases: Purchases, start: np.ndarray, window: float, before: bool = False) -> np.ndarray:
-    """Return, for each pair, 1 if it was bought in the window [start, start + window], and else 0.
+def bought_between(purchases: Purchases, pair: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Return whether each `pair` has a purchase from the time `low` up to, but not at, `high`."""
+    keys = np.append(purchases.pair + 1j * purchases.time, np.inf)  # complex numbers sort by their two parts in turn
+    following = keys[np.searchsorted(keys, pair + 1j * low)]
+    return np.asarray((following.real == pair) & (following.imag < high))
 
-    With `before` the window is [start - window, start), which gives a negative control outcome.
+
+def window_ends(pair: np.ndarray, start: np.ndarray, window: float) -> np.ndarray:
+    """Return when each window closes: after its full length, or as the same pair's next window opens.
+
+    So a purchase counts for the last draw before it alone. That a next draw comes may depend on this one's arm, but
+    not on the next one's, so the arms of every draw stay comparable. Draws of one instant share their window.
+
+    Args:
+        pair: The pair of each window.
+        start: When it opens. The two are sorted by pair and then by start.
+        window: Its full length. A purchase at its very end is inside.
     """
-    low, high = purchases.start_ranges(window, before)
-    own_start = start[purchases.pair]
-    return np.bincount(purchases.pair, (low < own_start) & (own_start <= high), len(start))
+    is_new = (np.diff(pair, append=-1) != 0) | (np.diff(start, append=np.inf) != 0)
+    following = np.flatnonzero(is_new)[np.cumsum(is_new) - is_new] + 1
+    next_start = np.where(np.append(pair, -1)[following] == pair, np.append(start, 0)[following], np.inf)
+    return np.asarray(np.minimum(start + window + TIME_TOLERANCE, next_start - TIME_TOLERANCE))
 
 
 def matched_outcomes(
@@ -121,7 +134,7 @@ def matched_outcomes(
 
     Args:
         purchases: Those of the unshown pairs.
-        impressions: The users and the times of the impressions.
+        impressions: The users and the times of the impressions. With periods, each of a user's counts as a user.
         calendar: The impressions of the whole log.
         n_pairs: The length of the result.
         window: The length of a window.
@@ -147,6 +160,6 @@ def matched_outcomes(
     position = np.arange(len(purchase)) - (np.cumsum(n_sampled) - n_sampled)[purchase]
     start = starts[low[purchase] + ((position + 0.5) * stride).astype(np.int64)]
 
-    period = calendar.period(sorted_times[(start & 0xFFFFFFFF) - 1])
-    weight = stride * seasonal_index(calendar.counts)[purchases.item[purchase], period]
+    season = calendar.season(sorted_times[(start & 0xFFFFFFFF) - 1])
+    weight = stride * seasonal_index(calendar.counts)[purchases.item[purchase], season]
     return np.bincount(purchases.pair[purchase], weight / np.bincount(user)[purchases.user[purchase]], n_pairs)

@@ -19,9 +19,10 @@ from liftline.stats.incremental.propensity import ImpressionPropensity
 from liftline.stats.incremental.windows import (
     ImpressionCalendar,
     Purchases,
+    bought_between,
     matched_outcomes,
-    observed_outcomes,
     seasonal_index,
+    window_ends,
 )
 
 
@@ -33,12 +34,13 @@ def shown_pairs(shown):
 def test_a_weighted_sample_of_absent_pairs_expects_the_sum_over_all_of_them():
     rng = np.random.default_rng(0)
     is_stored, worth, importance = rng.random((6, 30)) < 0.4, rng.random((6, 30)), rng.lognormal(size=30)
-    pairs, sums = shown_pairs(is_stored), []
+    pairs, sums, held_out = shown_pairs(is_stored), [], HeldOutPairs.from_keys(np.arange(6), np.arange(30))
+    users, wanted = np.arange(6), ~is_stored & held_out(np.arange(6)[:, None], np.arange(30))
     for _ in range(2000):
-        sample, weights = sample_absent_pairs(pairs, np.arange(6), np.arange(6) * 5 + 3, importance, rng)
+        sample, weights = sample_absent_pairs(pairs, users, 0 * users, users * 5 + 3, importance, rng, held_out)
         assert not is_stored[sample.user, sample.item].any()
         sums.append(weights @ worth[sample.user, sample.item])
-    assert np.mean(sums) == pytest.approx(worth[~is_stored].sum(), abs=3 * np.std(sums) / np.sqrt(len(sums)))
+    assert np.mean(sums) == pytest.approx(worth[wanted].sum(), abs=3 * np.std(sums) / np.sqrt(len(sums)))
 
 
 def test_every_user_and_item_has_its_share_of_held_out_pairs_even_if_ids_coincide():
@@ -70,10 +72,14 @@ def test_propensities_match_active_users_with_active_users():
 def test_a_window_holds_both_its_ends_and_counts_repeats_once(days, after, before):
     zeros = np.zeros(len(days), int)
     purchases = Purchases(zeros, zeros, zeros, np.array(days, float))
-    assert [observed_outcomes(purchases, np.array([10.0]), 7, is_before)[0] for is_before in (False, True)] == [
-        after,
-        before,
-    ]
+    pair, start = zeros[:1], np.array([10.0])
+    assert bought_between(purchases, pair, start, window_ends(pair, start, 7))[0] == after
+    assert bought_between(purchases, pair, start - 7, start)[0] == before
+
+
+def test_a_window_closes_as_the_pairs_next_one_opens_and_ties_share_theirs():
+    ends = window_ends(np.array([0, 0, 0, 0, 1, 2]), np.array([1.0, 3, 3, 20, 21, 21]), 7)
+    assert ends == pytest.approx([3, 10, 10, 27, 28, 28]) and ends[0] < 3
 
 
 def test_matched_outcomes_are_the_weighted_mean_over_a_users_impressions():
@@ -86,7 +92,7 @@ def test_matched_outcomes_are_the_weighted_mean_over_a_users_impressions():
         starts = day[user == row // 3, None]
         hit = ((starts <= bought[row]) & (bought[row] <= starts + 4)).any(axis=1)
         assert matched[row] == pytest.approx(
-            np.mean(hit * seasonal_index(calendar.counts)[row % 3, calendar.period(starts[:, 0])])
+            np.mean(hit * seasonal_index(calendar.counts)[row % 3, calendar.season(starts[:, 0])])
         )
 
 

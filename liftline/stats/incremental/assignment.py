@@ -1,0 +1,101 @@
+"""How a log's impressions were assigned, as the log itself shows it.
+
+A mailer gives an item to everybody for a week. A million impressions are then a few hundred decisions, and whatever
+else moved that item in that week (a price cut, the weather) moved all its buyers at once. So intervals must be
+clustered by what was assigned, and a model must be tested on assignments that it has not seen.
+
+Reference: Abadie, Athey, Imbens and Wooldridge (2023), "When should you adjust standard errors for clustering?".
+"""
+
+import dataclasses
+
+import numpy as np
+
+from liftline.stats.common.hashing import pair_keys
+from liftline.stats.common.intervals import safe_divide
+from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, ImpressionPairs, cross_tabulate
+
+ROTATION_REACH = 0.8  # the share of a period's users from which too few are left to be an item's controls
+UNIVERSAL_REACH = 0.98  # the mean share from which nobody was singled out
+MIN_BLOCK_CORRELATION = 0.1  # between the arms of two users in one item-period
+
+
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    """The kind of a log's assignment. The defaults are those of a log with one period.
+
+    Attributes:
+        rotates: Whether most impressions went to most users of their period, so that an item's controls are its other
+            periods. Otherwise they are the other users in the same period.
+        by_item_period: Whether users were shown an item together, which makes item-periods the clusters, and not users.
+        may_be_personal: Whether some users were shown what others were not.
+    """
+
+    rotates: bool = False
+    by_item_period: bool = False
+    may_be_personal: bool = True
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ItemPeriods:
+    """The units of each item in each period.
+
+    Attributes:
+        shown: The number of those that were shown, indexed by [item, period].
+        units: The number of those that might have been.
+        logged: Whether the units are logged candidates.
+    """
+
+    shown: np.ndarray
+    units: np.ndarray
+    logged: bool
+
+    @classmethod
+    def from_pairs(cls, pairs: ImpressionPairs, shape: tuple[int, int], logged: bool) -> "ItemPeriods":
+        """Count the units of a whole log. Without candidates, a period's users are those who were shown anything."""
+
+        def count(rows: np.ndarray) -> np.ndarray:
+            return cross_tabulate(pairs.item[rows], pairs.period[rows], (shape[1], pairs.n_periods))
+
+        if logged:
+            return cls(count(pairs.arm == SHOWN), count(pairs.arm != LEFT_OUT), logged)
+        users = np.count_nonzero(pairs.impressions_by_period(shape[0]), axis=0)
+        return cls(count(pairs.arm == SHOWN), np.maximum(users - count(pairs.arm == LEFT_OUT), 0), logged)
+
+    @property
+    def reach(self) -> np.ndarray:
+        """The share of each item-period's units that were shown."""
+        return np.asarray(self.shown / np.maximum(self.units, 1))
+
+    @property
+    def usual_reach(self) -> np.ndarray:
+        """The share of each item's units that were shown, as a column."""
+        return np.asarray(self.shown.sum(axis=1) / np.maximum(self.units.sum(axis=1), 1))[:, None]
+
+    def classify(self) -> Assignment:
+        """Return the kind of assignment.
+
+        The correlation within item-periods is the moment estimator: the excess of their squared deviations from the
+        item's usual reach over the binomial variance, as a share of the excess if all users were treated alike.
+        """
+        if self.shown.shape[1] == 1 or not self.shown.any():
+            return Assignment()
+        variance = self.units * self.usual_reach * (1 - self.usual_reach)
+        excess = (self.shown - self.units * self.usual_reach) ** 2 - variance
+        is_blocked = bool(safe_divide(excess.sum(), (variance * (self.units - 1)).sum()) >= MIN_BLOCK_CORRELATION)
+        if self.logged:
+            return Assignment(by_item_period=is_blocked)
+        rotates = bool(np.average(self.reach > ROTATION_REACH, weights=self.shown) > 0.5)
+        may_be_personal = bool(np.average(self.reach, weights=self.shown) < UNIVERSAL_REACH)
+        return Assignment(rotates, rotates or is_blocked, may_be_personal)
+
+    def spell_keys(self, item_keys: np.ndarray) -> np.ndarray:
+        """Return the key of each item-period's cluster, indexed by [item, period].
+
+        Periods in a row in which an item stayed on, or off, are one cluster, since they were one decision and since
+        demand is correlated over time (Bertrand, Duflo and Mullainathan 2004, "How much should we trust
+        differences-in-differences estimates?").
+        """
+        is_on = self.reach > self.usual_reach
+        spell = np.cumsum(np.diff(is_on, axis=1, prepend=is_on[:, :1]), axis=1)
+        return pair_keys(item_keys.repeat(spell.shape[1]), spell.ravel()).reshape(spell.shape)

@@ -1,0 +1,369 @@
+"""The effect of impressions in a log with periods and no holdback, by imputation from fixed effects.
+
+Estimand: the average treatment effect on the treated (ATT), E[Y(1) - Y(0)] over the shown units. It assumes parallel
+trends on the scale of ratios. Without impressions,
+
+    E[Y(0) of user u, item i, period t] = level[i] * activity[u, t]
+
+which allows for the item, the user, the period, and the user's visits in that period. Where items do not rotate, each
+has a level for each period, and only users of the same period are compared.
+
+The model is fitted by Poisson pseudo-likelihood to the unshown units alone, and predicts what the shown ones would have
+done. A regression on all units with one coefficient would instead use shown units as controls, and weigh some effects
+negatively. No earlier outcome is conditioned on, which would add regression to the mean.
+
+The periods just after an impression get a factor of their own. Otherwise sales that were only pulled forward would
+lower the baseline, and count as an effect twice. A second fit does the same for the periods just before, where the
+factor must be 1: the placebo.
+
+References:
+    Borusyak, Jaravel and Spiess (2024), "Revisiting event-study designs: robust and efficient estimation", for the
+    imputation, its variance and the placebo. Wooldridge (2023), "Simple approaches to nonlinear
+    difference-in-differences with panel data", for the Poisson form. De Chaisemartin and D'Haultfoeuille (2020),
+    "Two-way fixed effects estimators with heterogeneous treatment effects", for the negative weights.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.linalg import LinearOperator, cg
+
+from liftline.stats.common.intervals import (
+    JACKKNIFE_BUCKETS,
+    Estimate,
+    Metric,
+    jackknife_buckets,
+    jackknife_replicates,
+    safe_divide,
+)
+from liftline.stats.incremental.assignment import Assignment
+from liftline.stats.incremental.effects import MIN_UNSHOWN_PROBABILITY, PotentialOutcomes
+from liftline.stats.incremental.metrics import SHOWN_LABEL, effect_metrics, later_metrics, smoothed_log_ratio
+from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, ImpressionPairs
+
+HORIZON = 2  # the most periods before and after an impression that are looked at
+MAX_LATER_SHARE = 0.5  # of the unshown units. If more lie within the horizon after an impression, it is one period
+MAX_ITERATIONS, TOLERANCE = 200, 1e-6
+NOW = 0  # the distance in periods of a shown unit from its impression
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Panel:
+    """All units of a log as one matrix, with a row for each user-period and a column for each item-period.
+
+    A row exists where the user was shown something. Its units are its entries in the columns of its period, and sparse
+    matrices of ones mark sets of them.
+
+    Attributes:
+        row_period: The period of each row.
+        stratum: For each column, the index of its level. Columns are ordered by period, and then by item.
+        n_items: The number of items.
+        outcomes: Each unit's outcome.
+        left_out: The units that do not count.
+        impressions: The `user`, `item` and `period` of the shown units, in the order of `ImpressionPairs`.
+        row_index: The row of each [user, period], or -1.
+        row_buckets: The jackknife bucket of each row, if users are the clusters.
+        column_buckets: That of each column, if item-periods are.
+    """
+
+    row_period: np.ndarray
+    stratum: np.ndarray
+    n_items: int
+    outcomes: csr_array
+    left_out: csr_array
+    impressions: tuple[np.ndarray, np.ndarray, np.ndarray]
+    row_index: np.ndarray
+    row_buckets: np.ndarray
+    column_buckets: np.ndarray | None
+
+    @classmethod
+    def from_pairs(
+        cls, pairs: ImpressionPairs, user_keys: np.ndarray, n_items: int, rotates: bool, spells: np.ndarray | None
+    ) -> "Panel":
+        """Lay out a whole log. `spells` are the keys of the clusters by [item, period], or None to cluster by user."""
+        is_present = pairs.impressions_by_period(len(user_keys)) > 0
+        row_user, row_period = np.nonzero(is_present)
+        row_index = np.full(is_present.shape, -1, np.int32)
+        row_index[is_present] = np.arange(len(row_user))
+        columns, shown = np.arange(n_items * pairs.n_periods), pairs.arm == SHOWN
+
+        def matrix(rows: np.ndarray, values: np.ndarray) -> csr_array:
+            return _to_matrix(row_index, n_items, pairs.user[rows], pairs.item[rows], pairs.period[rows], values[rows])
+
+        return cls(
+            row_period=row_period,
+            stratum=columns % n_items if rotates else columns,
+            n_items=n_items,
+            outcomes=matrix((pairs.outcome > 0) & (pairs.arm != LEFT_OUT), pairs.outcome),
+            left_out=matrix(pairs.arm == LEFT_OUT, np.ones(len(pairs), bool)),
+            impressions=(pairs.user[shown], pairs.item[shown], pairs.period[shown]),
+            row_index=row_index,
+            row_buckets=jackknife_buckets(user_keys)[row_user],
+            column_buckets=None if spells is None else jackknife_buckets(spells.T.ravel()),
+        )
+
+    def at_distance(self, distance: int, lags: int = 0) -> csr_array:
+        """Return the units that lie so many periods after their pair's last impression, or before its next one.
+
+        A negative `distance` is before. Such a unit must not also lie within `lags` periods after an impression.
+        """
+        user, item, period = self.impressions
+        is_same_pair = (user[1:] == user[:-1]) & (item[1:] == item[:-1])
+        gaps, far = np.diff(period), np.iinfo(period.dtype).max
+        gaps[~is_same_pair] = far
+        kept = np.append(gaps, far) > distance if distance >= 0 else np.append(far, gaps) > lags - distance
+        kept &= (period + distance >= 0) & (period + distance < self.row_index.shape[1])
+        ones = np.ones(np.count_nonzero(kept), bool)
+        units = _to_matrix(self.row_index, self.n_items, user[kept], item[kept], period[kept] + distance, ones)
+        return units - units.multiply(self.left_out)
+
+    def sum_by_row(self, by_column: np.ndarray) -> np.ndarray:
+        """Return the sum of a value of the columns over all units of each row."""
+        return np.asarray(by_column.reshape(-1, self.n_items).sum(axis=1)[self.row_period] - self.left_out @ by_column)
+
+    def sum_by_column(self, by_row: np.ndarray) -> np.ndarray:
+        """Return the sum of a value of the rows over all units of each column."""
+        by_period = np.bincount(self.row_period, by_row, self.row_index.shape[1])
+        return np.asarray(by_period.repeat(self.n_items) - self.left_out.T @ by_row)
+
+    def sum_by_stratum(self, by_column: np.ndarray) -> np.ndarray:
+        """Add up the columns that share a level."""
+        return np.bincount(self.stratum, by_column)
+
+    def sum_by_bucket(self, by_row: np.ndarray, by_column: np.ndarray) -> np.ndarray:
+        """Return a sum by jackknife bucket, given the same sum by row and by column."""
+        if self.column_buckets is None:
+            return np.bincount(self.row_buckets, by_row, JACKKNIFE_BUCKETS)
+        return np.bincount(self.column_buckets, by_column, JACKKNIFE_BUCKETS)
+
+    def comparable(self, shown: csr_array) -> csr_array:
+        """Return those of the `shown` units whose row and whose level both have enough unshown units to be fitted."""
+        by_row, by_column = np.ones(shown.shape[0]), np.ones(shown.shape[1])
+        most = 1 - MIN_UNSHOWN_PROBABILITY
+        rows = shown @ by_column <= most * self.sum_by_row(by_column)
+        strata = self.sum_by_stratum(shown.T @ by_row) <= most * self.sum_by_stratum(self.sum_by_column(by_row))
+        return shown.multiply(rows[:, None]).multiply(strata[self.stratum]).tocsr()
+
+
+def _to_matrix(
+    row_index: np.ndarray, n_items: int, user: np.ndarray, item: np.ndarray, period: np.ndarray, values: np.ndarray
+) -> csr_array:
+    """Return units as a matrix of the `Panel`, without those that have no row."""
+    row, column = row_index[user, period], period.astype(np.int32) * np.int32(n_items) + item
+    shape, kept = (row_index.max() + 1, n_items * row_index.shape[1]), row >= 0
+    return csr_array((values[kept].astype(np.float64), (row[kept], column[kept])), shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class ImputedSums:
+    """Sums over a set of units, each by jackknife bucket.
+
+    Attributes:
+        units: Their number.
+        outcomes: Their outcomes.
+        baseline: Their predicted outcomes without impressions. A bucket also holds the linearised share that its
+            unshown units have in all predictions, so that leaving it out is like fitting the model without it.
+    """
+
+    units: np.ndarray
+    outcomes: np.ndarray
+    baseline: np.ndarray
+
+    @property
+    def effective_clusters(self) -> float:
+        """Kish's effective number of buckets, which is about the number of clusters while they are few."""
+        return float(np.nan_to_num(safe_divide(self.units.sum() ** 2, np.square(self.units).sum())))
+
+    def rates(self, used: np.ndarray, per: "ImputedSums | None" = None) -> np.ndarray:
+        """Return the baseline and the outcomes by [replicate, arm], for each unit of this set or of `per`."""
+        totals = jackknife_replicates(np.c_[self.baseline, self.outcomes], used)
+        return safe_divide(totals, jackknife_replicates((per or self).units, used)[:, None])
+
+    def log_ratio(self, used: np.ndarray) -> Estimate:
+        """Estimate the log of the outcomes over the baseline."""
+        estimate = smoothed_log_ratio(np.maximum(self.rates(used), 0), float(self.units.sum()))
+        return dataclasses.replace(estimate, degrees=min(estimate.degrees, self.effective_clusters - 1))
+
+
+class FixedEffects:
+    """The model `level[stratum] * activity[row] * factor[group]`, fitted by iterative proportional fitting.
+
+    Args:
+        panel: The units.
+        groups: Sets of units that do not overlap, each with a factor of its own.
+        excluded: Further units, which the model does not see.
+    """
+
+    def __init__(self, panel: Panel, groups: Iterable[csr_array], excluded: csr_array) -> None:
+        self._panel, self._groups, self._excluded = panel, list(groups), excluded
+        self._outcomes = panel.outcomes - panel.outcomes.multiply(excluded)
+        self._group_outcomes = [self._outcomes.multiply(group) for group in self._groups]
+        row_totals, stratum_totals = self._outcomes.sum(axis=1), panel.sum_by_stratum(self._outcomes.sum(axis=0))
+        group_totals = np.array([outcomes.sum() for outcomes in self._group_outcomes])
+
+        self._activity, self._factors = np.ones(len(row_totals)), np.ones(len(self._groups))
+        for _ in range(MAX_ITERATIONS):
+            exposure = panel.sum_by_stratum(self._by_column(self._activity))
+            self._level = _ratio(stratum_totals, exposure)[panel.stratum]
+            earlier, self._activity = self._activity, _ratio(row_totals, self._by_row(self._level))
+            expected = np.array([self._activity @ (group @ self._level) for group in self._groups])
+            self._factors = _ratio(group_totals, expected)
+            if np.abs(self._activity - earlier).sum() <= TOLERANCE * earlier.sum():
+                break
+
+    def impute(self, target: csr_array) -> ImputedSums | None:
+        """Return the sums over the `target` units, or None if the fitted units do not determine their baseline.
+
+        The baseline is G = sum(level * activity) over the target. To first order, a fitted unit moves it by
+        v * (outcome - mean), where v is a sum of terms for its stratum, its row and its group. They solve H v = dG,
+        with H the Hessian of the likelihood. That has no solution if the design leaves G open.
+        """
+        panel, activity, level = self._panel, self._activity, self._level
+        by_row, by_column = activity * (target @ level), level * (target.T @ activity)
+        terms = self._solve(np.r_[by_row, panel.sum_by_stratum(by_column), np.zeros(len(self._groups))])
+        if terms is None:
+            return None
+        of_row, of_column, of_group = self._split(terms)
+        mean_by_row, mean_by_column, _ = self._weighted_means(terms)
+        by_row += of_row * self._outcomes.sum(axis=1) + self._outcomes @ of_column - mean_by_row
+        by_column += of_column * self._outcomes.sum(axis=0) + self._outcomes.T @ of_row - mean_by_column
+        for term, outcomes in zip(of_group, self._group_outcomes, strict=True):
+            by_row += term * outcomes.sum(axis=1)
+            by_column += term * outcomes.sum(axis=0)
+        observed = panel.outcomes.multiply(target)
+        return ImputedSums(
+            units=panel.sum_by_bucket(target.sum(axis=1), target.sum(axis=0)),
+            outcomes=panel.sum_by_bucket(observed.sum(axis=1), observed.sum(axis=0)),
+            baseline=panel.sum_by_bucket(by_row, by_column),
+        )
+
+    def _by_row(self, by_column: np.ndarray) -> np.ndarray:
+        """Sum `factor * by_column` over the fitted units of each row."""
+        return self._panel.sum_by_row(by_column) + sum(weight * (units @ by_column) for weight, units in self._changes)
+
+    def _by_column(self, by_row: np.ndarray) -> np.ndarray:
+        """Sum `factor * by_row` over the fitted units of each column."""
+        return self._panel.sum_by_column(by_row) + sum(weight * (units.T @ by_row) for weight, units in self._changes)
+
+    @property
+    def _changes(self) -> list[tuple[float, csr_array]]:
+        """The sets of units whose factor is not 1, each with the difference."""
+        return [(-1.0, self._excluded), *zip(self._factors - 1, self._groups, strict=True)]
+
+    def _split(self, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the terms of the rows, of the columns and of the groups."""
+        of_row, of_stratum, of_group = np.split(terms, [len(self._activity), len(terms) - len(self._groups)])
+        return of_row, of_stratum[self._panel.stratum], of_group
+
+    @functools.cached_property
+    def _means(self) -> tuple[np.ndarray, np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
+        """The sums of the fitted means by row and by column, and the same two for each group."""
+        activity, level = self._activity, self._level
+        of_groups = [
+            (factor * activity * (group @ level), factor * level * (group.T @ activity))
+            for factor, group in zip(self._factors, self._groups, strict=True)
+        ]
+        return activity * self._by_row(level), level * self._by_column(activity), of_groups
+
+    def _weighted_means(self, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[float]]:
+        """Return the sums of `v * mean` over the fitted units, by row, by column and by group. This is H v."""
+        (of_row, of_column, of_group), (row_means, column_means, group_means) = self._split(terms), self._means
+        by_row = of_row * row_means + self._activity * self._by_row(self._level * of_column)
+        by_column = of_column * column_means + self._level * self._by_column(self._activity * of_row)
+        by_group = []
+        for term, (rows, columns) in zip(of_group, group_means, strict=True):
+            by_row += term * rows
+            by_column += term * columns
+            by_group.append(of_row @ rows + of_column @ columns + term * rows.sum())
+        return by_row, by_column, by_group
+
+    def _solve(self, gradient: np.ndarray) -> np.ndarray | None:
+        """Return a solution of H v = gradient by conjugate gradients, or None if there is none."""
+
+        def stacked(by_row: np.ndarray, by_column: np.ndarray, by_group: list[float]) -> np.ndarray:
+            return np.asarray(np.r_[by_row, self._panel.sum_by_stratum(by_column), by_group])
+
+        row_means, column_means, group_means = self._means
+        diagonal = stacked(row_means, column_means, [rows.sum() for rows, _ in group_means])
+        inverse, shape = _ratio(diagonal > TOLERANCE, diagonal), (len(diagonal),) * 2
+        hessian = LinearOperator(shape, lambda terms: stacked(*self._weighted_means(terms)), dtype=float)
+        with np.errstate(all="ignore"):  # without a solution, the steps grow without bound
+            preconditioner = LinearOperator(shape, lambda residual: inverse * residual, dtype=float)
+            terms, failed = cg(hessian, gradient, rtol=100 * TOLERANCE, maxiter=MAX_ITERATIONS, M=preconditioner)
+        return None if failed else terms
+
+
+def _ratio(totals: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Return totals / expected, which is 0 for a total of 0 even if nothing was expected."""
+    return np.divide(totals, expected, out=np.zeros(len(totals)), where=(totals > 0) & (expected > 0))
+
+
+@dataclasses.dataclass(frozen=True)
+class DesignFindings:
+    """How a log was assigned, and the result of `estimate_panel` if it has periods and no holdback."""
+
+    assignment: Assignment
+    panel: list[Metric]
+
+
+def estimate_panel(panel: Panel) -> list[Metric]:
+    """Return the effect of the logged impressions, what followed them, and the placebo.
+
+    A regular rotation may leave too few kinds of period to tell all of these apart. The horizon is then shortened.
+    If even that does not determine the baseline, as when two sets of items take turns, the shown units join the fit
+    with one factor for all. A figure that the design leaves open is NaN.
+    """
+    shown = panel.at_distance(NOW)
+    compared = panel.comparable(shown)
+    after = {distance: panel.at_distance(distance) for distance in range(1, HORIZON + 1)}
+    n_unshown = panel.sum_by_row(np.ones(shown.shape[1])).sum() - shown.nnz
+    has_distant = sum(units.nnz for units in after.values()) <= MAX_LATER_SHARE * n_unshown
+
+    imputed: dict[int, ImputedSums] = {}
+    for lags in range(HORIZON if has_distant else 1, -1, -1):
+        after = {distance: units for distance, units in after.items() if distance <= lags}
+        if imputed := _impute_all(FixedEffects(panel, after.values(), shown), {NOW: compared} | after):
+            break
+    else:
+        imputed = _impute_all(FixedEffects(panel, [compared], shown - compared), {NOW: compared})
+
+    for leads, placebo_lags in dict.fromkeys([(max(lags, 1), lags), (1, min(lags, 1)), (1, 0)]):
+        before = {-distance: panel.at_distance(-distance, placebo_lags) for distance in range(1, leads + 1)}
+        groups = [*before.values(), *(units for distance, units in after.items() if distance <= placebo_lags)]
+        if placebos := _impute_all(FixedEffects(panel, groups, shown), before):
+            imputed |= placebos
+            break
+
+    used = panel.sum_by_bucket(np.ones(shown.shape[0]), panel.sum_by_column(np.ones(shown.shape[0]))) > 0
+    overlap = float(compared.sum() / shown.sum()) if NOW in imputed else 0.0
+    return list(_metrics(imputed, used, overlap))
+
+
+def _impute_all(model: FixedEffects, targets: Mapping[int, csr_array]) -> dict[int, ImputedSums]:
+    """Return the sums of those targets that have units, or nothing if the baseline of one is left open."""
+    imputed = {}
+    for distance, units in targets.items():
+        if units.sum():
+            if (sums := model.impute(units)) is None:
+                return {}
+            imputed[distance] = sums
+    return imputed
+
+
+def _metrics(imputed: Mapping[int, ImputedSums], used: np.ndarray, overlap: float) -> Iterator[Metric]:
+    """Yield the rows of metrics.csv, given the sums at each distance from an impression."""
+    now = imputed.get(NOW) or ImputedSums(*np.zeros((3, JACKKNIFE_BUCKETS)))
+    clusters = now.effective_clusters
+    outcomes = PotentialOutcomes(now.rates(used), np.full(2, max(now.units.sum(), 1)), degrees=clusters - 1)
+    yield from effect_metrics(outcomes, overlap, clusters)
+    if later := [sums.rates(used, per=now) for distance, sums in imputed.items() if distance > 0]:
+        yield from later_metrics(outcomes, np.diff(np.sum(later, axis=0))[:, 0])
+    log_ratios = {distance: imputed[distance].log_ratio(used) for distance in sorted(imputed)}
+    yield Metric("placebo", log_ratios.get(-1, Estimate(np.nan)), SHOWN_LABEL)
+    for distance, log_ratio in log_ratios.items():
+        ratio, low, high = np.exp([log_ratio.value, *log_ratio.bounds()])
+        lift = Estimate(ratio - 1, degrees=log_ratio.degrees).with_margins(ratio - low, high - ratio)
+        yield Metric("lift", lift, SHOWN_LABEL, slice=f"period={distance}")
