@@ -333,7 +333,7 @@ def combine_metrics(held_out: Sequence[Metric], panel: Sequence[Metric]) -> list
 
 
 def earlier_outcomes_bias(metrics: Sequence[Metric]) -> float:
-    """Return the log bias that earlier outcomes imply: none unless their check, or the placebo's interval, finds one."""
+    """Return the log bias that earlier outcomes imply: none unless their check or the placebo finds one."""
     check, placebo = EARLIER_OUTCOMES_CHECK, PLACEBO_CHECK.statistic(metrics)
     if significant_sign(placebo):
         return float(EARLIER_BIAS_FACTOR * placebo.value)
@@ -377,7 +377,7 @@ class Evidence:
 
     metrics: Sequence[Metric]
     logged: bool
-    assignment: Assignment = Assignment()
+    assignment: Assignment = dataclasses.field(default_factory=Assignment)
 
     @property
     def has_placebo(self) -> bool:

@@ -32,7 +32,7 @@ TIME_NAME = re.compile(r"time|date|day|when|created|(^|[_ ])(at|on|ts|dt)$", re.
 NEEDS_HOLDBACK = (
     "Logged propensities must cover unshown pairs too, as in a log of candidates with a random holdback. "
     "Give one, with 1 or 0 in the column that --was-shown names, or leave out --propensity. To learn from a log of "
-    "shown rows alone what another policy would have earned, use `liftline recs evaluate` with --propensity."
+    "shown rows alone what another policy would have earned, use `liftline recs evaluate --log`."
 )
 
 

@@ -451,7 +451,7 @@ def pair_events(
     redraws = np.flatnonzero(~is_outcome & ~is_first & (event != event[first][unit]))
     if (day[redraws] == day[first[unit[redraws]]]).any():
         raise UsageError(
-            "SHOWN has a pair as both shown and held back on one occasion. Give a finer --occasion, such as the request."
+            "SHOWN has a pair as both shown and held back on one occasion. Give a finer --occasion."
             if plan.occasions.are_named
             else "SHOWN has a pair as both shown and held back, and no time tells which came first. "
             "Name the visit with --occasion, give --time and --window, or keep each pair's first draw."

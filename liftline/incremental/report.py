@@ -73,7 +73,7 @@ class IncrementalReport:
     occasions: Occasions
     logged: bool
     by_day: bool = False
-    assignment: Assignment = Assignment()
+    assignment: Assignment = dataclasses.field(default_factory=Assignment)
 
     @property
     def evidence(self) -> Evidence:
@@ -125,9 +125,8 @@ def verdict(findings: IncrementalReport) -> list[str]:
 def _describe_log(findings: IncrementalReport) -> Iterator[str]:
     counts, occasions = findings.counts, findings.occasions
     periods = f", in {counts['periods']:,} periods of {occasions.period:g} days" if "periods" in counts else ""
-    yield "The log has {showings:,} distinct impressions of {items:,} items to {users:,} users".format_map(counts) + (
-        f"{periods}."
-    )
+    sizes = "The log has {showings:,} distinct impressions of {items:,} items to {users:,} users".format_map(counts)
+    yield f"{sizes}{periods}."
     if findings.assignment.by_item_period:
         yield "Users were shown an item together, so intervals are clustered by its runs of periods."
     yield from describe_counts(NOTES, counts)
@@ -194,7 +193,8 @@ def _describe_later(evidence: Evidence) -> Iterator[str]:
     afterwards = f"{format_interval(later, 100)} outcomes per 100 impressions"
     if significant_sign(later) < 0:
         extent = "Some outcomes were" if significant_sign(net) > 0 else "All those outcomes may have been"
-        yield f"{extent} only pulled forward: the time after has {afterwards}, which leaves {format_interval(net, 100)}."
+        yield f"{extent} only pulled forward: the time after has {afterwards}."
+        yield f"That leaves a net effect of {format_interval(net, 100)}."
     elif significant_sign(later) > 0:
         yield f"Outcomes were not pulled forward: the time after has another {afterwards}."
     else:
@@ -238,15 +238,15 @@ def _describe_assumptions(findings: IncrementalReport) -> str:
         return f"This assumes that candidates were held back at random, with the logged chances, and {no_interference}"
     if findings.assignment.rotates:
         return (
-            "This compares each item's shown periods with its others, allowing for the user and the period. It assumes "
-            "that nothing else changed for the item just then. A mailer often comes with a price cut or a display, or "
-            "falls in the item's season, and the figures are then the effect of all of them together. "
+            "This compares each item's shown periods with its others, allowing for the user and the period. It "
+            "assumes that nothing else changed for the item just then. A mailer often comes with a price cut or a "
+            "display, or falls in the item's season, and the figures are then the effect of all of them together. "
             f"It also assumes {no_interference}"
         )
     return (
         "This assumes that showing depended only on how much each user and each item was shown"
-        f"{', and when' if findings.occasions.window else ''}. Tests found no personalisation that matters, but no test finds "
-        f"every kind. It also assumes {no_interference}"
+        f"{', and when' if findings.occasions.window else ''}. Tests found no personalisation that matters, "
+        f"but no test finds every kind. It also assumes {no_interference}"
     )
 
 

@@ -176,6 +176,8 @@ def incremental(
     users: str | PathLike[str] | Any | None = None,
     propensity: str | None = None,
     was_shown: str | None = None,
+    period: float | None = None,
+    occasion: str | None = None,
     to_bigquery: str | None = None,
     format: str | None = None,
     columns: str | Iterable[str] = (),
@@ -218,13 +220,18 @@ def incremental(
         factors: The most factors of taste. Those that the log does not support fade.
         seed: Seeds the training. The split into training and test rows does not depend on it.
         k: The number of items in each user's list.
-        time: The column with each row's time. It needs `window`.
+        time: The column with each row's time. It needs `window`, `period` or `occasion`.
         outcome_time: The time column of `outcomes`, if it has another name there.
         window: How many days after an impression an outcome counts. It needs `time`.
         users: A list of the users who might have been shown something, if not those in `shown`. In Python it may be a
             pandas, Polars or Arrow table.
         propensity: In a log of candidates: the column with the probability of being shown, or of the arm received.
         was_shown: In a log of candidates: the column of 1 for shown and 0 for held back, if not `shown`.
+        period: Cut time into periods of so many days, from the day of the first impression. A pair is a unit in each,
+            so an item's periods out of a mailer are its controls. It needs `time`, and is the `window` unless one is
+            given.
+        occasion: In a log of candidates: the column that names the visit or request, so that every draw of a pair
+            counts. Without `window`, `outcomes` must have it too.
         to_bigquery: Also write each table of results, such as scores, to this BigQuery dataset. PREFIX starts their
             names.
         format: csv, parquet, jsonl, xlsx, orc, avro, feather or tfrecord, where a file does not show it.

@@ -10,8 +10,8 @@ from liftline.artifacts.record import HELD_OUT, MODEL
 from liftline.artifacts.serialization import from_npz, to_npz
 from liftline.errors import UsageError
 from liftline.stats.incremental.assignment import ItemPeriods
-from liftline.stats.incremental.panel import DesignFindings, Panel, estimate_panel
 from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, UNSHOWN, HeldOutPairs, ImpressionPairs
+from liftline.stats.incremental.panel import DesignFindings, Panel, estimate_panel
 from liftline.stats.incremental.propensity import ImpressionPropensity
 from liftline.trainer.incremental.towers import (
     TASTES,
