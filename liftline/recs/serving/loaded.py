@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import decimal
 import json
 import numbers
 import os
@@ -242,7 +243,7 @@ class LoadedModel:
         """Return each item's margin, with NaN where it has none."""
         given = _entries("margins", margins)
         for item, margin in given:
-            if not (isinstance(margin, numbers.Number) and abs(margin) < MAX_MARGIN):
+            if not (isinstance(margin, numbers.Real | decimal.Decimal) and abs(float(margin)) < MAX_MARGIN):
                 raise UsageError(f"The margin of item {item!r} is {margin!r}, but it must be a finite number.")
         indices = self._some_known("margins", [item for item, _ in given])
         amounts = np.array([margin for _, margin in given], np.float32)

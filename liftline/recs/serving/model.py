@@ -53,7 +53,7 @@ class PublishedModel(ModelFolder):
 
     def caps(self, limits: Iterable[tuple[str, int]]) -> Caps | None:
         """Return the caps with these columns and limits, or None if there are none."""
-        caps = []
+        caps: list[tuple[Groups, int]] = []
         for name, limit in limits:
             if not isinstance(limit, numbers.Integral) or limit < 1:
                 raise UsageError(f"The cap on {name!r} is {limit!r}, but it must be a whole number of at least 1.")

@@ -20,7 +20,7 @@ from scipy.special import expit
 
 from liftline.recs.recommender import Recommender
 from liftline.recs.serving.caps import DEPTH_FACTOR, Caps
-from liftline.recs.serving.sessions import Profile, Sessions
+from liftline.recs.serving.sessions import Profile, Sessions, clicks_of
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.backend import NUMPY, Backend
 from liftline.stats.ranking.calibration import ClickLink, sample_size
@@ -164,10 +164,8 @@ class Ranker:
         """
 
         def query(row: int) -> Query:
-            own = (None if pairs is None else pairs.indices[csr.row_of(pairs, row)] for pairs in (candidates, exclude))
-            columns = history and {ITEM: history.pairs.indices, **history.columns}
-            clicks = select(columns, csr.row_of(history.pairs, row)) if history and columns else None
-            return Query(int(users[row]), *own, clicks)  # type: ignore[arg-type, call-arg]
+            own = [None if pairs is None else pairs.indices[csr.row_of(pairs, row)] for pairs in (candidates, exclude)]
+            return Query(int(users[row]), own[0], own[1], clicks_of(history, row) if history else None)
 
         # One search serves all users whose stored factors and plain scores stand.
         is_shared = np.full(len(users), rules.margins is None or self._factors.unshown is not None)

@@ -13,7 +13,6 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from liftline.artifacts.click_files import ModelSettings, StoredFactors
 from liftline.stats.common.hashing import run_starts
@@ -62,6 +61,11 @@ def merge_clicks(clicks: Rows) -> Rows:
     return merge_runs({COUNT: np.ones(len(items), np.int32)} | clicks, run_starts(items))
 
 
+def clicks_of(log: Interactions, user: int) -> Rows:
+    """Return one user's rows of a log, in the form that `merge_clicks` gives. User -1 has none."""
+    return select({ITEM: log.pairs.indices, **log.columns}, csr.row_of(log.pairs, user))
+
+
 def reads_log(settings: ModelSettings | None) -> bool:
     """Return whether sessions of a model with these settings need the times, counts or weights of its log."""
     weighting, repurchase = _sparse_parts(settings)
@@ -92,15 +96,15 @@ class Sessions:
             history: Clicks that the model has not seen, as `merge_clicks` gives them. Without a time a click counts
                 as just made, and without a weight as typical of her.
         """
-        own = csr.row_of(self._clicks, user)
-        seen, dense = self._clicks.indices[own], self._factors.users[user] if user >= 0 else self._factors.fallback
+        seen = self._clicks.indices[csr.row_of(self._clicks, user)]
+        dense = self._factors.users[user] if user >= 0 else self._factors.fallback
         if history is None or not len(history[ITEM]):
             if not (sparse := self._factors.sparse):
                 return Profile(dense, NO_FACTORS, NO_WEIGHTS, seen)
             row = csr.row_of(sparse.users, user)
             return Profile(dense, sparse.users.indices[row], sparse.users.data[row], seen)
 
-        clicks = self._all_clicks(own, history)
+        clicks = self._all_clicks(user, history)
         estimate = self._estimate(clicks[ITEM])
         dense = dense + (estimate - self._estimate(seen)) if len(seen) else estimate
         return Profile(dense, *self._sparse_factors(clicks), clicks[ITEM])
@@ -127,7 +131,7 @@ class Sessions:
 
     def stored_clicks(self, user: int) -> Rows:
         """Return the clicks of a user that the model saw, in the form of a history."""
-        return select({ITEM: self._clicks.indices, **self._log.columns}, csr.row_of(self._clicks, user))
+        return clicks_of(self._log, user)
 
     @functools.cached_property
     def regression(self) -> SessionRegression | None:
@@ -135,13 +139,13 @@ class Sessions:
         counts = csr.row_counts(self._clicks)
         if not len(sample := rows_by_activity(counts, MAX_REGRESSION_ROWS)):
             return None
-        clicks: csr_array = csr.take_rows(self._clicks, sample)
+        clicks = csr.take_rows(self._clicks, sample)
         return SessionRegression(clicks @ self._factors.items, counts[sample], self._factors.user_factors(sample))
 
     @functools.cached_property
     def habits(self) -> RepeatHabits | None:
         """How the log's items are repeated, if the model predicts that."""
-        return self._repurchase and RepeatHabits(self._log, self._repurchase.horizon)
+        return RepeatHabits(self._log, self._repurchase.horizon) if self._repurchase else None
 
     def _estimate(self, items: np.ndarray) -> np.ndarray:
         """Return the dense factors of a user of whom only these clicks are known."""
@@ -149,9 +153,9 @@ class Sessions:
             return self._factors.fallback
         return self.regression.user_factors(self._factors.items.take(items, axis=0).sum(axis=0), len(items))
 
-    def _all_clicks(self, own: slice, history: Rows) -> Rows:
-        """Return a user's stored clicks, which lie at `own` in the log, merged with her history."""
-        stored, added = select({ITEM: self._clicks.indices, **self._log.columns}, own), history
+    def _all_clicks(self, user: int, history: Rows) -> Rows:
+        """Return a user's stored clicks, merged with her history."""
+        stored, added = clicks_of(self._log, user), history
         if self._log.columns:
             count = history.get(COUNT, np.ones(len(history[ITEM]), np.int32))
             last = np.nan_to_num(history.get(LAST, np.full(len(count), np.nan)), nan=np.inf)

@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 
 from liftline.stats.ranking import csr, spool
 
-USERS_PER_BLOCK, PAIRS_PER_BLOCK = 512, 8192
+MAX_USERS_PER_BLOCK, SCORES_PER_BLOCK, PAIRS_PER_BLOCK = 64, 1 << 19, 2048
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,16 +38,23 @@ class SparseFactors:
         order = np.argsort(users, stable=True)
         distinct, row = np.unique(users[order], return_inverse=True)
         scores = np.zeros(len(users), np.float32)
-        for start in range(0, len(distinct), USERS_PER_BLOCK):
-            pairs = slice(*np.searchsorted(row, [start, start + USERS_PER_BLOCK]))
-            product = csr.take_rows(self.users, distinct[start : start + USERS_PER_BLOCK]) @ self.items
-            # A product's rows are long and unsorted. Its columns are short, and so quicker to search.
-            scores[order[pairs]] = product.tocsc()[row[pairs] - start, items[order[pairs]]]
+        block_users = int(np.clip(SCORES_PER_BLOCK // self.items.shape[1], 1, MAX_USERS_PER_BLOCK))
+        own = csr.take_rows(self.users, distinct)
+        for start in range(0, len(distinct), block_users):
+            pairs = slice(*np.searchsorted(row, [start, start + block_users]))
+            bounds = own.indptr[start : start + block_users + 1]
+            entries = slice(bounds[0], bounds[-1])
+            # Adding the terms up in a dense block is several times quicker than a sparse product.
+            terms = self.items[own.indices[entries]]
+            terms.data *= own.data[entries].repeat(np.diff(terms.indptr))
+            shape = len(bounds) - 1, self.items.shape[1]
+            block = csr_array((terms.data, terms.indices, terms.indptr[bounds - bounds[0]]), shape).toarray()
+            scores[order[pairs]] = block[row[pairs] - start, items[order[pairs]]]
         return scores
 
     def user_scores(self, factors: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Return the scores of all items for one user, who has these `weights` on these `factors`."""
-        return np.asarray(weights @ self.items[factors])
+        return np.asarray(self.items[factors].T @ weights)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
