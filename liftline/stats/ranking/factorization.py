@@ -11,7 +11,8 @@ from scipy.sparse import csr_array
 
 from liftline.stats.ranking import csr, spool
 
-MAX_USERS_PER_BLOCK, SCORES_PER_BLOCK, PAIRS_PER_BLOCK = 64, 1 << 19, 2048
+MAX_USERS_PER_BLOCK, SCORES_PER_BLOCK, PAIRS_PER_BLOCK = 64, 1 << 18, 2048
+MAX_GATHERED_TERMS = 12_000  # of one user's sparse scores. NumPy adds up fewer in the time that SciPy takes to start
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,7 +55,14 @@ class SparseFactors:
 
     def user_scores(self, factors: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Return the scores of all items for one user, who has these `weights` on these `factors`."""
-        return np.asarray(self.items[factors].T @ weights)
+        starts = self.items.indptr[factors]
+        lengths = self.items.indptr[factors + 1] - starts
+        if (n_terms := lengths.sum()) > MAX_GATHERED_TERMS:
+            return np.asarray(self.items[factors].T @ weights)
+        places = (starts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(n_terms)
+        scores = np.zeros(self.items.shape[1], np.float32)
+        np.add.at(scores, self.items.indices.take(places), self.items.data.take(places) * weights.repeat(lengths))
+        return scores
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

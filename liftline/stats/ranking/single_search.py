@@ -103,7 +103,9 @@ class SingleUserIndex:
             items = items[bounds >= threshold]
 
         if lifts is not None and stop < len(self._items):  # Past `stop`, only a lift can bring an item into the list.
-            lifted = (lifts + norm * self._norms >= threshold).nonzero()[0]
+            bounds = norm * self._norms
+            bounds += lifts
+            lifted = (bounds >= threshold).nonzero()[0]
             items = np.concatenate([items, lifted[(self._position[lifted] >= stop) & listable[lifted]]])
         scores = scores_of(items)
         best = best_first(items, scores, k)
