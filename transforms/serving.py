@@ -163,7 +163,7 @@ class ServeLists(beam.PTransform):
             packed = batches | f"Pack {role.option}" >> MapBatches(pack, role, join.id_type, role is naming)
             rows.append(packed | f"Rows of {role.option}" >> beam.FlatMap(iter).with_output_types(LargeElement()))
         if queries is not None:
-            pack_ids = beam.FlatMap(lambda ids: map(pairs.pack_ids, id_pieces(ids)))
+            pack_ids = beam.FlatMap(lambda ids: map(packer.get().pack_list, id_pieces(ids)))
             rows.append(queries | "Pack ids" >> pack_ids.with_output_types(LargeElement()))
         regroup = GroupByKeyRange(
             join.work, join.input_bytes * JOINED_BYTES_PER_BYTE, pairs.merge_rows, MIN_JOIN_PARTITIONS

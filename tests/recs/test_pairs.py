@@ -102,6 +102,11 @@ def test_ids_that_lost_their_zeros_or_their_case_are_refused_and_not_passed_over
         packer(**known).pack(batch([row]), Role.EXCLUDE)
 
 
+def test_a_served_user_who_lost_her_zeros_does_not_escape_her_exclusions():
+    with pytest.raises(UsageError, match="the model has '0042'"):
+        packer(users=["0042", "1000"]).pack_list(pa.array([1000, 42]))
+
+
 def test_ids_may_differ_in_their_case_if_the_logs_own_do():
     rows = packer(items=["ab", "aB"]).pack(batch([(1, "AB")]), Role.EXCLUDE)
     assert rows["item"].to_pylist() == [pairs.Unusable.UNKNOWN_ITEM]

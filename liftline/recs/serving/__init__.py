@@ -6,5 +6,7 @@ caps.py        at most so many items with one value of an attribute
 similar.py     the similarities of items, as a model that the same function ranks
 model.py       a model folder with all of those
 lists.py       what a batch job calls: blocks of ids in, and Arrow rows and counts out
+pairs.py       the join of a batch job's candidates, exclusions and history to their users
+export.py      vectors whose dot products give the lists
 loaded.py      what `liftline.recs.load` returns
 """

@@ -121,6 +121,12 @@ class PairPacker:
         items[is_blank] = Unusable.BLANK
         return _rows(keys.fill_null(0), role, items, details)
 
+    def pack_list(self, ids: pa.Array) -> pa.RecordBatch:
+        """Return rows that say to serve these queries. Stop at a respelled one, which would escape its rules."""
+        name, unknown = self._names[0][0], _first_unknown(values.to_keys(ids), self.queries)
+        self._spellings[0].refuse_respelled(pa.record_batch({name: ids}), name, unknown)
+        return pack_ids(ids)
+
     def pack_queries(self, batch: pa.RecordBatch, id_type: pa.DataType | None) -> pa.RecordBatch:
         """Return rows that say to serve the queries of a table, with ids of `id_type` or else of the batch's own."""
         name = _first_present(batch, self._names[0])
