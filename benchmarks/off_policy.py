@@ -21,6 +21,7 @@ SOUND = {
     "rare clicks, heavy weights": {"rows": 10_000, "rate": 0.005, "items": 80, "skew": 1.6},
     "heavy weights": {"skew": 2.0},
     "100 rows a user": {"rows_per_user": 100, "rate": 0.1, "skew": 0.5},
+    "fixed lists": {"greedy": True, "skew": 0.5},
     "amounts": {"amounts": True},
     "rare amounts, heavy weights": {"amounts": True, "rate": 0.01, "skew": 1.6},
     "more items than rows": {"items": 20_000, "rows": 10_000, "positions": 1},
@@ -47,8 +48,8 @@ def simulations(runs: int) -> None:
             for estimator, value in estimates.values.items():
                 difference, gain = estimates.differences[estimator], bandit.value - bandit.logging_value
                 covers = value.low <= bandit.value <= value.high, difference.low <= gain <= difference.high
-                plain = abs(value.value / bandit.value - 1), (value.high - value.low) / bandit.value
-                figures[estimator].append((*covers, plain[0] ** 2, plain[1]))
+                error, width = value.value / bandit.value - 1, (value.high - value.low) / bandit.value
+                figures[estimator].append((*covers, error**2, width))
         print(f"{name}: median effective sample size {np.median(sizes):,.0f}; stops in {runs}: {dict(stops)}")
         for estimator, rows in figures.items():
             value, difference, error, width = np.mean(rows, axis=0)

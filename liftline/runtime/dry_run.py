@@ -67,9 +67,9 @@ def plan_of(run_command: Callable[[], Any]) -> Any:
         return DryRunPlan([unbuilt_note(str(offline))])
 
 
-def describe_command(command: str, runner: str, ingests: bool = False) -> list[str]:
+def describe_command(command: str, runner: str, ingests: bool = False, own_jobs: Sequence[str] = ()) -> list[str]:
     """Return the first lines of a plan: the command, the runner, and the Beam jobs, with any that `ingests`."""
-    jobs = [*(["ingest"] if ingests else []), *BEAM_JOBS.get(command, command.split()[1:])]
+    jobs = [*(["ingest"] if ingests else []), *(own_jobs or BEAM_JOBS.get(command, command.split()[1:]))]
     name = "demo" if command == DEMO else command
     return [f"Command: {name}", f"Runner: {runner}", f"Beam jobs: {len(jobs)} ({'; '.join(jobs)})"]
 

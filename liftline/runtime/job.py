@@ -107,6 +107,7 @@ class Job:
         record: Becomes run.json. The command adds its counts to it.
         folder: The output folder, with the draft.
         followed: The record of the earlier command that this one follows, if its results may be used again.
+        beam_jobs: For a dry run's plan, the names of the jobs, if the options make them others than the usual ones.
     """
 
     def __init__(
@@ -134,6 +135,7 @@ class Job:
         self.engine.work, self.engine.after_job = self.scratch("beam"), self.tables.count_rejects
         self.engine.input_bytes = lambda: sum(file.size for file in self.record.inputs)
         self.followed: RunRecord | None = None
+        self.beam_jobs: Sequence[str] = ()
         self._is_resumable = draft is None and command in RESUMABLE_COMMANDS
         self._ingests = False
 
@@ -286,7 +288,7 @@ class Job:
 
     def _dry_run_finished(self, lines: Sequence[str]) -> DryRunFinished:
         """Return the end of a dry run, with `lines` set among all that the job knows of the plan."""
-        outline = dry_run.describe_command(self.record.command, self.engine.runner.kind, self._ingests)
+        outline = dry_run.describe_command(self.record.command, self.engine.runner.kind, self._ingests, self.beam_jobs)
         return DryRunFinished([*outline, *self._plan, *lines, *dict.fromkeys(self.engine.notes)])
 
 

@@ -26,7 +26,16 @@ class Bandit:
 
 
 def simulate(
-    seed, rows=20_000, items=40, positions=3, rate=0.03, skew=1.0, rows_per_user=1, amounts=False, unexplored=0.0
+    seed,
+    rows=20_000,
+    items=40,
+    positions=3,
+    rate=0.03,
+    skew=1.0,
+    rows_per_user=1,
+    amounts=False,
+    unexplored=0.0,
+    greedy=False,
 ):
     """Return a `Bandit` in which users fall into two segments, on which both policies and the rewards depend.
 
@@ -40,12 +49,14 @@ def simulate(
         rows_per_user: Their mean. Users differ much in how often they click.
         amounts: Whether a click earns a log-normal amount with the mean 1.
         unexplored: The share of the items that the logging policy never shows.
+        greedy: Whether the policy has one item for each segment and position, as lists do.
     """
     random, shape = np.random.default_rng(seed), (2, positions, items)
     quality = random.normal(0, 0.5, items) + random.normal(0, 0.3, (2, 1, items))
     rates = np.minimum(rate * np.exp(quality) / np.sqrt(1 + np.arange(positions))[:, None], 1 / 3)
     logging = np.exp(skew * random.normal(size=shape)) * (np.arange(items) >= unexplored * items)
     target = np.exp(quality + random.normal(0, 0.5, shape))
+    target = target == target.max(axis=2, keepdims=True) if greedy else target
     logging, target = (policy / policy.sum(axis=2, keepdims=True) for policy in (logging, target))
 
     users = rows // rows_per_user

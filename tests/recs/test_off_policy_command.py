@@ -27,6 +27,9 @@ def test_a_log_as_open_bandit_saves_it(tmp_path):
     files = {"log": tmp_path / "log.csv", "policy": tmp_path / "policy.csv", "out": tmp_path / "out"}
     result = liftline.recs.evaluate(**files, clicked="<b>click", context="segment")
 
+    plan = liftline.recs.evaluate(**files, clicked="<b>click", context="segment", dry_run=True, overwrite=True)
+    assert "Beam jobs: 3 (ingest; count; evaluate)" in str(plan)
+
     expected = bandit_logs.evaluate(bandit.log.drop_columns("user"), bandit.policy)[1].sums.estimates()
     for name, estimate in expected.values.items():
         assert value(result, f"value_{name}") == pytest.approx(estimate.value)

@@ -42,6 +42,7 @@ def evaluate_off_policy(options: RecsEvaluateSettings) -> Result:
         raise UsageError("There is no policy to evaluate on --log. Give a trained run, --lists or --policy.")
 
     with start_job("recs evaluate", options.out, options, REPORT_FILES) as job:
+        job.beam_jobs = ("count", "evaluate")
         log = _describe_log(job.tables.open(options.log, "log"), options, card)
         if model and card and options.run:
             job.open_model(options.run)

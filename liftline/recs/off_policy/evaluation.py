@@ -13,9 +13,7 @@ from liftline.aggregates import Mergeable, add
 from liftline.errors import UsageError
 from liftline.recs.click_counts import ITEM_KEY_MULTIPLIER
 from liftline.recs.off_policy.log import KeyIndex, LogProfile, Rows
-from liftline.recs.off_policy.policies import Policy, PolicyTable, model_lists
-from liftline.recs.recommender import ModelFolder
-from liftline.stats.ranking import csr
+from liftline.recs.off_policy.policies import Policy, PolicyTable
 from liftline.stats.ranking.off_policy import OffPolicySums
 
 BLOCK_ROWS = 1 << 17
@@ -66,7 +64,11 @@ class PolicyEvaluator:
 
     def __init__(self, policy: Policy, log: LogProfile, held: pa.Table | None) -> None:
         self._policy, self._log = policy, log
-        self._model = ModelFolder(policy.source) if isinstance(policy.source, str) else None
+        self._model = None
+        if isinstance(policy.source, str):
+            from liftline.recs.off_policy.run_lists import RunLists  # the models' libraries are slow to load
+
+            self._model = RunLists(policy.source, policy.positions[-1] - policy.shift)
         self._items, self._cells, self._single_cells = map(KeyIndex, (log.items, log.cells, log.single_cells))
         self._places = np.full(log.positions[-1] + 2, -1)  # of the filled positions among the log's, by their numbers
         self._places[list(policy.positions)] = np.searchsorted(log.positions, policy.positions)
@@ -88,8 +90,8 @@ class PolicyEvaluator:
         impressions = rows.where(~is_policy & (self._place(rows) >= 0))
         if self._model is None:
             return self._sum(impressions, self._index(rows.take(is_policy)))
-        lists = model_lists(self._model, pd.unique(rows.key), self._policy.positions[-1] - self._policy.shift)
-        return self._sum(impressions, self._index(lists)) + PolicySums(None, _count_known(self._model, impressions))
+        lists = self._model.rows(pd.unique(rows.key))
+        return self._sum(impressions, self._index(lists)) + PolicySums(None, self._model.count_known(impressions))
 
     def _index(self, rows: Rows) -> _Slots:
         """Check all of a policy's rows in some contexts, and index those of the positions that it fills."""
@@ -172,11 +174,3 @@ def _normalized(rows: Rows, table: PolicyTable) -> Rows:
 def _refuse(table: PolicyTable, rows: Rows, bad: np.ndarray, problem: str, fix: str) -> NoReturn:
     context = " If the policy depends on other columns, name them with --context." if table.probability else ""
     raise UsageError(f"{problem}: see {table.locate(rows.origin[bad.argmax()])}. {fix}{context}")
-
-
-def _count_known(model: ModelFolder, rows: Rows) -> dict[str, int]:
-    """Return the counts that tell whether a model knows the log's users, and whether it has seen their rewards."""
-    users, rewarded = model.users.indices(rows.key), rows.reward > 0
-    in_training = csr.contains(model.seen, users[rewarded], model.items.indices(rows.item[rewarded]))
-    counts = {"unknown_users": users < 0, "rewarded": rewarded, "in_training": in_training}
-    return {name: int(mask.sum()) for name, mask in counts.items()}

@@ -22,8 +22,6 @@ from liftline.recs.off_policy.log import (
     read_probabilities,
     required_keys,
 )
-from liftline.recs.recommender import ModelFolder
-from liftline.stats.ranking import csr
 
 GIVEN_POLICY = "policy"  # the name of a table of probabilities, as a model in metrics.csv
 TITLES = {PUBLISHED: "the run's lists", OTHER_LISTS: "the given lists", GIVEN_POLICY: "the policy"}
@@ -206,13 +204,3 @@ def _filled(log: LogProfile, positions: range | set[int], what: str) -> tuple[in
         logged = describe_positions(tuple(log.positions.tolist()))
         raise UsageError(f"The log's positions are {logged}, and {what} can fill none. Check --first-position and --k.")
     return filled
-
-
-def model_lists(model: ModelFolder, user_keys: np.ndarray, k: int) -> Rows:
-    """Return the lists that `recs recommend` would give these distinct users, as a policy's rows."""
-    users = model.users.indices(user_keys)
-    seen = None if model.card.repeats else csr.take_rows(model.seen, users)
-    lists, _ = model.model(PUBLISHED).lists(users, min(k, model.card.items), seen)
-    user, rank = np.nonzero(lists >= 0)
-    items, ones = model.items.keys.to_numpy()[lists[user, rank]], np.ones(len(user))
-    return Rows(user_keys[user], rank + 1, items, ones, ones * np.nan, np.zeros(len(user), np.int64))
