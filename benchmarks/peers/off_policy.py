@@ -1,4 +1,4 @@
-"""Off-policy estimates by `obp`, printed as JSON. Install it with `pip install --no-deps obp==0.4.1 seaborn`.
+"""Off-policy estimates by `obp`, printed as JSON. Install it with `--no-deps`, since its pins are old.
 
 Usage: off_policy.py LOG POLICY [REWARD_MODEL]
 

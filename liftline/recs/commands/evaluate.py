@@ -17,7 +17,7 @@ from liftline.ingest.table import Table
 from liftline.pipelines import recs
 from liftline.recs import non_clicks
 from liftline.recs.click_counts import describe_click_log
-from liftline.recs.commands.off_policy import evaluate_off_policy, read_run
+from liftline.recs.commands.off_policy import read_run
 from liftline.recs.evaluate_settings import RecsEvaluateSettings
 from liftline.recs.evaluation import (
     MAX_MISMATCH_SHARE,
@@ -60,9 +60,7 @@ EvaluationOptions = RecsRunSettings | RecsTrainSettings | RecsEvaluateSettings
 
 
 def evaluate(options: RecsEvaluateSettings) -> Result:
-    """Evaluate a run's models, and any other lists, on its held-out clicks, on a test set or on a log."""
-    if options.log is not None:
-        return evaluate_off_policy(options)
+    """Evaluate a run's models, and any other lists, on its held-out clicks or on a test set."""
     if options.policy is not None:
         raise UsageError("--policy needs --log, the impressions on which to evaluate it.")
     if options.run is None:
