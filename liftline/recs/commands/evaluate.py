@@ -101,7 +101,7 @@ def evaluate_own_tests(
     """
     held_out, published = storage.join(run, HELD_OUT), storage.join(run, MODEL)
     weighted = _metric_settings(ModelFolder(held_out).clickers, prepared, options)
-    tests, gaps = {}, []
+    tests, gaps = dict[OwnTest, MetricSettings](), []
     for evidence in Evidence:
         test = OwnTest(evidence, held_out, published, prepared, options.test_users)
         if evidence is Evidence.CLICKS:
