@@ -10,7 +10,6 @@ from liftline import devices, storage
 from liftline.recs.attributes import AttributeSource
 from liftline.runtime.engine import Engine
 from liftline.runtime.runners import DIRECT
-from liftline.transforms.combiners import sum_collections
 from liftline.transforms.io import ReadTable
 
 
@@ -25,11 +24,9 @@ def write_attributes(
     return [beam.pvalue.AsSingleton(_prepare(engine, pipeline, source, folder)) for source in sources]
 
 
-def prepare_attributes(engine: Engine, sources: Sequence[AttributeSource], folder: str) -> dict[str, int]:
-    """Write the files of one source or more in a job of their own, and return the counts for run.json."""
-    return engine.run(
-        lambda pipeline: sum_collections(*(_prepare(engine, pipeline, source, folder) for source in sources))
-    )
+def prepare_attributes(engine: Engine, source: AttributeSource, folder: str) -> dict[str, int]:
+    """Write one source's files in a job of their own, and return its counts of rows."""
+    return engine.run(lambda pipeline: _prepare(engine, pipeline, source, folder))
 
 
 def _prepare(engine: Engine, pipeline: beam.Pipeline, source: AttributeSource, folder: str) -> beam.PCollection:

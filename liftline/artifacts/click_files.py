@@ -42,6 +42,7 @@ from liftline.artifacts.trial import Split
 from liftline.errors import DISK_FULL_REASONS, UsageError
 from liftline.ingest.features import Feature
 from liftline.stats.ranking import csr, spool
+from liftline.stats.ranking.calibration import ClickLink
 from liftline.stats.ranking.factorization import Factorization, SparseFactors
 from liftline.stats.ranking.interactions import ITEM, USER, Interactions, select
 
@@ -94,21 +95,17 @@ class Placement:
     """How a model scores the items and users that have only attributes. `trainer.recs.cold_start` has the formula.
 
     Attributes:
-        regression: The weight of an item's factors as regressed on its attributes.
-        neighbours: That of the mean factors of the items with the most similar attributes.
-        history: That of the user's own clicks on those items.
-        popularity: That of the item's log clickers as regressed on its attributes.
+        history: The weight of the user's own clicks on the items with the most similar attributes.
         offset: What is added to the scores of all such items.
         max_share: The largest share of the slots in lists of 10 that they may take.
+        min_exposure: The least share, as a multiple of their share of all items, and up to the default `max_share`.
         user_ridge: The penalty in the regression of users' factors. With None, such users get the fallback.
     """
 
-    regression: float = 0.5
-    neighbours: float = 0.5
-    history: float = 0.1
-    popularity: float = 0.0
+    history: float = 0.5
     offset: float = 0.0
     max_share: float = 0.005
+    min_exposure: float = 0.1
     user_ridge: float | None = 10.0
 
 
@@ -140,6 +137,7 @@ class RecsModelCard:
         categorical: The attributes that were said to be labels.
         cold_items: How many of the `items` are not in the log, and have only attributes.
         placement: Of a relevance model that was given attributes.
+        link: From a relevance model's scores to the probabilities of clicks, by which margins are multiplied.
     """
 
     format_version: int
@@ -165,6 +163,7 @@ class RecsModelCard:
     categorical: tuple[str, ...] = ()
     cold_items: int = 0
     placement: Placement | None = None
+    link: ClickLink | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

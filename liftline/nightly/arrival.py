@@ -33,7 +33,7 @@ def require_complete_input(store: NightStore, schedule: Schedule, date: datetime
             raise NoInput(f"There is no {marker}.")
     elif "rows" not in schedule.file.accept:
         other_inputs = map(schedule.job_options.get, JOBS[schedule.file.job].table_options)
-        for path in filter(None, (schedule.file.data, *other_inputs)):
+        for path in filter(None, (schedule.file.data, *other_inputs, *schedule.attribute_paths(date).values())):
             _require_all_shards(fill_date(path, date))
         _require_no_more_coming(store, schedule, date)
 

@@ -21,7 +21,7 @@ from liftline.ingest.formats.names import normalize_name
 from liftline.ingest.table import Table
 from liftline.nightly import arrival, fingerprints, gates
 from liftline.nightly.jobs import JOBS, NightlyJob, input_schema
-from liftline.nightly.retraining import recommender, uplift_model
+from liftline.nightly.retraining import attribute_tables, recommender, uplift_model
 from liftline.nightly.retraining.lineage import Lineage, ModelVersion
 from liftline.nightly.schedule import Schedule
 from liftline.nightly.settings import NightlySettings
@@ -61,6 +61,8 @@ def validate_renewal(store: NightStore, schedule: Schedule, date: datetime.date)
     """Raise for a renewal that cannot work on any night. What is wrong with one night's data waits for that night."""
     if schedule.retrain:
         training.check(store.folder, schedule.retrain)
+    if not schedule.execution.dry_run or storage.is_local(schedule.file.model):
+        attribute_tables.validate(schedule, date)
     lineage = Lineage(store, ModelVersion(schedule.model_folder(), fingerprint=""))  # no renewal is looked up
     takes_clicks = False
     with contextlib.suppress(UsageError):
@@ -79,6 +81,8 @@ def serving_model(store: NightStore, schedule: Schedule, date: datetime.date, op
         if takes_clicks:
             recommender.refuse_incremental(lineage)
             left_out = (recommender.renew if renews else recommender.require_renewed)(lineage, schedule, date)
+        elif schedule.attribute_paths(date) and renews:
+            recommender.renew_attributes(lineage, schedule, date)
         elif schedule.retrain and renews:
             uplift_model.renew(lineage, schedule, date, again=options.runs_again)
 

@@ -39,7 +39,8 @@ MAX_REPEATED_SHARE = 0.02  # of the rows, beyond that of earlier nights
 SUPPRESSED, CATALOGUE, MARGINS = "suppressed units", "items in the catalogue", "items with a margin"
 LISTED, TARGETED = "listed items", "targeted units"
 CLICKS, DISTINCT_CLICKS = "clicks", "distinct clicks"
-MAY_GROW = {SUPPRESSED, CATALOGUE, MARGINS}  # these lists do harm only when they are cut short
+EXCLUSIONS = "rows of exclusions"
+MAY_GROW = {SUPPRESSED, CATALOGUE, MARGINS, EXCLUSIONS}  # these lists do harm only when they are cut short
 
 
 def check_night(

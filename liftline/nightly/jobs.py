@@ -197,7 +197,12 @@ class _RecommendJob(NightlyJob):
     data_option = "users"
     outputs = recommend.OUTPUTS
     written_rows: ClassVar = {"lists": "listed"}
-    gated_counts: ClassVar = {"users_served": "users", "listed": gates.LISTED}
+    gated_counts: ClassVar = {
+        "users_served": "users",
+        "listed": gates.LISTED,
+        "candidates_rows": "candidates",
+        "exclude_rows": gates.EXCLUSIONS,
+    }
     scores_follow_options = True  # a list's length and its catalogue decide which scores are in it
 
     def validate(self, options: RecommendSettings, name: str) -> None:

@@ -88,12 +88,17 @@ class Schedule:
     @property
     def waits_for_date(self) -> bool:
         """Whether any input depends on the date."""
-        values = (self.file.data, self.file.ready, *self.job_options.values())
-        return any(DATE_PLACEHOLDER.search(str(value)) for value in values)
+        values = (self.file.data, self.file.ready, self.file.item_features, self.file.user_features)
+        return any(DATE_PLACEHOLDER.search(str(value)) for value in (*values, *self.job_options.values()))
 
     def data_path(self, date: datetime.date) -> str:
         """Return the `data` of a date, or nothing if the job has none."""
         return str(fill_date(self.file.data or "", date))
+
+    def attribute_paths(self, date: datetime.date) -> dict[str, str]:
+        """Return the tables of attributes that a date has, by whom they describe: "item" or "user"."""
+        paths = {"item": self.file.item_features, "user": self.file.user_features}
+        return {side: fill_date(path, date) for side, path in paths.items() if path}
 
     def model_folder(self) -> str:
         """Return the folder of the configured model."""
@@ -144,7 +149,9 @@ def _validate_job_file(file: JobFile) -> None:
         raise UsageError(f"`out` must be a folder, but {file.out} is a file.")
     if storage.is_pattern(file.out):
         raise UsageError("`out` cannot hold * ? or [, which Beam reads as a glob.")
-    for path in filter(None, (file.data, file.ready)):
+    if (file.item_features or file.user_features) and file.job != "recs recommend":
+        raise UsageError("`item_features` and `user_features` are for `recs recommend`.")
+    for path in filter(None, (file.data, file.ready, file.item_features, file.user_features)):
         if not DATE_PLACEHOLDER.search(path) and (braces := re.search(r"\{.*\}", path)):
             raise UsageError(f"{braces[0]} in {path} stands for nothing. Write the night's date as {{date}}.")
 

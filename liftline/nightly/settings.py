@@ -51,6 +51,8 @@ class JobFile:
     ready: str | None = option("A file, such as _SUCCESS, that says that the input is complete.", default=None)
     keep_nights: int | None = option("Delete all but this many nights.", default=None, minimum=1)
     accept: Names = option(ACCEPT_HELP, default=())
+    item_features: str | None = option("The current table of item attributes, to place new items by.", default=None)
+    user_features: str | None = option("The current table of user attributes, to place new users by.", default=None)
 
 
 @settings_class

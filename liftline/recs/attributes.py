@@ -236,7 +236,7 @@ def describe_attributes(counts: Mapping[str, int]) -> list[str]:
         if (matched := counts.get(f"{side}s_with_attributes")) is None:
             continue
         logged, cold = matched + counts[f"{side}s_without_attributes"], counts[f"cold_{side}s"]
-        more = f", and {cold:,} more, which are placed by their attributes" if cold else ""
+        more = f", and {cold:,} more that have no clicks" if cold else ""
         sentences.append(f"--{side}-features describes {matched:,} of the log's {logged:,} {side}s{more}.")
         notes = {
             "blank_id": "Its rows without an id, which were left out",

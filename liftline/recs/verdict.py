@@ -204,6 +204,8 @@ def _describe_cold_start(
         return []
     sentences, tested = [], {evaluation.slice for evaluation in cold}
     for evaluation in cold:
+        if evaluation.slice == COLD_USERS and search.placement.user_ridge is None:
+            continue
         sentences.append(f"On {COLD_TESTS[evaluation.slice]}, the model")
         sentences.append(_describe_quality(evaluation, evaluation.models[0]))
     for side, name in (("item", COLD_ITEMS), ("user", COLD_USERS)):
@@ -212,12 +214,14 @@ def _describe_cold_start(
             sentences.append(f"On the test's {side}s without clicks, NDCG is {format_number(figures[0])}.")
         elif f"{side}s_with_attributes" in run.rows and name not in tested:
             sentences.append(f"The attributes of {side}s were not tested here.")
-    if "items_with_attributes" in run.rows:
+    if run.rows.get("cold_items"):
         share = search.placement.max_share
         reason = "as validation chose" if share > Placement.max_share else "since validation showed no gain from more"
         sentences.append(f"Items without clicks take at most {100 * share:g}% of the slots in lists of 10, {reason}.")
     if "users_with_attributes" in run.rows and search.placement.user_ridge is None:
-        sentences.append("Users without clicks get the fallback list, which did better on validation.")
+        sentences.append(
+            "Users without clicks get the fallback list, which did better on validation than their attributes."
+        )
     return sentences
 
 

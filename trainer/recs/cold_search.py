@@ -3,9 +3,9 @@
 A log may have no item that arrives late, and one without times has none. So a fifth of the described items and users
 are hidden, and the chosen model is fitted again without any of their clicks. Half of them serve for the choice:
 
-1. The terms of a cold item's score are stacked on the hidden items' clicks, ranking those among themselves.
-2. A conditional logit puts the sum on the scale of the other items' scores, so that equal scores are equally likely
-   to be clicked.
+1. The two terms of a cold item's score are weighted by how well they rank the hidden items among themselves.
+2. A conditional logit shifts their sum against the other items' scores, so that equal scores are equally likely
+   to be clicked. Unless the attributes beat a random order, cold items lose their least share of the slots.
 3. The hidden users' clicks decide whether attributes do better than the fallback.
 
 The other half is the test. Hidden items are like any that gets clicks, whereas a catalogue also has items that nobody
@@ -23,6 +23,7 @@ from liftline.artifacts import click_files
 from liftline.artifacts.click_files import ModelSettings, Placement, RecsModelCard, StoredFactors
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.content import ContentFeatures
+from liftline.stats.ranking.factorization import Factorization
 from liftline.stats.ranking.interactions import ITEM, USER, Interactions
 from liftline.stats.ranking.metrics import COLD_ITEMS, COLD_USERS
 from liftline.trainer.recs.cold_start import SHARE_K, Attributes, ColdItems, place_users, top_items
@@ -30,9 +31,9 @@ from liftline.trainer.recs.selection import VALIDATION_K, Holdout, Validation, i
 from liftline.trainer.recs.stacking import Choices
 
 HIDDEN_SHARE, MIN_HIDDEN, MAX_HIDDEN = 0.2, 30, 4000  # of the described items, and of the described users
-TERM_PRIOR = np.array([0.3, 0.2, 0.4, 0.1])  # for terms of equal spread, in the order of `ColdItems.terms`
-TERM_SHRINKAGE = 0.05
-MIN_CALIBRATION_CLICKS = 10  # on cold items
+OTHER_HISTORY_WEIGHTS = (0.0, 0.15, 1.5, 5.0)
+ITEM_STANDARD_ERRORS = 4.0  # They are of users, and leave out the larger noise that comes of the choice of items.
+MIN_SLOPE = 0.01  # of the log odds of a click, for a score that is higher by its spread
 SHARES = np.array([Placement.max_share, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5])
 WEAK_USER_RIDGE = 1.0
 STANDARD_ERRORS = 2.0  # paired ones, by which a larger share or a weaker ridge must win
@@ -113,9 +114,8 @@ class ColdStudy:
 
         if self._cold:
             ours = dataclasses.replace(self._cold.place(placement), known=self._items.test)
-            rng = np.random.default_rng(0)
-            users, items = (rng.standard_normal((size, RANDOM_FACTORS), np.float32) for size in self._clicks.shape)
-            models = {self._settings.name: ours, click_files.RANDOM: StoredFactors(users, items, users[0], ours.known)}
+            at_random = dataclasses.replace(_random_factors(self._clicks.shape), known=ours.known)
+            models = {self._settings.name: ours, click_files.RANDOM: at_random}
             write(COLD_ITEMS, _among(self._clicks, self._is_warm, self._items.test), models)
         if self._users.all.any():
             ours = place_users(self._factors, self._log, self._attributes.users, placement.user_ridge)
@@ -123,56 +123,47 @@ class ColdStudy:
             write(COLD_USERS, _among(self._clicks, self._users.test, ours.known), models)
 
     def _choose_weights(self, cold: ColdItems) -> Placement:
-        """Stack the terms, and calibrate their sum."""
+        """Weigh the two terms, and calibrate their sum."""
         allowed = self._items.validation[cold.items]
-        relevant = _among(self._clicks, self._is_warm, self._items.validation)
-        users = Validation(self._holdout, relevant).users
-        lists = np.hstack([top_items(term, users, VALIDATION_K, allowed)[0] for term in cold.terms])
-        choices = Choices(
-            _to_pairs(lists, len(cold.items)), relevant[users][:, cold.items].sorted_indices(), TERM_SHRINKAGE
-        )
-        if not len(choices.users):
+        validation = Validation(self._holdout, _among(self._clicks, self._is_warm, self._items.validation))
+        if not len(validation.users):
             return Placement()
-        scores = np.column_stack([term.scores(users[choices.users], choices.items) for term in cold.terms])
-        spreads = choices.spreads(scores)
-        varies = spreads > 1e-6 * cold.spread
-        if not varies.any():
-            return Placement()
-        weights = np.zeros(len(TERM_PRIOR))
-        weights[varies] = choices.stack(scores[:, varies], TERM_PRIOR[varies] / spreads[varies])
-        weights *= cold.spread / choices.spreads(scores @ weights[:, None])[0]
-        gain, offset = self._calibrate(cold, weights)
-        regression, neighbours, history, popularity = map(float, gain * weights)
-        return Placement(regression, neighbours, history, popularity, offset)
 
-    def _calibrate(self, cold: ColdItems, weights: np.ndarray) -> tuple[float, float]:
-        """Return the factor on the weighted terms, and the offset, by which cold and warm scores mean the same.
+        def ndcg(scores: Factorization) -> np.ndarray:
+            lists = top_items(scores, validation.users, VALIDATION_K, allowed)[0]
+            return validation.ndcg(cold.in_vocabulary(lists))
 
-        Users choose their validation clicks among their best warm and their best cold items. Where those say too
-        little, the cold items stay around the mean item, and so get hardly a slot.
+        history, default = Placement.history, ndcg(cold.weighted(Placement()))
+        others = {weight: ndcg(cold.weighted(Placement(history=weight))) for weight in OTHER_HISTORY_WEIGHTS}
+        if is_gain(others[best := max(others, key=lambda weight: others[weight][0])], default, ITEM_STANDARD_ERRORS):
+            history = best
+        placement = Placement(history, self._calibrate(cold, cold.weighted(Placement(history))))
+        at_random = ndcg(_random_factors((len(self._is_warm), len(cold.items))))
+        is_informative = is_gain(others.get(history, default), at_random, ITEM_STANDARD_ERRORS)
+        return placement if is_informative else dataclasses.replace(placement, min_exposure=0.0)
+
+    def _calibrate(self, cold: ColdItems, scored: Factorization) -> float:
+        """Return the offset with which cold and warm items of equal scores are equally likely to be clicked.
+
+        Users choose their validation clicks among their best warm and their best cold items. It is 0 if the scores do
+        not tell which.
         """
         factors, seen = self._factors, None if self._holdout.repeats else self._holdout.train.clicks
         relevant = _among(self._holdout.validation.clicks, self._is_warm, factors.known | self._items.validation)
         users = Validation(self._holdout, relevant).users
         warm, warm_scores = top_items(factors, users, VALIDATION_K, factors.known, seen)
-        scored = cold.weighted(Placement(*weights))
-        clicked = self._holdout.train.clicks[:, cold.items]  # those were no first clicks, and had no chance to be one
+        clicked = self._holdout.train.clicks[:, cold.items]  # a first click on those could not come in validation
         best = top_items(scored, users, VALIDATION_K, self._items.validation[cold.items], clicked)[0]
-        lists = np.hstack([warm, np.where(best >= 0, cold.items[best], -1)])
-        choices = Choices(_to_pairs(lists, len(factors.items)), relevant[users])
+        choices = Choices(_to_pairs(np.hstack([warm, cold.in_vocabulary(best)]), len(factors.items)), relevant[users])
+        if not len(choices.users):
+            return 0.0
         user, is_cold = users[choices.users], ~factors.known[choices.items]
-        if csr.contains(relevant, user[is_cold], choices.items[is_cold]).sum() < MIN_CALIBRATION_CLICKS:
-            return 1.0, 0.0
-
-        base = np.where(is_cold, (factors.users[users] @ cold.mean)[choices.users], factors.scores(user, choices.items))
-        terms = np.zeros(len(user))
-        terms[is_cold] = (
-            scored.scores(user[is_cold], np.searchsorted(cold.items, choices.items[is_cold])) - base[is_cold]
-        )
+        scores = factors.scores(user, choices.items)
+        scores[is_cold] = scored.scores(user[is_cold], np.searchsorted(cold.items, choices.items[is_cold]))
         temperatures = np.maximum(np.ma.masked_invalid(warm_scores).std(axis=1).filled(0), cold.spread / 4)
-        design = np.column_stack([base, terms, cold.spread * is_cold]) / temperatures[choices.users, None]
-        slope, gain, offset = choices.fit_logit(design)
-        return (float(gain / slope), float(offset / slope)) if min(slope, gain) > 0.01 else (1.0, 0.0)
+        design = np.column_stack([scores, cold.spread * is_cold]) / temperatures[choices.users, None]
+        slope, offset = choices.fit_logit(design)
+        return float(offset / slope) if slope > MIN_SLOPE else 0.0
 
     def _choose_ridge(self) -> float | None:
         """Return the ridge with which the hidden users get the best lists, or None if the fallback's are better."""
@@ -211,10 +202,10 @@ def _choose_share(cold: ColdItems, placement: Placement, holdout: Holdout) -> Pl
     seen, weighted = None if holdout.repeats else holdout.train.clicks, cold.weighted(placement)
     warm, warm_scores = top_items(factors, validation.users, SHARE_K, factors.known, seen)
     best, cold_scores = top_items(weighted, validation.users, SHARE_K, None)
-    items = np.hstack([warm, np.where(best >= 0, cold.items[best], -1)])
+    items = np.hstack([warm, cold.in_vocabulary(best)])
     ndcg = []
-    for lowering in cold.lowering(weighted, SHARES):
-        order = np.argsort(-np.hstack([warm_scores, cold_scores - lowering]), stable=True)[:, :SHARE_K]
+    for shift in cold.shifts(weighted, placement.min_exposure, SHARES):
+        order = np.argsort(-np.hstack([warm_scores, cold_scores + shift]), stable=True)[:, :SHARE_K]
         ndcg.append(validation.ndcg(np.take_along_axis(items, order, 1)))
     chosen = int(np.argmax([replicates[0] for replicates in ndcg]))
     is_better = is_gain(ndcg[chosen], validation.ndcg(warm), STANDARD_ERRORS)
@@ -224,6 +215,13 @@ def _choose_share(cold: ColdItems, placement: Placement, holdout: Holdout) -> Pl
 def _among(clicks: csr_array, users: np.ndarray, items: np.ndarray) -> csr_array:
     """Return the clicks of the users in one mask on the items in another."""
     return Interactions(clicks).where(lambda rows: users[rows[USER]] & items[rows[ITEM]]).pairs
+
+
+def _random_factors(shape: tuple[int, int]) -> StoredFactors:
+    """Return a model that gives each of so many users another random order of so many items."""
+    rng = np.random.default_rng(0)
+    users, items = (rng.standard_normal((size, RANDOM_FACTORS), np.float32) for size in shape)
+    return StoredFactors(users, items, users[0], np.ones(shape[1], bool))
 
 
 def _to_pairs(lists: np.ndarray, n_items: int) -> csr_array:

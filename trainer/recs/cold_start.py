@@ -1,15 +1,14 @@
 """Place the items and users that have attributes and no clicks into a fitted model, whichever algorithm made it.
 
 They get factors like any other, so serving knows nothing of attributes. No score of a user and an item that both have
-clicks changes. With `p` a user's dense factors, and `q` the mean of the clicked items' factors, a cold item scores
+clicks changes. A cold item scores
 
-    p @ q + regression * p @ (its factors as regressed on its attributes - q)
-          + neighbours * p @ (the mean factors of the items most like it - q)
-          + spread * (history * (her clicks on those items, over what is typical) + popularity * log_clickers + offset)
+    the user's dense factors @ the item's, as regressed on its attributes
+    + spread * (history * (her clicks on the items most like it, over what is typical) + offset)
 
-where `log_clickers` is regressed on the attributes too, and `spread` is that of a user's best scores. So the weights of
-a `Placement` still hold when the model is fitted to more clicks. Last, all cold items are lowered alike until they take
-at most `max_share` of the slots, since a catalogue may list far more items than anybody wants.
+where `spread` is that of a user's best scores. So the weights of a `Placement` still hold when the model is fitted to
+more clicks. Last, all cold items are shifted alike until their share of the slots is within limits. A catalogue may
+list far more items than anybody wants, and an item that is never shown can never earn a click.
 
 A cold user gets the fallback's factors, plus how the factors of users with her attributes differ from the mean.
 
@@ -29,7 +28,8 @@ from liftline.artifacts import attribute_files
 from liftline.artifacts.click_files import ModelSettings, Placement, StoredFactors
 from liftline.artifacts.vocabulary import Vocabulary
 from liftline.stats.ranking import csr
-from liftline.stats.ranking.content import ContentFeatures, ContentKernel, regress, regression_rows
+from liftline.stats.ranking.content import ContentFeatures, regress, regression_rows
+from liftline.stats.ranking.content_kernel import ContentKernel
 from liftline.stats.ranking.factorization import Factorization, SparseFactors
 from liftline.stats.ranking.interactions import ITEM, USER, Interactions
 from liftline.stats.ranking.topk import TopKIndex, top_scored
@@ -99,22 +99,16 @@ class ColdItems:
     Attributes:
         factors: The model, which does not know them.
         items: Their indices.
-        mean: The mean factors of the clicked items.
-        regression: Their factors as regressed on their attributes, less `mean`.
-        neighbours: The weighted mean factors of their neighbours, less `mean`.
+        regression: Their factors as regressed on their attributes.
         rates: How much a click on each item (row) speaks for each of them (column), over the log's density of clicks.
-        popularity: Their log clickers as regressed on their attributes, less the mean.
         clicks: Those that the model was fitted to.
         has_history: Whether the last block of the model's sparse factors is the users' histories.
     """
 
     factors: StoredFactors
     items: np.ndarray
-    mean: np.ndarray
     regression: np.ndarray
-    neighbours: np.ndarray
     rates: csr_array
-    popularity: np.ndarray
     clicks: csr_array
     has_history: bool
 
@@ -129,27 +123,12 @@ class ColdItems:
         items, fitted = np.flatnonzero(features.described & ~factors.known), regression_rows(features, clickers > 0)
         if not len(items) or len(fitted) < 2:
             return None
-        targets = np.column_stack([factors.items[fitted], np.log(clickers[fitted], dtype=np.float32)])
-        mean, predicted = targets[:, :-1].mean(axis=0), regress(features, fitted, targets, items)
-        rates = _neighbour_rates(features, clicks, clickers, items)
-        neighbours = (rates.T @ factors.items) / rates.sum(axis=0)[:, None] - mean
         density = clicks.nnz / np.count_nonzero(clickers) / np.count_nonzero(csr.row_counts(clicks))
         has_history = any("recency" in part.parameters for part in settings.parts or [settings])
-        rates /= np.float32(density)
-        return cls(factors, items, mean, predicted[:, :-1], neighbours, rates, predicted[:, -1], clicks, has_history)
-
-    @functools.cached_property
-    def terms(self) -> list[Factorization]:
-        """The scores that the first four weights of a `Placement` multiply, with the cold items numbered from 0."""
-        users, fallback = self.factors.users, self.factors.fallback
-        ones, bias = np.ones((len(users), 1), np.float32), self.spread * self.popularity[:, None]
-        history = SparseFactors(self._histories, self.spread * self.rates)
-        return [
-            Factorization(users, self.regression, fallback),
-            Factorization(users, self.neighbours, fallback),
-            Factorization(ones, np.zeros_like(bias), ones[0], sparse=history),
-            Factorization(ones, bias, ones[0]),
-        ]
+        rates = _neighbour_rates(features, clicks, clickers, items) / np.float32(density)
+        targets = factors.items[fitted]
+        regression = targets.mean(axis=0) + regress(features, fitted, targets, items)
+        return cls(factors, items, regression, rates, clicks, has_history)
 
     @functools.cached_property
     def spread(self) -> np.float32:
@@ -159,34 +138,45 @@ class ColdItems:
 
     def weighted(self, placement: Placement) -> Factorization:
         """Return the cold items' scores before any limit on their share, with those items numbered from 0."""
-        factors, weights = self.factors, placement
+        factors = self.factors
         constant = np.float32(COLUMN_SIZE * np.median(np.linalg.norm(factors.users[self._sample[0]], axis=1)) + 1e-12)
-        dense = self.mean + weights.regression * self.regression + weights.neighbours * self.neighbours
-        bias = self.spread * (weights.popularity * self.popularity + weights.offset) / constant
+        bias = np.full(len(self.items), self.spread * placement.offset / constant)
         return Factorization(
             np.pad(factors.users, ((0, 0), (0, 1)), constant_values=constant),
-            np.column_stack([dense, bias]).astype(np.float32),
+            np.column_stack([self.regression, bias]).astype(np.float32),
             np.append(factors.fallback, constant),
-            sparse=SparseFactors(self._histories, np.float32(self.spread * weights.history) * self.rates),
+            sparse=SparseFactors(self._histories, np.float32(self.spread * placement.history) * self.rates),
         )
 
-    def lowering(self, cold: Factorization, shares: np.ndarray) -> np.ndarray:
-        """Return by how much to lower the scores that are `weighted`, for them to take at most each share of slots.
+    def in_vocabulary(self, lists: np.ndarray) -> np.ndarray:
+        """Return lists of cold items, which are numbered from 0, by their indices in the model. Padding stays -1."""
+        return np.where(lists >= 0, self.items[lists], -1)
 
-        A user's r-th best cold item enters her list just if it beats her r-th worst listed item.
+    def shifts(self, cold: Factorization, min_exposure: float, max_shares: np.ndarray) -> np.ndarray:
+        """Return what to add to the `weighted` scores to keep the items' share of the slots under each of `max_shares`.
+
+        It is 0 if they are within their limits already. A user's r-th best cold item enters her list just if it beats
+        her r-th worst listed item, so a share is a quantile of those margins.
         """
         users, warm = self._sample
-        margins = top_items(cold, users, SHARE_K, None)[1] - np.nan_to_num(warm[:, SHARE_K - 1 :: -1], neginf=np.nan)
-        margins = np.nan_to_num(margins, nan=-np.inf, neginf=-np.inf)  # an empty slot costs nothing
-        # The small addition keeps items out that would otherwise tie for more than their share.
-        return np.asarray(np.maximum(np.quantile(margins, 1 - shares, method="higher") + 1e-4 * self.spread, 0))
+        worst_first = np.nan_to_num(warm[:, SHARE_K - 1 :: -1], neginf=np.nan)
+        margins = top_items(cold, users, SHARE_K, None)[1] - worst_first
+        margins = np.nan_to_num(margins, nan=-np.inf, neginf=-np.inf)  # to fill an empty slot costs nothing
+        of_catalogue = len(self.items) / (len(self.items) + np.count_nonzero(self.factors.known))
+        shares = np.append(min(min_exposure * of_catalogue, Placement.max_share), max_shares)
+        # The small addition keeps out items that would otherwise tie for more than their share.
+        needed = -np.quantile(margins, 1 - shares, method="inverted_cdf") - 1e-4 * self.spread
+        lift = max(needed[0], 0) if min_exposure and np.isfinite(needed[0]) else 0
+        return np.asarray(np.minimum(lift, needed[1:]))
 
     def place(self, placement: Placement) -> StoredFactors:
         """Return the model with the cold items in it."""
         factors, cold, n_items = self.factors, self.weighted(placement), len(self.factors.items)
         items, known = np.pad(factors.items, ((0, 0), (0, 1))), factors.known.copy()
         items[self.items], known[self.items] = cold.items, True
-        items[self.items, -1] -= self.lowering(cold, np.array(placement.max_share)) / cold.fallback[-1]
+        items[self.items, -1] += (
+            self.shifts(cold, placement.min_exposure, np.array([placement.max_share]))[0] / cold.fallback[-1]
+        )
 
         assert cold.sparse
         left, rates = cold.sparse.users, cold.sparse.items

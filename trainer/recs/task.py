@@ -18,6 +18,7 @@ from liftline.artifacts.trial import Split
 from liftline.config.settings import RecsModelSettings
 from liftline.errors import UsageError
 from liftline.stats.ranking import csr
+from liftline.stats.ranking.calibration import held_out_link
 from liftline.stats.ranking.interactions import IMPRESSIONS, Interactions, select
 from liftline.trainer.recs.blend import Blend
 from liftline.trainer.recs.cold_search import ColdStudy, place_held_out
@@ -70,7 +71,8 @@ def train(source: str, out: str, options: RecsModelSettings) -> SearchRecord:
             seed=options.seed,
             on_fit=lambda: progress.advance(n_clicks),
         )
-    card = dataclasses.replace(card, settings=result.model.to_settings())
+    link = held_out_link(result.factors, holdout.validation.clicks, None if card.repeats else holdout.train.clicks)
+    card = dataclasses.replace(card, settings=result.model.to_settings(), link=link)
     model, record, held_out = result.model, result.record, storage.join(out, HELD_OUT)
     fits: Iterator[tuple[str, StoredFactors]] = ((name, order.to_stored(fit)) for name, fit in result.fits.items())
     if attributes and described:

@@ -38,6 +38,7 @@ class RenewalDecision:
         traceback: That of a failure that was no fault of the data.
         warnings: What the night's status should report.
         files: The sizes of the files that it wrote.
+        attributes: For a recommender, the fingerprint of each night's table of attributes that it holds, by side.
     """
 
     format_version: int = FORMAT_VERSION
@@ -53,6 +54,7 @@ class RenewalDecision:
     traceback: str = ""
     warnings: list[str] = dataclasses.field(default_factory=list)
     files: dict[str, int] = dataclasses.field(default_factory=dict)
+    attributes: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +69,11 @@ class ModelVersion:
     def days(self) -> dict[str, str]:
         """The fingerprint of each day of clicks that it has taken in."""
         return self.decision.days if self.decision else {}
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        """The fingerprint of each night's table of attributes that it holds."""
+        return self.decision.attributes if self.decision else {}
 
 
 class Lineage:

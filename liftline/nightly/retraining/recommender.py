@@ -1,4 +1,4 @@
-"""Renewing a recommender: give the last sound model the days of clicks that it lacks.
+"""Renewing a recommender: give the last sound model the days of clicks that it lacks, and any current attributes.
 
 Each renewal's decision lists the fingerprints of the days that its model holds. So a missed day is simply one that the
 model lacks, and a corrected day is one that it holds under another fingerprint. `model_update` has the arithmetic.
@@ -7,6 +7,7 @@ model lacks, and a corrected day is one that it holds under another fingerprint.
 import datetime
 import functools
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from liftline.artifacts.record import MODEL
 from liftline.errors import NoInput, StorageFault, UsageError
 from liftline.ingest.table import Table
 from liftline.nightly import fingerprints
+from liftline.nightly.retraining import attribute_tables
 from liftline.nightly.retraining.click_days import ClickDay, ClickDays, find_click_columns
 from liftline.nightly.retraining.day_events import DayEvents
 from liftline.nightly.retraining.lineage import Lineage, ModelVersion, RenewalDecision
@@ -79,41 +81,87 @@ def renew(lineage: Lineage, schedule: Schedule, date: datetime.date) -> list[str
     if not click_days.has_passed(date):
         return click_days.stop_warnings(date) + warnings
     days = click_days.passed(date)
-    wanted = _fingerprints(days)
-    if _is_renewed(lineage, date, wanted):
+    wanted, tables = _fingerprints(days), attribute_tables.table_fingerprints(schedule, date)
+    if _is_renewed(lineage, date, wanted, tables):
         return []
 
     parent = _choose_parent(lineage, date, wanted)
     base = _BaseLog(lineage.base.folder)
     inherited = {str(day.record.date) for day in click_days.counted if day.record.model != lineage.base.fingerprint}
     held = parent.days if parent.decision else _days_in_base(base, days, inherited)
-    model = ModelFolder(parent.folder)
     new_days, repeated = _read_new_days(base, days, held)
-    update = ModelUpdate(model, new_days)
+    _promote(lineage, schedule, date, parent, tables, _NewClicks(held | wanted, new_days, repeated, warnings))
+    return []
+
+
+def renew_attributes(lineage: Lineage, schedule: Schedule, date: datetime.date) -> None:
+    """Promote a model with the date's tables of attributes, unless it has them. This is for nights without clicks."""
+    tables, parent = attribute_tables.table_fingerprints(schedule, date), _choose_parent(lineage, date, {})
+    if not (tables.items() <= parent.attributes.items() or _is_renewed(lineage, date, {}, tables)):
+        _promote(lineage, schedule, date, parent, tables, None)
+
+
+class _NewClicks(NamedTuple):
+    """What a night's clicks add to a model."""
+
+    held: dict[str, str]  # the fingerprints of all the days that it then holds
+    days: list[NumberedClicks]  # those that it lacks
+    repeated: int  # the clicks that were dropped from those, since it has them
+    warnings: list[str]
+
+
+def _promote(
+    lineage: Lineage,
+    schedule: Schedule,
+    date: datetime.date,
+    parent: ModelVersion,
+    tables: dict[str, str],
+    clicks: _NewClicks | None,
+) -> None:
+    """Write and promote the `parent` with any new clicks, and with the tables that have these fingerprints."""
+    model = ModelFolder(parent.folder)
+    update = ModelUpdate(model, clicks.days if clicks else [])
+    paths = {
+        side: path
+        for side, path in schedule.attribute_paths(date).items()
+        if parent.attributes.get(side) != tables[side]
+    }
     fitted = int(parent.decision.figures[CLICKS_IN_LAST_FIT]) if parent.decision else update.before.nnz
     with lineage.store.new_attempt(date, "recs fold", schedule.execution, [MODEL]) as job:
-        outcome = update.write(job.path(MODEL), lineage.base.folder, fitted)
-        job.record.verdict = (
-            f"The model {'was fitted anew with' if outcome.clicks_in_last_fit > fitted else 'folded in'} "
-            f"{update.added.nnz:,} new clicks, {len(update.users) - model.card.users:,} new users and "
-            f"{len(update.items) - model.card.items:,} new items."
+        logged = update.users, update.items
+        left_out = attribute_tables.write_current(job, schedule, paths, parent.folder, logged, job.path(MODEL))
+        fingerprints.require_unchanged(
+            *map(fingerprints.digest, (tables, attribute_tables.table_fingerprints(schedule, date)))
         )
-        if repeated:
-            job.record.verdict += f" It held {repeated:,} of the clicks already, and did not add those again."
+        outcome = update.write(job.path(MODEL), lineage.base.folder, fitted)
+        sentences = []
+        if clicks:
+            sentences.append(
+                f"The model {'was fitted anew with' if outcome.clicks_in_last_fit > fitted else 'folded in'} "
+                f"{update.added.nnz:,} new clicks, {update.new_users:,} new users and {update.new_items:,} new items."
+            )
+        if clicks and clicks.repeated:
+            sentences.append(f"It held {clicks.repeated:,} of the clicks already, and did not add those again.")
+        if model.card.placement:
+            sentences.append(
+                f"{outcome.cold_items:,} items and {outcome.cold_users:,} users without clicks are placed by their "
+                "attributes."
+            )
+        job.record.verdict = " ".join(sentences)
         decision = RenewalDecision(
             date=date,
             state="promoted",
             reason=job.record.verdict,
             base=lineage.base.fingerprint,
             parent=parent.folder,
-            inputs=wanted[str(date)],
+            inputs=_inputs(date, clicks.held if clicks else {}, tables),
             fingerprint=fingerprints.model_digest(job.path(MODEL)),
-            days=held | wanted,
+            days=clicks.held if clicks else parent.days,
             figures={"clicks": update.clicks.nnz, CLICKS_IN_LAST_FIT: outcome.clicks_in_last_fit},
-            warnings=[*warnings, *outcome.warnings],
+            warnings=[*(clicks.warnings if clicks else ()), *left_out.values(), *outcome.warnings],
+            attributes=parent.attributes | {side: tables[side] for side in paths if side not in left_out},
         )
         lineage.store.write_record(job, decision, [MODEL])
-    return []
 
 
 def require_renewed(lineage: Lineage, schedule: Schedule, date: datetime.date) -> list[str]:
@@ -121,7 +169,8 @@ def require_renewed(lineage: Lineage, schedule: Schedule, date: datetime.date) -
     days = ClickDays(lineage, schedule)
     if warnings := days.stop_warnings(date):
         return warnings
-    if not (days.has_passed(date) and _is_renewed(lineage, date, _fingerprints(days.passed(date)))):
+    tables = attribute_tables.table_fingerprints(schedule, date)
+    if not (days.has_passed(date) and _is_renewed(lineage, date, _fingerprints(days.passed(date)), tables)):
         raise UsageError("The night's clicks are not in the model yet. Run it with --step retrain first.")
     return []
 
@@ -130,12 +179,18 @@ def _fingerprints(days: Mapping[str, ClickDay]) -> dict[str, str]:
     return {date: day.record.fingerprint for date, day in days.items()}
 
 
-def _is_renewed(lineage: Lineage, date: datetime.date, wanted: Mapping[str, str]) -> bool:
-    """Return whether the date has a model with all the `wanted` days, or had one that was rolled back."""
-    if lineage.is_rolled_back(date, wanted[str(date)]):
+def _inputs(date: datetime.date, days: Mapping[str, str], tables: Mapping[str, str]) -> str:
+    """Return the fingerprint of what a date itself brings: any day of clicks, and any tables of attributes."""
+    return fingerprints.digest(days.get(str(date)), tables) if tables else days[str(date)]
+
+
+def _is_renewed(lineage: Lineage, date: datetime.date, wanted: Mapping[str, str], tables: Mapping[str, str]) -> bool:
+    """Return whether the date has a model with the `wanted` days and its `tables`, or had one that was rolled back."""
+    inputs = _inputs(date, wanted, tables)
+    if lineage.is_rolled_back(date, inputs):
         return True
     model = next(lineage.promoted_models(date))
-    is_for_date = model.decision is not None and model.decision.date == date
+    is_for_date = model.decision is not None and (model.decision.date, model.decision.inputs) == (date, inputs)
     return is_for_date and wanted.items() <= model.days.items() and lineage.is_intact(model)
 
 
