@@ -39,7 +39,7 @@ class Recommender:
     """
 
     def __init__(self, factors: StoredFactors, use_shortlist: bool = False) -> None:
-        self.factors, self._use_shortlist = factors, use_shortlist
+        self.factors, self.use_shortlist = factors, use_shortlist
         self._indexes: collections.OrderedDict[tuple[object, ...], TopKIndex] = collections.OrderedDict()
         self._lock = threading.Lock()
 
@@ -113,7 +113,7 @@ class Recommender:
         with self._lock:
             if key not in self._indexes:
                 index = self._build_index(allowed, margins, backend)
-                if self._use_shortlist and len(index) > MIN_SHORTLIST and k <= MAX_SHORTLIST_K:
+                if self.use_shortlist and len(index) > MIN_SHORTLIST and k <= MAX_SHORTLIST_K:
                     # Users are numbered by hash, so the first are a random few.
                     shortlist = index.shortlist(self.factors.users[:SHORTLIST_USERS], k)
                     index = self._build_index(shortlist, margins, backend)

@@ -171,6 +171,8 @@ class Ranker:
         is_shared = np.full(len(users), rules.margins is None or self._factors.unshown is not None)
         if history:
             is_shared &= csr.row_counts(history.pairs) == 0
+        if exclude is not None and self.model.use_shortlist:  # which may hold little that such a user can get
+            is_shared &= csr.row_counts(exclude) == 0
         among = candidates
         if candidates is None and self._logged is not None and not rules.any_item:
             among, is_shared = csr.take_rows(self._logged, users), is_shared & (users >= 0)

@@ -84,7 +84,7 @@ class Sessions:
     def __init__(self, factors: StoredFactors, log: Interactions, settings: ModelSettings | None = None) -> None:
         self._factors, self._log, self._clicks = factors, log.clicked, log.clicks
         self._weighting, self._repurchase = _sparse_parts(settings)
-        self._n_items = len(factors.items)
+        self._items, self._n_items = np.ascontiguousarray(factors.items), len(factors.items)  # or `take` copies all
         blocks = factors.sparse.items.shape[0] // self._n_items if factors.sparse else 0
         self._block_starts = np.arange(blocks)[:, None] * self._n_items
 
@@ -115,7 +115,7 @@ class Sessions:
         Returns:
             The loss in her dense factors by [click, factor], and that in her sparse scores by [click, one of `items`].
         """
-        clicked, count = self._factors.items[profile.clicks], len(profile.clicks)
+        clicked, count = self._items[profile.clicks], len(profile.clicks)
         if count == 1 or not self.regression:
             dense = np.tile(profile.dense - self._factors.fallback, (count, 1))
         else:
@@ -140,7 +140,7 @@ class Sessions:
         if not len(sample := rows_by_activity(counts, MAX_REGRESSION_ROWS)):
             return None
         clicks = csr.take_rows(self._clicks, sample)
-        return SessionRegression(clicks @ self._factors.items, counts[sample], self._factors.user_factors(sample))
+        return SessionRegression(clicks @ self._items, counts[sample], self._factors.user_factors(sample))
 
     @functools.cached_property
     def habits(self) -> RepeatHabits | None:
@@ -151,7 +151,7 @@ class Sessions:
         """Return the dense factors of a user of whom only these clicks are known."""
         if not self.regression:
             return self._factors.fallback
-        return self.regression.user_factors(self._factors.items.take(items, axis=0).sum(axis=0), len(items))
+        return self.regression.user_factors(self._items.take(items, axis=0).sum(axis=0), len(items))
 
     def _all_clicks(self, user: int, history: Rows) -> Rows:
         """Return a user's stored clicks, merged with her history."""

@@ -114,10 +114,6 @@ class Interactions:
             spool.release(times)
         return float(latest[0])
 
-    def ages(self, column: str) -> np.ndarray:
-        """Return the time from each clicked pair's `FIRST` or `LAST` click to the `end`."""
-        return np.asarray(np.maximum(self.end - self.clicked.columns[column], 0))
-
     def rows(self, users: slice = slice(None)) -> Rows:
         """Return a row for each pair, or for those of a range of `users`: the inverse of `from_rows`."""
         start, stop, _ = users.indices(self.shape[0])

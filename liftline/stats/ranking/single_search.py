@@ -32,13 +32,13 @@ class SingleUserIndex:
     """Item factors, prepared to find the best items of one user at a time, whatever she may not get.
 
     Args:
-        item_factors: By [item, factor], in float32. They are not copied.
+        item_factors: By [item, factor], in float32.
         sample: The factors of some users. They affect only the speed.
     """
 
     def __init__(self, item_factors: np.ndarray, sample: np.ndarray) -> None:
         norms = np.linalg.norm(item_factors, axis=1)
-        self._factors, self._items = item_factors, np.argsort(-norms, stable=True)
+        self._factors, self._items = np.ascontiguousarray(item_factors), np.argsort(-norms, stable=True)
         self._norms = norms * np.float32(1 + SLACK)
         self._rising_norms, self._position = self._norms[self._items[::-1]], np.argsort(self._items)
 

@@ -22,10 +22,11 @@ from served_models import (
 from liftline import storage
 from liftline.artifacts.serialization import to_npz
 from liftline.errors import UsageError
+from liftline.recs import recommender
 from liftline.recs.recommender import ModelFolder
 from liftline.recs.serving.lists import ListMaker, ListRequest, Pairs
 from liftline.recs.serving.loaded import LoadedModel
-from liftline.stats.ranking import single_search
+from liftline.stats.ranking import single_search, topk
 
 CAPS = [{}, {"genre": 1}, {"brand": 2, "tags": 2}, {"rare": 1}, {"genre": 3, "brand": 1}]
 MARGINS = np.where(np.arange(N_ITEMS) % 17, np.random.default_rng(1).normal(2, 1.5, N_ITEMS), np.nan)
@@ -139,6 +140,16 @@ def test_a_block_without_users_or_pairs_is_empty(models, kind):
     for users in ([], [1000, 7]):
         assert not len(maker.make_lists(pa.array(users, pa.int64()), candidates=nothing, history=nothing).rows)
     assert not len(maker.similar_items(pa.array(["gone"])).rows)
+
+
+def test_exclusions_of_a_whole_shortlist_still_leave_a_full_list(models, monkeypatch):
+    monkeypatch.setattr(recommender, "MAX_SCANNED_PAIRS", 0)
+    monkeypatch.setattr(recommender, "MIN_SHORTLIST", 5)
+    monkeypatch.setattr(topk, "MIN_SHORTLIST", 5)
+    model = models["uplift"][0]
+    exclude = model.recommend(1000, N_ITEMS).items[:-3]
+    batch = ListMaker(ListRequest(model.folder, 3)).make_lists(pa.array([1000]), exclude=pairs_of({1000: exclude}))
+    assert batch.rows["item"].to_pylist() == model.recommend(1000, N_ITEMS).items[-3:]
 
 
 # New sessions
