@@ -96,5 +96,5 @@ $(BIN)/liftline: pyproject.toml constraints.txt | $(BIN)/python
 .venv-peers/ready: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install -q -r $<
-	.venv-peers/bin/pip install -q --no-deps tf-models-official==2.20.0 tensorflow-model-optimization
+	.venv-peers/bin/pip install -q --no-deps tf-models-official==2.20.0 tensorflow-model-optimization obp==0.4.1
 	touch $@
