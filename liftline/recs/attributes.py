@@ -205,7 +205,8 @@ def add_attribute_ids(
     Raises:
         UsageError: If a table has none of the log's ids.
     """
-    vocabularies, counts = {USER: users, ITEM: items}, {}
+    vocabularies = {USER: users, ITEM: items}
+    counts: dict[str, int] = {}
     for side, logged in vocabularies.items():
         if (described := read_described_ids(folder, side)) is None:
             continue

@@ -62,6 +62,7 @@ def test_cold_items_and_users_are_placed_in_their_genre_and_no_other_score_chang
     before = fit(model, LOG)
     after = place(before, model.to_settings(), LOG, BY_GENRE, Placement())
     assert after.known.all() and not before.known[IS_COLD].any()
+    assert {array.dtype for array in after.arrays.values() if array.dtype.kind == "f"} == {np.dtype(np.float32)}
     users, items = np.indices((NEW_USERS, NEW_ITEMS)).reshape(2, -1)[:, ::17]
     np.testing.assert_allclose(after.scores(users, items), before.scores(users, items), atol=1e-5)
     assert in_own_genre(after, WARM_USERS, IS_COLD) > 0.9
