@@ -15,6 +15,7 @@ from liftline.artifacts.serialization import FORMAT_VERSION
 from liftline.artifacts.vocabulary import Vocabulary
 from liftline.ingest.features import Feature, Kind
 from liftline.stats.ranking import csr
+from liftline.stats.ranking.calibration import held_out_link
 from liftline.stats.ranking.interactions import Interactions
 from liftline.trainer.recs.als import WMF
 from liftline.trainer.recs.blend import Blend
@@ -65,7 +66,10 @@ def write_model(folder, kind, seed=0):
     if model := MODELS.get(kind):
         fit = model.fit(log)
         factors = StoredFactors(fit.users, fit.items, fit.fallback, known, trained=fit.trained, sparse=fit.sparse)
-        options = {"settings": model.to_settings()}
+        chances, left_out = simulate(seed)[0], None if kind == "repeats" else log.clicks
+        later = csr.from_pairs(*(np.random.default_rng(seed + 1).random(shape) < 5 * chances).nonzero(), shape)
+        link = held_out_link(fit, later if left_out is None else later > left_out, left_out)
+        options = {"settings": model.to_settings(), "link": link}
         options |= {"repeats": True, "time": Feature("day", Kind.NUMBER)} if kind == "repeats" else {}
     else:
         fit, rng = MODELS["wmf"].fit(log), np.random.default_rng(seed)

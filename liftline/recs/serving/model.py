@@ -37,7 +37,7 @@ class PublishedModel(ModelFolder):
             return Sessions(model.factors, log or Interactions(self.seen), card.settings)
 
         logged = self.candidates if card.candidates else None
-        return Ranker(model, self.seen, sessions, card.repeats, logged)
+        return Ranker(model, self.seen, sessions, card.repeats, logged, card.link)
 
     @functools.cached_property
     def item_ranker(self) -> Ranker:

@@ -2,8 +2,12 @@
 
 Her dense factors come from a `SessionRegression`, `f`, which the stored users teach:
 
-    unknown user:  f(her new clicks)
-    known user:    her stored factors + f(all her clicks) - f(those that the model saw)
+    with clicks in the model:  her stored factors + f(all her clicks) - f(those that the model saw)
+    without:                   (n * f(her n new clicks) + 2 * prior) / (n + 2)
+
+The prior is the fallback or, if she has a row in the model, that. It is needed because a stored user with three clicks
+is one who rarely clicks, whereas a session of three is only the start of anybody's. On real logs, lists from `f` alone
+were worse for such sessions than the fallback's.
 
 Her sparse factors are computed by the model's own parts, just as in training. They come in blocks with a factor for
 each item: first that of `Repurchase`, if the model has it, and then those of her weighted history.
@@ -33,6 +37,7 @@ from liftline.stats.ranking.interactions import (
 from liftline.trainer.recs.item_to_item import EASE
 from liftline.trainer.recs.repeats import RepeatHabits, Repurchase
 
+PRIOR_CLICKS = 2  # how many clicks a new user's prior counts as
 NO_FACTORS, NO_WEIGHTS = np.empty(0, np.int32), np.empty(0, np.float32)
 
 
@@ -44,12 +49,14 @@ class Profile(NamedTuple):
         factors: The indices of her sparse factors.
         weights: Their values.
         clicks: Her items, in rising order.
+        prior: Her dense factors without any click, if all her clicks are new to the model.
     """
 
     dense: np.ndarray
     factors: np.ndarray
     weights: np.ndarray
     clicks: np.ndarray
+    prior: np.ndarray | None = None
 
 
 def merge_clicks(clicks: Rows) -> Rows:
@@ -105,9 +112,11 @@ class Sessions:
             return Profile(dense, sparse.users.indices[row], sparse.users.data[row], seen)
 
         clicks = self._all_clicks(user, history)
-        estimate = self._estimate(clicks[ITEM])
-        dense = dense + (estimate - self._estimate(seen)) if len(seen) else estimate
-        return Profile(dense, *self._sparse_factors(clicks), clicks[ITEM])
+        items, prior = clicks[ITEM], None if len(seen) else dense
+        estimate = self._estimate(self._total(items), len(items), prior)
+        if len(seen):
+            estimate = dense + (estimate - self._estimate(self._total(seen), len(seen)))
+        return Profile(estimate, *self._sparse_factors(clicks), items, prior)
 
     def without_each_click(self, profile: Profile, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return what a user would lose without each of her clicks, while the others keep their weights.
@@ -115,14 +124,12 @@ class Sessions:
         Returns:
             The loss in her dense factors by [click, factor], and that in her sparse scores by [click, one of `items`].
         """
-        clicked, count = self._items[profile.clicks], len(profile.clicks)
-        if count == 1 or not self.regression:
-            dense = np.tile(profile.dense - self._factors.fallback, (count, 1))
+        total, count, prior = self._total(profile.clicks), len(profile.clicks), profile.prior
+        if count == 1:
+            dense = (profile.dense - (self._factors.fallback if prior is None else prior))[None]
         else:
-            total = clicked.sum(axis=0)
-            dense = self.regression.user_factors(total, count) - self.regression.user_factors(
-                total - clicked, count - 1
-            )
+            others = total - self._items[profile.clicks]
+            dense = self._estimate(total, count, prior) - self._estimate(others, count - 1, prior)
         sparse = np.zeros((count, len(items)), np.float32)
         if self._factors.sparse and len(profile.factors):
             scores = self._factors.sparse.items[profile.factors][:, items].toarray() * profile.weights[:, None]
@@ -147,11 +154,15 @@ class Sessions:
         """How the log's items are repeated, if the model predicts that."""
         return RepeatHabits(self._log, self._repurchase.horizon) if self._repurchase else None
 
-    def _estimate(self, items: np.ndarray) -> np.ndarray:
-        """Return the dense factors of a user of whom only these clicks are known."""
+    def _total(self, items: np.ndarray) -> np.ndarray:
+        return np.asarray(self._items.take(items, axis=0).sum(axis=0))
+
+    def _estimate(self, totals: np.ndarray, count: int, prior: np.ndarray | None = None) -> np.ndarray:
+        """Return the dense factors for one `_total` of `count` clicks or for several, shrunk toward any `prior`."""
         if not self.regression:
-            return self._factors.fallback
-        return self.regression.user_factors(self._items.take(items, axis=0).sum(axis=0), len(items))
+            return np.broadcast_to(self._factors.fallback, totals.shape)
+        estimate = self.regression.user_factors(totals, count)
+        return estimate if prior is None else estimate + PRIOR_CLICKS / (count + PRIOR_CLICKS) * (prior - estimate)
 
     def _all_clicks(self, user: int, history: Rows) -> Rows:
         """Return a user's stored clicks, merged with her history."""

@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import werkzeug.serving
-from served_models import ITEMS, USERS, write_model
+from served_models import GENRES, ITEMS, USERS, write_model
 from stored_runs import unpack
 
 from liftline import UsageError, recs
@@ -118,10 +118,17 @@ def test_what_cannot_be_listed_is_reported(model):
 
 
 def test_a_later_click_counts_for_more(model):
-    def contributions(times):
-        return dict(model.rank(None, ["sku10"], history=["sku0", "sku5"], times=times, explain=True).reasons[0])
+    def share_of_first_genre(times):
+        sessions = ([ITEMS[first], ITEMS[first + 1]] for first in range(0, 100, 5))
+        return np.mean(
+            [
+                GENRES[ITEMS.index(item)] == 0
+                for two in sessions
+                for item in model.recommend(history=two, times=times).items
+            ]
+        )
 
-    assert contributions([1, 99])["sku5"] > contributions([99, 1])["sku5"]
+    assert share_of_first_genre([99, 98]) > share_of_first_genre([98, 99])
 
 
 @pytest.mark.parametrize(

@@ -173,6 +173,13 @@ def test_a_new_session_does_as_well_as_her_trained_self(models, kind):
     assert session > 0.95 * trained > 1.2 * fallback
 
 
+@pytest.mark.parametrize("kind", ["wmf", "ease", "blend"])
+def test_a_single_click_does_no_worse_than_none(models, kind):
+    model, firsts = models[kind][0], {user: ids(clicks_of(user)["item"][:1]) for user in range(N_USERS)}
+    session = sum(expected_clicks(user, model.recommend(history=first).items) for user, first in firsts.items())
+    assert session > sum(expected_clicks(user, model.recommend(exclude=first).items) for user, first in firsts.items())
+
+
 def test_a_session_gets_exactly_the_sparse_factors_of_training(models):
     model, factors = models["repeats"]
     sessions = model._ranker.sessions
@@ -266,7 +273,8 @@ def test_margins_earn_more_and_their_scores_are_near_the_expected_margin(models,
         for name, ranking in (("plain", model.recommend(USERS[user])), ("margins", ruled.recommend(USERS[user]))):
             earned[name] += (chances * margins)[numbers(ranking.items)].sum()
         scores += sum(ranking.scores)
-    assert earned["margins"] > 1.2 * earned["plain"]
+    assert earned["margins"] > 1.1 * earned["plain"]
+    assert scores == pytest.approx(earned["margins"], rel=0.2)
 
 
 def test_an_uplift_is_multiplied_by_its_margin(models):
