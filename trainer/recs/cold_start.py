@@ -28,7 +28,7 @@ from liftline.artifacts import attribute_files
 from liftline.artifacts.click_files import ModelSettings, Placement, StoredFactors
 from liftline.artifacts.vocabulary import Vocabulary
 from liftline.stats.ranking import csr
-from liftline.stats.ranking.content import ContentFeatures, regress, regression_rows
+from liftline.stats.ranking.content import ContentFeatures, regress, regress_with_interactions, regression_rows
 from liftline.stats.ranking.content_kernel import ContentKernel
 from liftline.stats.ranking.factorization import Factorization, SparseFactors
 from liftline.stats.ranking.interactions import ITEM, USER, Interactions
@@ -129,7 +129,7 @@ class ColdItems:
             1 / density
         )  # SciPy divides in float64
         targets = factors.items[fitted]
-        regression = targets.mean(axis=0) + regress(features, fitted, targets, items)
+        regression = targets.mean(axis=0) + regress_with_interactions(features, fitted, targets, items)
         return cls(factors, items, regression, rates, clicks, has_history)
 
     @functools.cached_property

@@ -17,6 +17,7 @@ from liftline.stats.ranking import csr
 KNOTS = 16  # of a number's spline
 MAX_COMPONENTS = 32  # of a vector
 MAX_RIDGE_FEATURES, MAX_RIDGE_ROWS = 3000, 200_000
+MAX_KERNEL_ROWS, KERNEL_RIDGE = 4000, 0.5
 DEFAULT_RIDGE = 1.0  # Rows have the norm 1, so this is as much as one more row with the mean's target.
 
 
@@ -120,6 +121,27 @@ def regress(
     coefficients = linalg.solve(gram, design.T @ (targets - targets.mean(axis=0)), overwrite_a=True, assume_a="pos")
     coefficients = coefficients.astype(np.float32)
     return np.asarray(unit_rows(features.matrix[rows])[:, kept] @ coefficients - np.float32(means @ coefficients))
+
+
+def regress_with_interactions(
+    features: ContentFeatures, fitted: np.ndarray, targets: np.ndarray, rows: np.ndarray
+) -> np.ndarray:
+    """Do as `regress` does, with the products of all pairs of features too, such as a genre in a decade.
+
+    It is a kernel ridge regression, whose kernel is the mean of the rows' cosine and of its square. That solves a
+    system with a row for each fitted one, so with more than `MAX_KERNEL_ROWS` of them the products are left out.
+    """
+    if len(fitted) > MAX_KERNEL_ROWS:
+        return regress(features, fitted, targets, rows)
+    basis = unit_rows(features.matrix[fitted]).T.tocsr()
+
+    def kernel(some: np.ndarray) -> np.ndarray:
+        cosines = (unit_rows(features.matrix[some]) @ basis).toarray()
+        return np.asarray(cosines * (1 + cosines) / 2)
+
+    gram = kernel(fitted) + KERNEL_RIDGE * np.eye(len(fitted))
+    duals = linalg.solve(gram, targets - targets.mean(axis=0), overwrite_a=True, assume_a="pos").astype(np.float32)
+    return np.vstack([kernel(block) @ duals for block in np.array_split(rows, len(rows) // MAX_KERNEL_ROWS + 1)])
 
 
 def regression_rows(features: ContentFeatures, learned: np.ndarray) -> np.ndarray:

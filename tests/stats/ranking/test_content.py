@@ -25,6 +25,15 @@ def test_imputed_rows_are_those_of_a_ridge_regression_and_no_other_row_changes()
     np.testing.assert_array_equal(imputed[~placed], factors[~placed])
 
 
+def test_the_regression_with_interactions_learns_what_no_sum_of_attributes_can():
+    first, second = np.random.default_rng(0).integers(2, size=(2, 200))
+    features, targets = labelled(first, second), np.float32(first ^ second)[:, None]
+    arguments = features, np.arange(150), targets[:150], np.arange(150, 200)
+    truth = targets[150:] - targets[:150].mean()
+    np.testing.assert_allclose(content.regress_with_interactions(*arguments), truth, atol=0.06)
+    assert np.abs(content.regress(*arguments) - truth).mean() > 0.4
+
+
 def test_numbers_are_alike_by_their_ranks_and_a_missing_one_only_like_another():
     values = np.append(np.arange(98.0) ** 5, [0, 0])
     encoded = content.unit_rows(content.encode_number(values, np.arange(100) >= 98)).toarray()
