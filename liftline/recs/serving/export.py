@@ -157,15 +157,21 @@ class Exporter:
 
         With `B` the vectors of some items in the orthonormal basis, and `r` the errors of their scores, the ridge
         correction is `B' (B B' + RIDGE I)^-1 r`. The items are her best, and as in an active-set method those others
-        that a search has returned and that reach their `CEILING`.
+        that a search has returned and that reach their `CEILING`. With too few dimensions a correction can do harm, so
+        each user keeps the vector that finds most of her list.
         """
         seen = self._seen(users)
         best, best_scores = self._model.lists(users, depth, seen)
         last = np.where(best >= 0, best_scores, best_scores.max(initial=0)).min(axis=1, keepdims=True)
         vectors = fitted = self._head_scores.of(users) @ items.projection
-        others = best[:, :0]
-        for _ in range(CORRECTIONS):
-            others = np.hstack([others, self._index.top(vectors, depth + self._k, seen)[0]])
+        others, kept, most_hits = best[:, :0], fitted.copy(), np.zeros(len(users), int)
+        for correction in range(CORRECTIONS + 1):
+            found = self._index.top(vectors, depth + self._k, seen)[0]
+            hits = (found[:, : self._k, None] == best[:, None, : self._k]).any(axis=2).sum(axis=1)
+            kept[hits >= most_hits], most_hits = vectors[hits >= most_hits], np.maximum(hits, most_hits)
+            if correction == CORRECTIONS:
+                break
+            others = np.hstack([others, found])
             others = _compacted(np.where((others[:, :, None] == best[:, None]).any(axis=2), -1, others))
             rows, places = np.nonzero(others >= 0)
             own = np.zeros(others.shape, np.float32)
@@ -178,7 +184,7 @@ class Exporter:
             errors = targets[:, :, None] - design @ (fitted * items.scales)[:, :, None]
             gram = (design @ design.mT).astype(np.float64) + RIDGE * np.eye(chosen.shape[1])
             vectors = fitted + (design.mT @ np.linalg.solve(gram, errors).astype(np.float32))[:, :, 0] / items.scales
-        return np.asarray(vectors, np.float32)
+        return np.asarray(kept, np.float32)
 
     def _seen(self, users: np.ndarray) -> csr_array | None:
         return None if self._folder.card.repeats else csr.take_rows(self._folder.seen, users)
