@@ -104,7 +104,7 @@ class Placement:
 
     history: float = 0.5
     offset: float = 0.0
-    max_share: float = 0.005
+    max_share: float = 0.002
     min_exposure: float = 0.1
     user_ridge: float | None = 10.0
 

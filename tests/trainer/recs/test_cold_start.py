@@ -76,7 +76,7 @@ def test_cold_items_take_their_share_of_the_slots_and_no_more_however_well_they_
     assert 0.8 * share < IS_COLD[top_items(placed, WARM_USERS, 10, None, LOG.clicks)[0]].mean() <= share
 
 
-@pytest.mark.parametrize(("exposure", "share"), [(0, 0), (0.02, 0.002), (1, Placement.max_share)])
+@pytest.mark.parametrize(("exposure", "share"), [(0, 0), (0.01, 0.001), (1, Placement.max_share)])
 def test_cold_items_that_score_badly_get_only_their_least_share(exposure, share):
     model = MIXED["blend"]
     placed = place(fit(model, LOG), model.to_settings(), LOG, BY_GENRE, Placement(offset=-50, min_exposure=exposure))
