@@ -13,6 +13,7 @@ from liftline.artifacts.serialization import FORMAT_VERSION, to_json
 from liftline.incremental.checks import estimate_earlier_purchases, sample_events
 from liftline.incremental.inputs import ImpressionLogs
 from liftline.incremental.pairing import Event, PackedImpressions
+from liftline.pipelines.attributes import write_attributes
 from liftline.recs.click_counts import ColumnSamples
 from liftline.recs.non_clicks import NonClickSign
 from liftline.runtime.engine import Engine, PipelineBuilder
@@ -60,7 +61,8 @@ def prepare_impressions(engine: Engine, logs: ImpressionLogs, folder: str) -> Pr
             columns[Event.ELIGIBLE.name] = ImpressionColumns(users.column, users.column)
 
         work, size = storage.join(engine.work, "events"), logs.shown.table.bytes + logs.outcomes.table.bytes
-        packed = batches | PackImpressions(columns, logs.occasions, logs.id_types, folder, work, size)
+        described = write_attributes(engine, pipeline, logs.attributes, folder)
+        packed = batches | PackImpressions(columns, logs.occasions, logs.id_types, folder, work, size, described)
         for_checks = [
             batches[outcomes]
             | Summarise(ColumnSamples.from_batch, columns[outcomes].user, columns[outcomes].others)

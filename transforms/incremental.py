@@ -1,7 +1,9 @@
 """The PTransforms of `recs incremental`: one packs the two logs into pairs, and one evaluates models on those."""
 
+import collections
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import apache_beam as beam
 import numpy as np
@@ -18,6 +20,7 @@ from liftline.incremental.pairing import (
     EventBatch,
     LogSums,
     PackedImpressions,
+    PairingPlan,
     count_impressions,
     drop_repeats,
     plan_pairing,
@@ -52,6 +55,7 @@ class PackImpressions(beam.PTransform):
         folder: The prepared folder, which gets the vocabularies and the shards.
         work: A folder for the files of events.
         input_bytes: The size of the logs. The larger it is, the more files the events are spread over.
+        attributes: The side inputs of `write_attributes`, whose ids join the vocabularies.
     """
 
     def __init__(
@@ -62,10 +66,11 @@ class PackImpressions(beam.PTransform):
         folder: str,
         work: str,
         input_bytes: int,
+        attributes: Sequence[AsSingleton] = (),
     ) -> None:
         super().__init__()
         self._columns, self._occasions, self._id_types = columns, occasions, id_types
-        self._folder, self._work, self._input_bytes = folder, work, input_bytes
+        self._folder, self._work, self._input_bytes, self._attributes = folder, work, input_bytes, attributes
 
     def expand(self, inputs: Mapping[str, beam.PCollection]) -> beam.PCollection:
         """Wire up the three passes."""
@@ -82,7 +87,12 @@ class PackImpressions(beam.PTransform):
         )
         sums = sum_collections(*input_sums, stored | "Stored sums" >> beam.Values())
         propensity = self._columns[Event.SHOWN.name].propensity
-        plan = AsSingleton(sums | "Plan" >> beam.Map(plan_pairing, self._occasions, propensity, self._folder))
+        arguments = self._occasions, propensity, self._folder
+
+        def make_plan(sums: LogSums, *attribute_counts: Any) -> PairingPlan:
+            return plan_pairing(sums, *arguments, dict(collections.ChainMap(*attribute_counts)))
+
+        plan = AsSingleton(sums | "Plan" >> beam.Map(make_plan, *self._attributes))
 
         paths = stored | "Paths" >> beam.MapTuple(lambda path, _: (path, path)) | Redistribute() | beam.Values()
         calendar = AsSingleton(paths | Summarise(count_impressions, plan))

@@ -268,12 +268,17 @@ def predict_item_effects(published: ModelFolder, impressions: np.ndarray) -> pa.
     )
 
 
-def count_inestimable_items(published: ModelFolder, impressions: np.ndarray, only_bought: int) -> dict[str, int]:
-    """Count the items without an estimable effect, by the reason. `only_bought` is the number not in SHOWN at all."""
+def count_inestimable_items(
+    published: ModelFolder, impressions: np.ndarray, users: int, only_bought: int
+) -> dict[str, int]:
+    """Count the items without an estimable effect, by the reason.
+
+    `users` is the number of those in SHOWN, and `only_bought` that of the items which the model does not have at all.
+    """
     is_inestimable = ~published.model(PUBLISHED).known
-    to_everybody = int((is_inestimable & (2 * impressions > published.card.users)).sum())
+    to_everybody = int((is_inestimable & (2 * impressions > users)).sum())
     return {
         "items_shown_to_everybody": to_everybody,
-        "items_shown_to_nobody": int((impressions == 0).sum()) + only_bought,
+        "items_shown_to_nobody": int((is_inestimable & (impressions == 0)).sum()) + only_bought,
         "items_not_comparable": int((is_inestimable & (impressions > 0)).sum()) - to_everybody,
     }

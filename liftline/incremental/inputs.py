@@ -23,6 +23,7 @@ from liftline.ingest.features import Feature, Kind
 from liftline.ingest.formats.names import normalize_name
 from liftline.ingest.preview import IdList, Preview
 from liftline.ingest.table import Table
+from liftline.recs.attributes import AttributeSource
 from liftline.recs.ids import IdTypes
 from liftline.recs.non_clicks import choose_other_columns, may_mark_non_clicks
 
@@ -74,6 +75,7 @@ class ImpressionLogs:
         eligible_users: The list of --users, if there is one.
         id_types: The types of the ids in SHOWN.
         occasions: What the units are.
+        attributes: The tables of --item-features and --user-features.
     """
 
     shown: EventLog
@@ -81,6 +83,7 @@ class ImpressionLogs:
     eligible_users: IdList | None
     id_types: IdTypes
     occasions: Occasions
+    attributes: Sequence[AttributeSource] = ()
 
 
 def check_options(options: IncrementalSettings) -> None:
@@ -129,6 +132,9 @@ def describe_logs(shown: Table, outcomes: Table, users: Table | None, options: I
 
     unnamed = _other_columns(shown, named_in_shown)
     flag_names = [] if options.was_shown else [name for name in FLAG_NAMES if name in map(normalize_name, unnamed)]
+    no_holdback = UsageError(f"SHOWN does not say which pairs were held back. {NEEDS_HOLDBACK}")
+    if options.propensity and not (options.was_shown or flag_names):  # before any column is missed, such as the user
+        raise no_holdback
     shown_time_names, outcome_time_names = [], []
     if not options.time and not options.propensity:  # a random holdback makes earlier purchases alike in both arms
         shown_time_names = list(filter(TIME_NAME.search, unnamed))
@@ -138,7 +144,7 @@ def describe_logs(shown: Table, outcomes: Table, users: Table | None, options: I
 
     was_shown = options.was_shown or next((name for name in flag_names if _is_flag(shown_preview, name)), None)
     if options.propensity and not was_shown:
-        raise UsageError(f"SHOWN does not say which pairs were held back. {NEEDS_HOLDBACK}")
+        raise no_holdback
     unnamed_times = _pair_times(_times(shown_preview, shown_time_names), _times(outcome_preview, outcome_time_names))
 
     shown_columns = ImpressionColumns(

@@ -31,6 +31,7 @@ from liftline.incremental.inputs import Occasions
 from liftline.ingest import values
 from liftline.ingest.features import Feature, Kind
 from liftline.ingest.formats.names import normalize_name
+from liftline.recs.attributes import add_attribute_ids
 from liftline.recs.click_counts import required_times
 from liftline.recs.events import TIME
 from liftline.recs.ids import IdCounts, IdTypes, write_vocabularies
@@ -285,28 +286,33 @@ class PairingPlan:
         return (start >= self.covered_starts[0]) & (start <= self.covered_starts[1])
 
 
-def plan_pairing(sums: LogSums, occasions: Occasions, propensity: str | None, folder: str) -> PairingPlan:
+def plan_pairing(
+    sums: LogSums, occasions: Occasions, propensity: str | None, folder: str, attribute_counts: dict[str, int]
+) -> PairingPlan:
     """Make the plan from the sums over all inputs, and write the vocabularies and their keys to `folder`.
 
-    Logs that share no pair stop the run, as do logged propensities whose meaning cannot be told.
+    The vocabularies also get the ids of any attributes in `folder`. Logs that share no pair stop the run, as do logged
+    propensities whose meaning cannot be told.
     """
     ids = sums.ids.finish() if sums.ids else None
     if ids is None:
         raise UsageError("No row of SHOWN has both an eligible user and an item. Check --user, --item and any --users.")
     assert sums.bought_items and sums.candidate_hours and sums.times_of_day  # they are summed along with the ids
-    user_keys, item_keys = ids.users.keys.to_numpy(), ids.items.keys.to_numpy()
-    write_vocabularies(folder, ids.users, ids.items)
+    users, items, matched = add_attribute_ids(folder, ids.users, ids.items)
+    user_keys, item_keys = users.keys.to_numpy(), items.keys.to_numpy()
+    write_vocabularies(folder, users, items)
     storage.write(storage.join(folder, impression_files.KEYS), to_npz(users=user_keys, items=item_keys))
 
-    was_candidate = np.isin(sums.bought_items.rows()[KEY], item_keys)
-    if not was_candidate.any():
+    bought = sums.bought_items.rows()[KEY]
+    if not np.isin(bought, ids.items.keys).any():
         user, item = _mask_id(ids.users.ids[0].as_py()), _mask_id(ids.items.ids[0].as_py())
         raise UsageError(
             f"No row of OUTCOMES has a user and an item of SHOWN, whose ids have shapes like {user!r} and {item!r}. "
             "Spell them alike in both logs."
         )
-    counts = sums.counts | {"users": len(user_keys), "items": len(item_keys)}
-    counts["items_only_bought"] = int((~was_candidate).sum())
+    counts = sums.counts | attribute_counts | matched
+    counts |= {"users": len(user_keys), "items": len(item_keys)}
+    counts["items_only_bought"] = int(np.isin(bought, item_keys, invert=True).sum())
 
     convention = PropensityConvention.OF_IMPRESSION
     if propensity and sums.calibration:

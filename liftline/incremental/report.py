@@ -24,6 +24,7 @@ from liftline.incremental.checks import (
 )
 from liftline.incremental.inputs import Occasions
 from liftline.ingest.casts import to_text
+from liftline.recs.attributes import describe_attributes
 from liftline.recs.verdict import VERBS
 from liftline.report import page, plots
 from liftline.report.formatting import MetricLookup, describe_counts, format_interval, format_number, significant_sign
@@ -125,10 +126,13 @@ def verdict(findings: IncrementalReport) -> list[str]:
 def _describe_log(findings: IncrementalReport) -> Iterator[str]:
     counts, occasions = findings.counts, findings.occasions
     periods = f", in {counts['periods']:,} periods of {occasions.period:g} days" if "periods" in counts else ""
-    sizes = "The log has {showings:,} distinct impressions of {items:,} items to {users:,} users".format_map(counts)
-    yield f"{sizes}{periods}."
+    items, users = (counts[side] - counts.get(f"cold_{side}", 0) for side in ("items", "users"))
+    yield f"The log has {counts['showings']:,} distinct impressions of {items:,} items to {users:,} users{periods}."
     if findings.assignment.by_item_period:
         yield "Users were shown an item together, so intervals are clustered by its runs of periods."
+    yield from describe_attributes(counts)
+    if counts.get("cold_items") or counts.get("cold_users"):
+        yield "No impression tests the uplift that their attributes predict."
     yield from describe_counts(NOTES, counts)
     if not occasions.repeat and counts.get("drawn_again"):
         yield "With --occasion, every draw would count."

@@ -17,6 +17,7 @@ from liftline.incremental.report import IncrementalReport, build_report
 from liftline.incremental.settings import IncrementalSettings
 from liftline.pipelines.incremental import PreparedImpressions, evaluate_and_recommend, prepare_impressions
 from liftline.pipelines.serving import write_lists
+from liftline.recs.attributes import open_attributes
 from liftline.recs.ids import write_item_table
 from liftline.recs.recommender import ModelFolder
 from liftline.recs.serving.lists import ListRequest
@@ -70,7 +71,8 @@ def run_stages(job: Job, options: IncrementalSettings) -> IncrementalReport:
     write_item_table(job.path(ITEMS), items, largest_first="uplift")
     propensities = items.select(["item", "shown"]).append_column("propensity", shares)
     write_item_table(job.path(PROPENSITIES), propensities, largest_first="shown")
-    job.record.rows |= count_inestimable_items(published, impressions, packed.counts["items_only_bought"])
+    logged_users = published.card.users - packed.counts.get("cold_users", 0)
+    job.record.rows |= count_inestimable_items(published, impressions, logged_users, packed.counts["items_only_bought"])
 
     k = min(options.k, published.card.items)
     metrics = clip_to_possible(checks.widen_for_bias(evidence.metrics), k)
@@ -85,7 +87,8 @@ def open_logs(tables: TableIO, options: IncrementalSettings) -> ImpressionLogs:
     shown = tables.open(options.shown, "shown", columns=[DEFAULT_FLAG])
     outcomes = tables.open(options.outcomes, "outcomes")
     users = None if options.users is None else tables.open(options.users, "users")
-    return describe_logs(shown, outcomes, users, options)
+    logs = describe_logs(shown, outcomes, users, options)
+    return dataclasses.replace(logs, attributes=open_attributes(tables, options, options.user, options.item))
 
 
 def check_prepared(prepared: PreparedImpressions, logs: ImpressionLogs) -> None:

@@ -3,10 +3,13 @@
 from liftline.artifacts.impression_files import IncrementalModelSettings
 from liftline.config.options import Data, option, settings_class
 from liftline.config.settings import DATA_HELP, ExportOptions, ListLengthSettings, OutputSettings, TrainerSettings
+from liftline.recs.settings import AttributeSettings
 
 
 @settings_class
-class IncrementalSettings(OutputSettings, ListLengthSettings, IncrementalModelSettings, TrainerSettings, ExportOptions):
+class IncrementalSettings(
+    AttributeSettings, OutputSettings, ListLengthSettings, IncrementalModelSettings, TrainerSettings, ExportOptions
+):
     """A log of impressions, a log of outcomes, and how the two are matched."""
 
     shown: Data = option(f"The log of impressions: what was shown to whom. {DATA_HELP}", "SHOWN", positional=True)

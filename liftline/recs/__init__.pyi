@@ -170,6 +170,9 @@ def incremental(
     factors: int = 16,
     seed: int = 0,
     k: int = 10,
+    item_features: str | PathLike[str] | Any | None = None,
+    user_features: str | PathLike[str] | Any | None = None,
+    categorical: str | Iterable[str] = (),
     time: str | None = None,
     outcome_time: str | None = None,
     window: float | None = None,
@@ -220,6 +223,11 @@ def incremental(
         factors: The most factors of taste. Those that the log does not support fade.
         seed: Seeds the training. The split into training and test rows does not depend on it.
         k: The number of items in each user's list.
+        item_features: A table with the item column and a column for each attribute. Items without clicks are placed by
+            those. In Python it may be a pandas, Polars or Arrow table.
+        user_features: The same for users: the user column, and their attributes. In Python it may be a pandas, Polars
+            or Arrow table.
+        categorical: Attributes whose numbers are labels, such as postal codes.
         time: The column with each row's time. It needs `window`, `period` or `occasion`.
         outcome_time: The time column of `outcomes`, if it has another name there.
         window: How many days after an impression an outcome counts. It needs `time`.

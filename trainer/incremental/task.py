@@ -4,6 +4,7 @@ import numpy as np
 
 from liftline import storage
 from liftline.artifacts import click_files, impression_files
+from liftline.artifacts.attribute_files import read_features
 from liftline.artifacts.click_files import RecsModelCard, StoredFactors
 from liftline.artifacts.impression_files import MIN_IMPRESSIONS, POPULARITY, RELEVANCE, UPLIFT, IncrementalModelSettings
 from liftline.artifacts.record import HELD_OUT, MODEL
@@ -13,6 +14,8 @@ from liftline.stats.incremental.assignment import ItemPeriods
 from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, UNSHOWN, HeldOutPairs, ImpressionPairs
 from liftline.stats.incremental.panel import DesignFindings, Panel, estimate_panel
 from liftline.stats.incremental.propensity import ImpressionPropensity
+from liftline.stats.ranking.content import impute_rows
+from liftline.stats.ranking.interactions import ITEM, USER
 from liftline.trainer.incremental.towers import (
     TASTES,
     IncrementalModel,
@@ -78,7 +81,8 @@ def train(source: str, out: str, options: IncrementalModelSettings) -> DesignFin
 
     del training
     fit = model.fit(PairLikelihood(pairs, propensity, card.candidates, None), REFIT_STEPS, rng)
-    published = _to_stored(fit.users, fit.shown, known, fit.unshown)
+    has_candidates = np.bincount(pairs.user[pairs.arm != LEFT_OUT], minlength=card.users) > 0
+    published = _place_by_attributes(source, fit, has_candidates, known, propensity.showings == 0)
     _write_model_folder(source, storage.join(out, MODEL), card, {click_files.PUBLISHED: published}, pairs)
     return DesignFindings(assignment, panel_metrics)
 
@@ -113,6 +117,20 @@ def _to_stored(
 ) -> StoredFactors:
     """Return a model to store, in which the average user stands in for an unknown one."""
     return StoredFactors(users, items, users.mean(axis=0), known, unshown)
+
+
+def _place_by_attributes(
+    source: str, fit: TowerFactors, has_candidates: np.ndarray, known: np.ndarray, never_shown: np.ndarray
+) -> StoredFactors:
+    """Return the model to publish, in which attributes predict the rows of users and items without impressions."""
+    users, towers = fit.users, np.hstack([fit.shown, fit.unshown])
+    if features := read_features(source, USER):
+        users, _ = impute_rows(features, users, has_candidates)
+    if features := read_features(source, ITEM):
+        towers, is_placed = impute_rows(features, towers, known)
+        known = known | (is_placed & never_shown)
+    shown, unshown = map(np.ascontiguousarray, np.hsplit(towers, 2))
+    return _to_stored(users, shown, known, unshown)
 
 
 def _probes(

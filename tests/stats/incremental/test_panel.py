@@ -1,0 +1,175 @@
+"""The estimator for logs with periods, against statsmodels and against truths that are known by construction."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+
+from liftline import UsageError
+from liftline.incremental import checks
+from liftline.stats.incremental.assignment import Assignment, ItemPeriods
+from liftline.stats.incremental.pairs import HeldOutPairs, ImpressionPairs
+from liftline.stats.incremental.panel import FixedEffects, Panel, estimate_panel
+from liftline.stats.incremental.propensity import ImpressionPropensity
+
+USERS, ITEMS, PERIODS = SHAPE = 40, 30, 16
+
+
+def to_pairs(shown, outcome):
+    """`shown` and `outcome` are by [user, item, period]."""
+    shown = np.broadcast_to(shown, outcome.shape)
+    stored = shown | (outcome > 0)
+    user, item, period = np.int32(np.nonzero(stored))
+    pairs = ImpressionPairs.absent(user, item, period + 1)
+    pairs.arm[:], pairs.outcome[:] = shown[stored], outcome[stored]
+    return pairs
+
+
+def to_panel(shown, outcome):
+    pairs, (users, items) = to_pairs(shown, outcome), map(np.arange, outcome.shape[:2])
+    item_periods = ItemPeriods.from_pairs(pairs, outcome.shape[:2], logged=False)
+    assignment = item_periods.classify()
+    spells = item_periods.spell_keys(items) if assignment.by_item_period else None
+    return Panel.from_pairs(pairs, users, len(items), assignment.rotates, spells), assignment
+
+
+def evidence_of(shown, outcome):
+    panel, assignment = to_panel(shown, outcome)
+    return checks.Evidence(estimate_panel(panel), False, assignment)
+
+
+def baseline(rng, shocks=0.0, shape=SHAPE):
+    """Rates that differ by item, by user and period, and by `shocks` that all users of an item-period share."""
+    users, items, periods = shape
+    rates = 0.06 * rng.lognormal(0, 0.4, (users, 1, periods)) * rng.lognormal(0, 0.5, (items, 1))
+    return rates * np.linspace(0.7, 1.4, periods) * rng.lognormal(0, shocks, (items, periods))
+
+
+def rotation(rng, share=0.2):
+    """Later periods have larger mailers, and each has at least one item."""
+    shown = rng.random((ITEMS, PERIODS)) < share * np.linspace(0.5, 1.5, PERIODS)
+    shown[np.arange(PERIODS), np.arange(PERIODS)] = True
+    return shown
+
+
+def shifted(shown, periods):
+    """The unshown item-periods that lie so many periods after a shown one."""
+    return np.roll(np.pad(shown, [(0, 0), (0, 2)]), periods, axis=1)[:, :-2] & ~shown
+
+
+def test_the_baseline_and_its_clustered_error_are_those_of_a_poisson_regression():
+    rng, shape = np.random.default_rng(0), (6, 10, 5)
+    shown = np.broadcast_to((np.add.outer(range(10), range(5)) % 4 == 0) | (rng.random(shape[1:]) < 0.1), shape)
+    outcome = rng.uniform(0.2, 1, shape).astype(np.float32)
+    panel, _ = to_panel(shown, outcome)
+    now, after = panel.at_distance(0), panel.at_distance(1)
+    sums = FixedEffects(panel, [after], now).impute(now)
+
+    user, item, period = np.indices(shape).reshape(3, -1)
+    rows = pd.DataFrame({"row": user * 5 + period, "item": item, "y": outcome.ravel(), "shown": shown.ravel()})
+    rows["after"] = shifted(shown[0], 1)[item, period] * 1.0
+    model = smf.glm("y ~ C(row) + C(item) + after", rows, family=sm.families.Poisson())
+    controls, clusters = ~rows.shown.to_numpy(), panel.column_buckets[(period + 1) * 10 + item]
+    oracle = sm.GLM(model.endog[controls], model.exog[controls], family=sm.families.Poisson())
+    fit = oracle.fit(cov_type="cluster", cov_kwds={"groups": clusters[controls], "use_correction": False})
+    predicted = fit.predict(model.exog[~controls])
+    gradient, by_cluster = predicted @ model.exog[~controls], np.bincount(clusters[~controls], predicted, 256)
+    assert sums.baseline.sum() == pytest.approx(predicted.sum(), rel=1e-5)
+    assert np.square(sums.baseline - by_cluster).sum() == pytest.approx(
+        gradient @ fit.cov_params() @ gradient, rel=0.01
+    )
+
+
+DESIGNS = {
+    "random": rotation,
+    "staggered": lambda _: np.arange(PERIODS) >= np.r_[0, np.arange(1, ITEMS) % (PERIODS + 6)][:, None],
+    **{f"every {n}": lambda _, n=n: np.add.outer(range(ITEMS), range(PERIODS)) % n == 0 for n in (2, 3, 4, 5)},
+    "user by user": lambda rng: rng.random(SHAPE) < rng.uniform(0.2, 0.4, (USERS, 1, PERIODS)),
+}
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+def test_without_noise_every_design_gives_the_true_effect(design):
+    """Effects grow with time and differ by item, which misleads a regression with one coefficient."""
+    rng = np.random.default_rng(0)
+    shown, rates = np.broadcast_to(DESIGNS[design](rng), SHAPE), baseline(rng)
+    effects = 0.5 * rates if design == "every 2" else 0.01 * shown.cumsum(axis=2) * rng.uniform(0, 2, (ITEMS, 1))
+    evidence = evidence_of(shown, rates + shown * effects)
+    comparable = shown & ~shown.all(axis=2, keepdims=True)
+    assert evidence.get("effect").value == pytest.approx(effects[comparable].mean(), rel=1e-3)
+    assert evidence.get("overlap").value == pytest.approx(comparable.sum() / shown.sum())
+    placebo = evidence.get("placebo").value
+    assert np.isnan(placebo) if design == "every 2" else placebo == pytest.approx(0, abs=1e-3)
+
+
+def test_users_of_the_same_period_are_the_controls_where_there_are_any():
+    rng = np.random.default_rng(0)
+    seasons = rng.lognormal(0, 0.5, (ITEMS, PERIODS))
+    shown = rng.random(SHAPE) < np.minimum(0.2 * seasons, 0.6)
+    evidence = evidence_of(shown, baseline(rng) * seasons)
+    assert not evidence.assignment.rotates and evidence.get("effect").value == pytest.approx(0, abs=1e-5)
+
+
+def test_outcomes_that_were_only_pulled_forward_are_not_counted_twice_and_leave_no_net_effect():
+    rng = np.random.default_rng(0)
+    shown, rates = rotation(rng), baseline(rng)
+    lost = 0.4 * rates * shifted(shown, 1)
+    gain = lost.sum() / shown.sum() / USERS
+    evidence = evidence_of(shown, rates + gain * shown - lost)
+    figures = [evidence.get(name).value for name in ("effect", "later_effect", "net_effect")]
+    assert figures == pytest.approx([gain, -gain, 0], abs=1e-5)
+    assert evidence.get("lift", slice="period=1").value == pytest.approx(-0.4, abs=0.01)
+
+
+@pytest.mark.parametrize(("before", "during", "stops"), [(0.6, 0.7, True), (-0.4, 0.3, True), (0.3, 2.0, False)])
+def test_a_placebo_that_rivals_the_effect_stops_the_run_and_a_smaller_one_widens_the_interval(before, during, stops):
+    rng = np.random.default_rng(0)
+    shown = rotation(rng, 0.15)
+    evidence = evidence_of(shown, baseline(rng, 0.05) * (1 + during * shown + before * shifted(shown, -1)))
+    if stops:
+        with pytest.raises(UsageError, match="placebo check failed"):
+            checks.check_placebo(evidence)
+    else:
+        checks.check_placebo(evidence)
+        plain, widened = evidence.get("effect"), checks.Evidence(checks.widen_for_bias(evidence.metrics), False)
+        assert widened.get("effect").low < plain.low - before * (evidence.get("mean_outcome").value - plain.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("design", ["random", "staggered", "every 2", "every 4", "user by user"])
+def test_intervals_cover_the_truth_although_all_users_share_an_items_shocks(design):
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(100):
+        shown, rates, draw = np.broadcast_to(DESIGNS[design](rng), SHAPE), baseline(rng, 0.4), rng.random(SHAPE)
+        outcome = draw < rates * (1 + 0.5 * shown)
+        evidence, comparable = evidence_of(shown, outcome * 1.0), shown & ~shown.all(axis=2, keepdims=True)
+        checks.check_placebo(evidence)
+        effect = evidence.get("effect")
+        covered.append(effect.low <= (outcome & (draw >= rates))[comparable].mean() <= effect.high)
+    assert np.mean(covered) >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("design", "expected"),
+    [
+        ("random", Assignment(rotates=True, by_item_period=True, may_be_personal=False)),
+        ("user by user", Assignment()),
+        ("two regions", Assignment(by_item_period=True)),
+    ],
+)
+def test_the_log_shows_what_was_assigned(design, expected):
+    rng = np.random.default_rng(0)
+    regions = np.array([rotation(rng), np.roll(rotation(rng), 9, axis=0)])[np.arange(USERS) % 2]
+    assert to_panel(regions if design == "two regions" else DESIGNS[design](rng), np.zeros(SHAPE))[1] == expected
+
+
+def test_a_run_of_periods_is_held_out_for_all_users_and_a_rotating_item_has_overlap():
+    shown = np.arange(PERIODS) // 2 % 4 == np.arange(ITEMS)[:, None] % 4
+    pairs = to_pairs(shown, np.zeros(SHAPE))
+    spells = ItemPeriods.from_pairs(pairs, SHAPE[:2], logged=False).spell_keys(np.arange(ITEMS))
+    held_out = HeldOutPairs.from_keys(np.arange(USERS), np.arange(ITEMS), spells)(pairs.user, pairs.item, pairs.period)
+    by_run = pd.Series(held_out).groupby([pairs.item, (pairs.period - 1) // 2]).mean()
+    assert set(by_run) == {0, 1}
+    propensity = ImpressionPropensity.fit(pairs, SHAPE[:2], rotates=True)(pairs.user, pairs.item, pairs.period)
+    assert propensity == pytest.approx(0.25, abs=0.02)
