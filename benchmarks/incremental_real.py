@@ -137,7 +137,7 @@ def holdback(bought: pd.DataFrame, _: np.ndarray, rng: np.random.Generator) -> I
     log = visits.merge(usual).sample(frac=0.3, random_state=rng).sort_values("day").assign(propensity=SHOWN_SHARE)
     log["shown"] = (rng.random(len(log)) < SHOWN_SHARE).astype(int)
     repeats = log.groupby(["user", "item"]).shown.cumsum() - log.shown
-    extra = log[(log.shown == 1) & (rng.random(len(log)) < 0.08 * 0.8**repeats)]
+    extra = log[(log.shown == 1) & (rng.random(len(log)) < 0.08 * 0.8**repeats)][["user", "item", "day"]]
     for name, occasions in (("every draw", Occasions(0.01, are_named=True)), ("first draws", Occasions(0.01))):
         rows = log if occasions.are_named else log.drop_duplicates(["user", "item"])
         without, pairs = (to_units(rows, logged, occasions) for logged in (bought, pd.concat([bought, extra])))

@@ -345,6 +345,9 @@ def widen_for_bias(metrics: Sequence[Metric]) -> list[Metric]:
 
     The log bias b is the larger of what matching on time leaves and what earlier outcomes imply. It would move an
     effect by -(exp(b) - 1) times the outcomes that its pairs have anyway.
+
+    Lists are compared with all unshown periods, also those just after an impression. So their effects are first moved
+    by the `carryover` in those, with intervals that hold without that too.
     """
     lookup = MetricLookup(metrics)
     timing_bias = TIMING_BIAS_FACTOR * np.nan_to_num(lookup.get("timing_adjustment", SHOWN_LABEL).value)
@@ -355,12 +358,15 @@ def widen_for_bias(metrics: Sequence[Metric]) -> list[Metric]:
         f"{ours} - {theirs}": anyway[ours] - anyway[theirs] for ours, theirs in itertools.permutations(anyway, 2)
     }
     anyway[""] = lookup.get("mean_outcome", SHOWN_LABEL).value - lookup.get("effect", SHOWN_LABEL).value
-    return [
-        dataclasses.replace(metric, estimate=widen_for_adjustment(metric.estimate, -excess * anyway[metric.model], 0))
-        if metric.metric in EFFECT_METRICS
-        else metric
-        for metric in metrics
-    ]
+    carryover = np.nan_to_num(lookup.get("carryover", SHOWN_LABEL).value)
+
+    def widened(metric: Metric) -> Metric:
+        estimate, baseline = metric.estimate, anyway[metric.model]
+        if metric.model and carryover:
+            estimate = widen_for_adjustment(estimate, carryover * baseline, carryover * baseline)
+        return dataclasses.replace(metric, estimate=widen_for_adjustment(estimate, -excess * baseline, 0))
+
+    return [widened(metric) if metric.metric in EFFECT_METRICS else metric for metric in metrics]
 
 
 @dataclasses.dataclass(frozen=True)

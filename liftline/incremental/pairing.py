@@ -37,7 +37,7 @@ from liftline.recs.events import TIME
 from liftline.recs.ids import IdCounts, IdTypes, write_vocabularies
 from liftline.stats.common.hashing import argsort_keys, pair_keys, run_starts
 from liftline.stats.common.moments import Moments
-from liftline.stats.incremental.pairs import LEFT_OUT, MAX_PERIODS, SHOWN, UNKNOWN, UNSHOWN, ImpressionPairs
+from liftline.stats.incremental.pairs import LEFT_OUT, MAX_IDS, MAX_PERIODS, SHOWN, UNKNOWN, UNSHOWN, ImpressionPairs
 from liftline.stats.incremental.propensity import PropensityCalibration, PropensityConvention
 from liftline.stats.incremental.windows import (
     SEASONS,
@@ -299,6 +299,8 @@ def plan_pairing(
         raise UsageError("No row of SHOWN has both an eligible user and an item. Check --user, --item and any --users.")
     assert sums.bought_items and sums.candidate_hours and sums.times_of_day  # they are summed along with the ids
     users, items, matched = add_attribute_ids(folder, ids.users, ids.items)
+    if max(len(users), len(items)) > MAX_IDS:
+        raise UsageError(f"SHOWN has more than {MAX_IDS:,} users or items, which is the limit. Give a sample of users.")
     user_keys, item_keys = users.keys.to_numpy(), items.keys.to_numpy()
     write_vocabularies(folder, users, items)
     storage.write(storage.join(folder, impression_files.KEYS), to_npz(users=user_keys, items=item_keys))
@@ -425,7 +427,7 @@ def write_pairs(path: str, plan: PairingPlan, calendar: ImpressionCalendar, fold
     if len(pairs):
         name = f"{pairs.user[0]:010}.npz"  # a retry writes the same file
         storage.replace(storage.join(folder, click_files.SHARDS, name), to_npz(**vars(pairs)))
-    is_shown, has_outcome = pairs.arm == SHOWN, pairs.outcome > 0
+    is_shown, has_outcome = pairs.arm == SHOWN, (pairs.outcome > 0) & (pairs.arm != LEFT_OUT)
     counts |= {
         "showings": int(is_shown.sum()),
         "outcomes_in_windows": int(has_outcome.sum()),
@@ -484,7 +486,7 @@ def pair_events(
     if is_logged and plan.occasions.repeat and events[TIME].any():  # without times, draws have no order
         pairs.repeats[draws] = np.minimum(_count_earlier(is_shown[draws], owner[draws]), 255)
     if (window := plan.occasions.window) is not None:
-        visitor = np.unique(user.astype(np.int64) << 16 | pairs.period, return_inverse=True)[1]
+        visitor = (user - user[:1]).astype(np.int64) * pairs.n_periods + pairs.period  # a user in one period
 
         def purchases_of(rows: np.ndarray) -> Purchases:
             return Purchases(owner[unit[rows]], visitor[unit[rows]], item[unit[rows]], day[rows])

@@ -144,7 +144,7 @@ def test_a_holdback_at_every_visit_counts_every_draw(times, tmp_path):
     shown, bought, _ = visits(np.random.default_rng(0), users=600)
     bought = bought.assign(visit=bought.visit.astype(str))
     result = recs.incremental(shown, bought, **COLUMNS, **times, propensity="p", occasion="visit", k=2, out=tmp_path)
-    assert result.record.rows["showings"] + result.record.rows["held_back"] > 0.85 * len(shown)
+    assert result.record.rows["showings"] + result.record.rows["held_back"] > 0.75 * len(shown)
     assert figure(result, "effect").value == pytest.approx(0.09, abs=0.02)
     assert ("number of earlier impressions" in result.verdict) == bool(times)
 

@@ -16,18 +16,20 @@ from liftline.stats.incremental.panel import DesignFindings, Panel, estimate_pan
 from liftline.stats.incremental.propensity import ImpressionPropensity
 from liftline.stats.ranking.content import impute_rows
 from liftline.stats.ranking.interactions import ITEM, USER
+from liftline.trainer.incremental.likelihood import PairLikelihood
 from liftline.trainer.incremental.towers import (
     TASTES,
     IncrementalModel,
-    PairLikelihood,
     TowerFactors,
     correspondence_factors,
 )
 from liftline.trainer.recs import memory
 
 STEPS, REFIT_STEPS = 120, 60
+LARGE_STEPS, LARGE_REFIT_STEPS = 80, 30  # of a large log. In simulated shops its lists lose 0.2% to 1.4% by that
 AUDIENCE_FACTORS = 8
 SHARD_COPIES, FACTOR_COPIES = 3, 8  # that are held at the peak of a fit
+BYTES_PER_ID_PERIOD, PANEL_BYTES = 64, 100  # of the tables by id and period, and of each stored unit in a `Panel`
 
 
 def train(source: str, out: str, options: IncrementalModelSettings) -> DesignFindings:
@@ -48,6 +50,9 @@ def train(source: str, out: str, options: IncrementalModelSettings) -> DesignFin
     )
     keys = from_npz(storage.read(storage.join(source, impression_files.KEYS)))
     shape, folder = (card.users, card.items), storage.join(out, HELD_OUT)
+    if pairs.n_periods > 1:
+        table_bytes = BYTES_PER_ID_PERIOD * sum(shape) * pairs.n_periods
+        memory.require_memory("the periods", shape, table_bytes + PANEL_BYTES * len(pairs), "Give a longer --period")
     item_periods = ItemPeriods.from_pairs(pairs, shape, card.candidates)
     assignment, panel_metrics = item_periods.classify(), []
     spells = item_periods.spell_keys(keys["items"]) if assignment.by_item_period else None
@@ -68,7 +73,10 @@ def train(source: str, out: str, options: IncrementalModelSettings) -> DesignFin
     # The counts are those that propensities rest on. Counts of training pairs alone would be one lower for a
     # held-out pair that was shown than for its match, and so tilt the predictions by which the two are compared.
     model = IncrementalModel(training, by_period, propensity.showings, card.candidates, options.factors, rng)
-    fit = model.fit(PairLikelihood(training, propensity, card.candidates, held_out), STEPS, rng)
+    likelihood = PairLikelihood(training, propensity, card.candidates, held_out)
+    steps, refit_steps = (LARGE_STEPS, LARGE_REFIT_STEPS) if likelihood.is_large else (STEPS, REFIT_STEPS)
+    fit = model.fit(likelihood, steps, rng)
+    del likelihood
     sales = np.bincount(training.item[training.bought], minlength=card.items).astype(np.float32)
     rankings = {
         UPLIFT: _to_stored(fit.users, fit.shown, known, fit.unshown),
@@ -80,7 +88,7 @@ def train(source: str, out: str, options: IncrementalModelSettings) -> DesignFin
     storage.write(storage.join(folder, impression_files.PROBES), to_npz(**_probes(fit, training, shape, rng)))
 
     del training
-    fit = model.fit(PairLikelihood(pairs, propensity, card.candidates, None), REFIT_STEPS, rng)
+    fit = model.fit(PairLikelihood(pairs, propensity, card.candidates, None), refit_steps, rng)
     has_candidates = np.bincount(pairs.user[pairs.arm != LEFT_OUT], minlength=card.users) > 0
     published = _place_by_attributes(source, fit, has_candidates, known, propensity.showings == 0)
     _write_model_folder(source, storage.join(out, MODEL), card, {click_files.PUBLISHED: published}, pairs)

@@ -13,14 +13,7 @@ It is causal if, given the user and the item, whether a pair was shown has nothi
     shown[i]   = traits[i] @ shown_trend + scale * items[i] + offsets[i]
 
 `traits` are known features of the item. The prior variance of `offsets` is learned, so the towers differ only as far as
-the log supports it. The loss is `PairLikelihood`'s log loss on each pair's own arm, plus Gaussian priors:
-
-    loss = sum over units of  weight * softplus(z) - outcome * z,    z = users[u] @ tower_of_its_arm[i]
-
-A shown pair has the weight 1. So does an unshown one in a log of candidates. In any other log, every pair that is not
-listed is unshown, and weighs as much as the item was being shown while the user was there, so that both towers learn
-from the same times. Those pairs are too many to sum: each step takes a fresh sample of columns, weighted by the
-inverses of their inclusion probabilities to keep the expectation.
+the log supports it. The loss is `PairLikelihood`'s log loss on each unit's own arm, plus Gaussian priors.
 
 References:
     The model is this project's own. Sato et al. (2019), "Uplift-based evaluation and optimization of recommenders",
@@ -31,26 +24,13 @@ References:
 import dataclasses
 
 import numpy as np
-import tensorflow as tf
 from scipy.sparse import csr_array
 
 from liftline import progress
-from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, UNSHOWN, HeldOutPairs, ImpressionPairs
-from liftline.stats.incremental.propensity import ImpressionPropensity
+from liftline.stats.incremental.pairs import SHOWN, UNSHOWN, ImpressionPairs
 from liftline.stats.ranking import csr
-from liftline.stats.ranking.backend import Array
-from liftline.stats.ranking.factorization import dot_products
 from liftline.trainer.checkpoints import Checkpoint
-from liftline.trainer.recs.blocks import row_scores, weighted_sum
-from liftline.trainer.recs.gradients import (
-    ITEMS,
-    USERS,
-    GradientFunction,
-    PairGradients,
-    RowBlocks,
-    sample_columns,
-    with_padding_row,
-)
+from liftline.trainer.incremental.likelihood import PairLikelihood
 from liftline.trainer.recs.optimizer import (
     FIXED_VARIANCE,
     EmbeddingParams,
@@ -58,184 +38,6 @@ from liftline.trainer.recs.optimizer import (
     restore_progress,
     save_progress,
 )
-
-SAMPLED_ITEMS, SAMPLED_USERS = 256, 512
-WHOLE = 255  # a share of 1, in a byte
-GPU_BYTES_PER_ROW = 2000  # of one step's arguments and results. The optimizer's state stays on the host.
-
-
-class RepeatedPairGradients(PairGradients):
-    """`PairGradients` for pairs that count several times. Its function also gets the `counts` of the blocks' cells."""
-
-    def __init__(self, function: GradientFunction, counts: csr_array, state_bytes: float) -> None:
-        super().__init__(function, counts.astype(bool), state_bytes)
-        self._counts = [np.zeros(0, np.float32)] * 2  # which stands for all ones
-        if (counts.data > 1).any():
-            self._counts = list(map(_cell_values, self._blocks, (counts, counts.T.tocsr())))
-
-    def __call__(self, side: int, **arguments: Array) -> list[Array]:
-        """Return the gradient and the curvature of the parameters of `USERS` or of `ITEMS`."""
-        return super().__call__(side, counts=self._counts[side], **arguments)
-
-
-def _cell_values(blocks: RowBlocks, matrix: csr_array) -> np.ndarray:
-    """Return the matrix's value in each cell of its blocks, which is 0 in their padding."""
-    heights = np.diff(blocks.row_starts)
-    rows = np.repeat(blocks.order, np.repeat(np.diff(blocks.column_starts) // heights, heights))
-    return csr.values_at(matrix, rows, np.asarray(blocks.columns))
-
-
-class PairLikelihood:
-    """Gives the loss's gradient and diagonal curvature, for the users or for the towers.
-
-    The two towers are stacked into one matrix, `towers`: a row for each item unshown, then one for each item shown.
-
-    Args:
-        pairs: The pairs in either log, without any that are `held_out`.
-        propensity: Gives the users' visits and the items' seasons, whose product weights an unlisted pair.
-        candidates_only: Whether the log lists every pair that might have been shown. Then no unlisted pair counts.
-        held_out: The pairs that must not count, listed or not.
-    """
-
-    def __init__(
-        self,
-        pairs: ImpressionPairs,
-        propensity: ImpressionPropensity,
-        candidates_only: bool,
-        held_out: HeldOutPairs | None,
-    ) -> None:
-        self._n_users, self._n_items = shape = len(propensity.visits), len(propensity.seasons)
-        self._candidates_only, self._held_out, seasons = candidates_only, held_out, propensity.seasons
-        if held_out and held_out.item_periods is not None:
-            self._held_out, seasons = None, seasons * ~held_out.item_periods[:, : seasons.shape[1]]
-        self._visits, self._seasons = propensity.visits, self._stacked(seasons)
-
-        stacked_shape = self._n_users, 2 * self._n_items
-        tower_row = pairs.item + (pairs.arm == SHOWN) * np.int32(self._n_items)
-        counted = pairs.arm != LEFT_OUT
-        exact = counted if candidates_only else pairs.arm == SHOWN
-        listed = csr_array((np.ones(exact.sum(), np.float32), (pairs.user[exact], tower_row[exact])), stacked_shape)
-        state_bytes = GPU_BYTES_PER_ROW * sum(stacked_shape)
-        self._gradients = RepeatedPairGradients(_gradients_without_outcomes, listed, state_bytes)
-
-        outcome, others = pairs.outcome, pairs.arm != UNSHOWN
-        not_unshown = pairs.to_matrix(others, shape) * np.uint8(WHOLE)
-        if propensity.has_periods and not candidates_only:
-            weight = self._visits[pairs.user, pairs.period] * seasons[pairs.item, pairs.period]
-            outcome = np.where(others, outcome, outcome * weight)
-            lost = csr_array((weight[others], (pairs.user[others], pairs.item[others])), shape)
-            total = dot_products(self._visits, seasons, csr.row_indices(lost), lost.indices)
-            not_unshown = csr.with_values(lost, np.round(WHOLE * lost.data / np.maximum(total, 1e-9))).astype(np.uint8)
-        self._not_unshown_by_user, self._not_unshown_by_item = not_unshown, not_unshown.T.tocsr()
-
-        has_outcome = counted & (outcome > 0)
-        self._user_outcomes = np.bincount(pairs.user[has_outcome], minlength=self._n_users)
-        self._item_outcomes = np.bincount(pairs.item[has_outcome], minlength=self._n_items)
-        coordinates = pairs.user[has_outcome], tower_row[has_outcome]
-        self._outcomes = csr_array((outcome[has_outcome], coordinates), stacked_shape)
-
-    def user_gradients(
-        self, users: np.ndarray, towers: np.ndarray, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the gradient and the curvature of the user embeddings."""
-        sample, weights = self._sample(self._item_outcomes, SAMPLED_ITEMS, rng)
-        unshown = self._unshown_shares(np.arange(self._n_users)[:, None], sample, self._not_unshown_by_item[sample])
-        gradient, curvature = self._gradients(
-            USERS,
-            own=users,
-            unshown=unshown,
-            own_times=self._visits,
-            fixed=towers,
-            sampled=towers[sample],
-            sampled_times=weights[:, None] / WHOLE * self._seasons[sample],
-        )
-        return np.asarray(gradient) - self._outcomes @ towers, np.array(curvature)
-
-    def tower_gradients(
-        self, users: np.ndarray, towers: np.ndarray, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the gradient and the curvature of the stacked towers."""
-        sample, weights = self._sample(self._user_outcomes, SAMPLED_USERS, rng)
-        unshown = self._unshown_shares(sample, np.arange(self._n_items)[:, None], self._not_unshown_by_user[sample])
-        gradient, curvature = self._gradients(
-            ITEMS,
-            own=towers,
-            unshown=self._stacked(unshown),
-            own_times=self._seasons,
-            fixed=users,
-            sampled=users[sample],
-            sampled_times=weights[:, None] / WHOLE * self._visits[sample],
-        )
-        return np.asarray(gradient) - self._outcomes.T @ users, np.array(curvature)
-
-    def _sample(self, counts: np.ndarray, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Sample the columns that stand for the unlisted pairs: none, if those do not count."""
-        return sample_columns(counts, 0 if self._candidates_only else size, rng)
-
-    def _stacked(self, unshown_rows: np.ndarray) -> np.ndarray:
-        """Append rows of zeros for the shown tower, to which no sampled pair belongs."""
-        return np.pad(unshown_rows, [(0, self._n_items), (0, 0)])
-
-    def _unshown_shares(self, user: np.ndarray, item: np.ndarray, not_unshown: csr_array) -> np.ndarray:
-        """Return the share of each pair's weight that is unshown and not held out, by [row, sampled column].
-
-        `not_unshown` has the other shares, with a row for each sampled column. All are in parts of `WHOLE`.
-        """
-        if self._held_out is None:
-            shares = np.full(np.broadcast_shapes(user.shape, item.shape), WHOLE, np.uint8)
-        else:
-            shares = ~self._held_out(user, item) * np.uint8(WHOLE)
-        shares[not_unshown.indices, csr.row_indices(not_unshown)] = WHOLE - not_unshown.data
-        return shares
-
-
-def _gradients_without_outcomes(
-    own: tf.Tensor,
-    fixed: tf.Tensor,
-    blocks: RowBlocks,
-    counts: tf.Tensor,
-    sampled: tf.Tensor,
-    unshown: tf.Tensor,
-    own_times: tf.Tensor,
-    sampled_times: tf.Tensor,
-) -> list[tf.Tensor]:
-    """Return the gradient and the curvature of the loss's `softplus` terms. The outcomes' terms are linear.
-
-    Args:
-        own: The parameters of one side.
-        fixed: Those of the other.
-        blocks: The pairs that are summed exactly.
-        counts: The units of each cell of the blocks, or nothing if each has one.
-        sampled: The rows of `fixed` that were sampled.
-        unshown: By [row, sampled column]: how much of the pair is unshown and not held out.
-        own_times: By [row, season].
-        sampled_times: By [sampled column, season]. Its product with `own_times` is a sampled pair's weight.
-    """
-    fixed, sampled_squares = with_padding_row(fixed), sampled * sampled
-    block_of_row = tf.searchsorted(blocks.row_starts, tf.math.invert_permutation(blocks.order), "right") - 1
-
-    def block_counts(rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
-        block = block_of_row[rows[0]]
-        return tf.reshape(counts[blocks.column_starts[block] : blocks.column_starts[block + 1]], tf.shape(columns))
-
-    def sampled_terms(rows: tf.Tensor, row: tf.Tensor, counted: tf.Tensor) -> tf.Tensor:
-        probability = tf.sigmoid(tf.matmul(row, sampled, transpose_b=True))
-        weights = tf.matmul(tf.gather(own_times, rows), sampled_times, transpose_b=True)
-        weighted = probability * weights * tf.cast(counted, tf.float32)
-        return tf.concat([weighted @ sampled, (weighted * (1 - probability)) @ sampled_squares], axis=1)
-
-    def block_gradients(rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
-        row, listed, counted = tf.gather(own, rows), tf.gather(fixed, columns), tf.gather(unshown, rows)
-        probability = tf.sigmoid(row_scores(listed, row))
-        weighted = tf.cond(tf.size(counts) > 0, lambda: probability * block_counts(rows, columns), lambda: probability)
-        exact = tf.concat(
-            [weighted_sum(listed, weighted), weighted_sum(listed * listed, weighted * (1 - probability))], axis=1
-        )
-        # No sampled pair counts for the shown tower, whose rows fill blocks of their own.
-        return tf.cond(tf.reduce_any(counted > 0), lambda: exact + sampled_terms(rows, row, counted), lambda: exact)
-
-    return list(tf.split(blocks.map(block_gradients), 2, axis=1))
-
 
 # A user's embedding is a constant 1, her known activity, a learned bias, and then her tastes. A tower's row holds
 # what multiplies each of those.

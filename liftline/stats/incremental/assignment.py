@@ -43,11 +43,14 @@ class ItemPeriods:
     Attributes:
         shown: The number of those that were shown, indexed by [item, period].
         units: The number of those that might have been.
+        expected_reach: The share that would be shown if each unit were drawn by itself: the mean of the logged
+            propensities, or else the item's share over all periods.
         logged: Whether the units are logged candidates.
     """
 
     shown: np.ndarray
     units: np.ndarray
+    expected_reach: np.ndarray
     logged: bool
 
     @classmethod
@@ -57,31 +60,31 @@ class ItemPeriods:
         def count(rows: np.ndarray) -> np.ndarray:
             return cross_tabulate(pairs.item[rows], pairs.period[rows], (shape[1], pairs.n_periods))
 
+        shown = count(pairs.arm == SHOWN)
         if logged:
-            return cls(count(pairs.arm == SHOWN), count(pairs.arm != LEFT_OUT), logged)
+            drawn = pairs.arm != LEFT_OUT
+            units, cell = count(drawn), np.ravel_multi_index((pairs.item[drawn], pairs.period[drawn]), shown.shape)
+            expected = np.bincount(cell, pairs.logged[drawn], shown.size).reshape(shown.shape)
+            return cls(shown, units, expected / np.maximum(units, 1), logged)
         users = np.count_nonzero(pairs.impressions_by_period(shape[0]), axis=0)
-        return cls(count(pairs.arm == SHOWN), np.maximum(users - count(pairs.arm == LEFT_OUT), 0), logged)
+        units = np.maximum(users - count(pairs.arm == LEFT_OUT), 0)
+        return cls(shown, units, (shown.sum(axis=1) / np.maximum(units.sum(axis=1), 1))[:, None], logged)
 
     @property
     def reach(self) -> np.ndarray:
         """The share of each item-period's units that were shown."""
         return np.asarray(self.shown / np.maximum(self.units, 1))
 
-    @property
-    def usual_reach(self) -> np.ndarray:
-        """The share of each item's units that were shown, as a column."""
-        return np.asarray(self.shown.sum(axis=1) / np.maximum(self.units.sum(axis=1), 1))[:, None]
-
     def classify(self) -> Assignment:
         """Return the kind of assignment.
 
         The correlation within item-periods is the moment estimator: the excess of their squared deviations from the
-        item's usual reach over the binomial variance, as a share of the excess if all users were treated alike.
+        expected reach over the binomial variance, as a share of the excess if all users were treated alike.
         """
         if self.shown.shape[1] == 1 or not self.shown.any():
             return Assignment()
-        variance = self.units * self.usual_reach * (1 - self.usual_reach)
-        excess = (self.shown - self.units * self.usual_reach) ** 2 - variance
+        variance = self.units * self.expected_reach * (1 - self.expected_reach)
+        excess = (self.shown - self.units * self.expected_reach) ** 2 - variance
         is_blocked = bool(safe_divide(excess.sum(), (variance * (self.units - 1)).sum()) >= MIN_BLOCK_CORRELATION)
         if self.logged:
             return Assignment(by_item_period=is_blocked)
@@ -96,6 +99,6 @@ class ItemPeriods:
         demand is correlated over time (Bertrand, Duflo and Mullainathan 2004, "How much should we trust
         differences-in-differences estimates?").
         """
-        is_on = self.reach > self.usual_reach
+        is_on = self.reach > self.expected_reach
         spell = np.cumsum(np.diff(is_on, axis=1, prepend=is_on[:, :1]), axis=1)
         return pair_keys(item_keys.repeat(spell.shape[1]), spell.ravel()).reshape(spell.shape)

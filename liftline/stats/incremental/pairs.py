@@ -18,7 +18,7 @@ from liftline.stats.ranking import csr
 # The arms. A pair is left out if the log of outcomes does not cover its window, or its logged propensity is 0 or 1.
 UNSHOWN, SHOWN, LEFT_OUT = 0, 1, 2
 HELD_OUT_SHARE = 0.25
-MAX_PERIODS = 400
+MAX_PERIODS, MAX_IDS = 400, 2**27  # so that a unit's key fits into 63 bits
 UNKNOWN = -1  # a `later` outcome whose window the log does not cover
 _HELD_OUT_BELOW = round(256 * HELD_OUT_SHARE)
 

@@ -25,7 +25,7 @@ References:
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -41,12 +41,19 @@ from liftline.stats.common.intervals import (
 )
 from liftline.stats.incremental.assignment import Assignment
 from liftline.stats.incremental.effects import MIN_UNSHOWN_PROBABILITY, PotentialOutcomes
-from liftline.stats.incremental.metrics import SHOWN_LABEL, effect_metrics, later_metrics, smoothed_log_ratio
+from liftline.stats.incremental.metrics import (
+    MIN_EFFECTIVE_USERS,
+    SHOWN_LABEL,
+    effect_metrics,
+    later_metrics,
+    smoothed_log_ratio,
+)
 from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, ImpressionPairs
 
 HORIZON = 2  # the most periods before and after an impression that are looked at
 MAX_LATER_SHARE = 0.5  # of the unshown units. If more lie within the horizon after an impression, it is one period
 MAX_ITERATIONS, TOLERANCE = 200, 1e-6
+ROWS, COLUMNS = 0, 1
 NOW = 0  # the distance in periods of a shown unit from its impression
 
 
@@ -65,8 +72,9 @@ class Panel:
         left_out: The units that do not count.
         impressions: The `user`, `item` and `period` of the shown units, in the order of `ImpressionPairs`.
         row_index: The row of each [user, period], or -1.
-        row_buckets: The jackknife bucket of each row, if users are the clusters.
-        column_buckets: That of each column, if item-periods are.
+        clusterings: The ways to cluster the units, each as the `ROWS` or the `COLUMNS` and their jackknife buckets.
+            The first is by what was assigned. Items are often promoted in groups, so item-periods are also clustered
+            by period.
     """
 
     row_period: np.ndarray
@@ -76,8 +84,7 @@ class Panel:
     left_out: csr_array
     impressions: tuple[np.ndarray, np.ndarray, np.ndarray]
     row_index: np.ndarray
-    row_buckets: np.ndarray
-    column_buckets: np.ndarray | None
+    clusterings: list[tuple[int, np.ndarray]]
 
     @classmethod
     def from_pairs(
@@ -93,6 +100,10 @@ class Panel:
         def matrix(rows: np.ndarray, values: np.ndarray) -> csr_array:
             return _to_matrix(row_index, n_items, pairs.user[rows], pairs.item[rows], pairs.period[rows], values[rows])
 
+        clusterings = [(ROWS, jackknife_buckets(user_keys)[row_user])]
+        if spells is not None:
+            by_period = columns // n_items % JACKKNIFE_BUCKETS
+            clusterings = [(COLUMNS, jackknife_buckets(spells.T.ravel())), (COLUMNS, by_period)]
         return cls(
             row_period=row_period,
             stratum=columns % n_items if rotates else columns,
@@ -101,8 +112,7 @@ class Panel:
             left_out=matrix(pairs.arm == LEFT_OUT, np.ones(len(pairs), bool)),
             impressions=(pairs.user[shown], pairs.item[shown], pairs.period[shown]),
             row_index=row_index,
-            row_buckets=jackknife_buckets(user_keys)[row_user],
-            column_buckets=None if spells is None else jackknife_buckets(spells.T.ravel()),
+            clusterings=clusterings,
         )
 
     def at_distance(self, distance: int, lags: int = 0) -> csr_array:
@@ -134,10 +144,9 @@ class Panel:
         return np.bincount(self.stratum, by_column)
 
     def sum_by_bucket(self, by_row: np.ndarray, by_column: np.ndarray) -> np.ndarray:
-        """Return a sum by jackknife bucket, given the same sum by row and by column."""
-        if self.column_buckets is None:
-            return np.bincount(self.row_buckets, by_row, JACKKNIFE_BUCKETS)
-        return np.bincount(self.column_buckets, by_column, JACKKNIFE_BUCKETS)
+        """Return a sum by [clustering, jackknife bucket], given the same sum by row and by column."""
+        sums = by_row, by_column
+        return np.array([np.bincount(buckets, sums[axis], JACKKNIFE_BUCKETS) for axis, buckets in self.clusterings])
 
     def comparable(self, shown: csr_array) -> csr_array:
         """Return those of the `shown` units whose row and whose level both have enough unshown units to be fitted."""
@@ -159,7 +168,7 @@ def _to_matrix(
 
 @dataclasses.dataclass(frozen=True)
 class ImputedSums:
-    """Sums over a set of units, each by jackknife bucket.
+    """Sums over a set of units, each by [clustering, jackknife bucket]. The methods need one clustering picked.
 
     Attributes:
         units: Their number.
@@ -171,6 +180,9 @@ class ImputedSums:
     units: np.ndarray
     outcomes: np.ndarray
     baseline: np.ndarray
+
+    def __getitem__(self, clustering: int) -> "ImputedSums":
+        return ImputedSums(self.units[clustering], self.outcomes[clustering], self.baseline[clustering])
 
     @property
     def effective_clusters(self) -> float:
@@ -315,6 +327,8 @@ def estimate_panel(panel: Panel) -> list[Metric]:
     A regular rotation may leave too few kinds of period to tell all of these apart. The horizon is then shortened.
     If even that does not determine the baseline, as when two sets of items take turns, the shown units join the fit
     with one factor for all. A figure that the design leaves open is NaN.
+
+    `carryover` is the share of all unshown outcomes that earlier impressions caused, or took away if it is negative.
     """
     shown = panel.at_distance(NOW)
     compared = panel.comparable(shown)
@@ -339,7 +353,26 @@ def estimate_panel(panel: Panel) -> list[Metric]:
 
     used = panel.sum_by_bucket(np.ones(shown.shape[0]), panel.sum_by_column(np.ones(shown.shape[0]))) > 0
     overlap = float(compared.sum() / shown.sum()) if NOW in imputed else 0.0
-    return list(_metrics(imputed, used, overlap))
+    imputed.setdefault(NOW, ImputedSums(*np.zeros((3, *used.shape))))
+    by_clustering = [
+        list(_metrics({distance: sums[clustering] for distance, sums in imputed.items()}, used[clustering], overlap))
+        for clustering in range(len(used))
+        if not clustering or imputed[NOW][clustering].effective_clusters >= MIN_EFFECTIVE_USERS
+    ]
+    unshown = panel.outcomes.sum() - panel.outcomes.multiply(shown).sum()
+    carried = sum((sums.outcomes - sums.baseline)[0].sum() for distance, sums in imputed.items() if distance > 0)
+    carryover = Metric("carryover", Estimate(safe_divide(carried, unshown)), SHOWN_LABEL)
+    return [*map(_most_cautious, zip(*by_clustering, strict=True)), carryover]
+
+
+def _most_cautious(versions: Sequence[Metric]) -> Metric:
+    """Return the version of a metric that claims least, among those of several clusterings."""
+    if versions[0].metric == "overturning_bias":
+        return min(versions, key=lambda metric: abs(np.log(metric.estimate.value)))
+    if versions[0].metric == "placebo":  # far out in the tail, a t distribution of few periods would let anything pass
+        error = np.max([metric.estimate.error for metric in versions])
+        return dataclasses.replace(versions[0], estimate=dataclasses.replace(versions[0].estimate, error=error))
+    return max(versions, key=lambda metric: metric.estimate.margin())  # the first, if they have no interval
 
 
 def _impute_all(model: FixedEffects, targets: Mapping[int, csr_array]) -> dict[int, ImputedSums]:
@@ -355,7 +388,7 @@ def _impute_all(model: FixedEffects, targets: Mapping[int, csr_array]) -> dict[i
 
 def _metrics(imputed: Mapping[int, ImputedSums], used: np.ndarray, overlap: float) -> Iterator[Metric]:
     """Yield the rows of metrics.csv, given the sums at each distance from an impression."""
-    now = imputed.get(NOW) or ImputedSums(*np.zeros((3, JACKKNIFE_BUCKETS)))
+    now = imputed[NOW]
     clusters = now.effective_clusters
     outcomes = PotentialOutcomes(now.rates(used), np.full(2, max(now.units.sum(), 1)), degrees=clusters - 1)
     yield from effect_metrics(outcomes, overlap, clusters)

@@ -141,25 +141,20 @@ def matched_outcomes(
         before: Whether windows end at the impressions instead of opening there.
     """
     user, time = impressions
-    sorted_times = np.sort(time)
-
-    def sort_keys(users: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """Pack a user and the rank of a time into one integer, so that one search finds a time among her own."""
-        return users.astype(np.int64) << 32 | np.searchsorted(sorted_times, times, "right")
-
-    starts = np.sort(sort_keys(user, time))
+    starts = np.sort(user + 1j * time)  # complex numbers sort by their two parts in turn
     low, high = (
-        np.searchsorted(starts, sort_keys(purchases.user, bound), "right")
+        np.searchsorted(starts, purchases.user + 1j * bound, "right")
         for bound in purchases.start_ranges(window, before)
     )
 
-    # One row for each purchase and each sampled start whose window holds it.
-    n_sampled = np.minimum(high - low, MAX_STARTS_PER_PURCHASE)
-    purchase = np.repeat(np.arange(len(n_sampled)), n_sampled)
-    stride = (high - low)[purchase] / n_sampled[purchase]
-    position = np.arange(len(purchase)) - (np.cumsum(n_sampled) - n_sampled)[purchase]
-    start = starts[low[purchase] + ((position + 0.5) * stride).astype(np.int64)]
-
-    season = calendar.season(sorted_times[(start & 0xFFFFFFFF) - 1])
-    weight = stride * seasonal_index(calendar.counts)[purchases.item[purchase], season]
-    return np.bincount(purchases.pair[purchase], weight / np.bincount(user)[purchases.user[purchase]], n_pairs)
+    # Those with the most starts come first, so that each round takes the next start of a shrinking prefix.
+    n_sampled = np.minimum(high - low, MAX_STARTS_PER_PURCHASE).astype(np.int8)
+    order = np.argsort(-n_sampled, stable=True)[: np.count_nonzero(n_sampled)]
+    n_sampled, low, stride = n_sampled[order], low[order], (high - low)[order] / n_sampled[order]
+    season, index = calendar.season(starts.imag).astype(np.uint8), seasonal_index(calendar.counts)
+    first_cell, total = purchases.item[order].astype(np.int64) * index.shape[1], np.zeros(len(order), np.float32)
+    for position in range(MAX_STARTS_PER_PURCHASE):
+        rows = slice(np.count_nonzero(n_sampled > position))
+        start = low[rows] + ((position + 0.5) * stride[rows]).astype(np.int64)
+        total[rows] += index.take(first_cell[rows] + season.take(start))
+    return np.bincount(purchases.pair[order], total * stride / np.bincount(user)[purchases.user[order]], n_pairs)

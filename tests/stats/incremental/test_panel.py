@@ -64,13 +64,13 @@ def test_the_baseline_and_its_clustered_error_are_those_of_a_poisson_regression(
     outcome = rng.uniform(0.2, 1, shape).astype(np.float32)
     panel, _ = to_panel(shown, outcome)
     now, after = panel.at_distance(0), panel.at_distance(1)
-    sums = FixedEffects(panel, [after], now).impute(now)
+    sums = FixedEffects(panel, [after], now).impute(now)[0]
 
     user, item, period = np.indices(shape).reshape(3, -1)
     rows = pd.DataFrame({"row": user * 5 + period, "item": item, "y": outcome.ravel(), "shown": shown.ravel()})
     rows["after"] = shifted(shown[0], 1)[item, period] * 1.0
     model = smf.glm("y ~ C(row) + C(item) + after", rows, family=sm.families.Poisson())
-    controls, clusters = ~rows.shown.to_numpy(), panel.column_buckets[(period + 1) * 10 + item]
+    controls, clusters = ~rows.shown.to_numpy(), panel.clusterings[0][1][(period + 1) * 10 + item]
     oracle = sm.GLM(model.endog[controls], model.exog[controls], family=sm.families.Poisson())
     fit = oracle.fit(cov_type="cluster", cov_kwds={"groups": clusters[controls], "use_correction": False})
     predicted = fit.predict(model.exog[~controls])
@@ -119,6 +119,7 @@ def test_outcomes_that_were_only_pulled_forward_are_not_counted_twice_and_leave_
     evidence = evidence_of(shown, rates + gain * shown - lost)
     figures = [evidence.get(name).value for name in ("effect", "later_effect", "net_effect")]
     assert figures == pytest.approx([gain, -gain, 0], abs=1e-5)
+    assert evidence.get("carryover").value == pytest.approx(-lost.sum() / ((rates - lost) * ~shown).sum(), rel=1e-3)
     assert evidence.get("lift", slice="period=1").value == pytest.approx(-0.4, abs=0.01)
 
 
@@ -150,6 +151,14 @@ def test_intervals_cover_the_truth_although_all_users_share_an_items_shocks(desi
     assert np.mean(covered) >= 0.9
 
 
+def test_items_that_are_promoted_and_bought_in_groups_widen_the_interval():
+    rng = np.random.default_rng(0)
+    shown = (np.add.outer(range(6), range(40)) % 6 == 0) | (rng.random((6, 40)) < 0.1)
+    rates = baseline(rng, shape=(5, 6, 40)) * rng.lognormal(0, 0.3, (6, 40))
+    once, copied = (evidence_of(shown.repeat(n, axis=0), rates.repeat(n, axis=1)).get("effect") for n in (1, 10))
+    assert copied.value == pytest.approx(once.value, abs=1e-6) and copied.error > 0.7 * once.error
+
+
 @pytest.mark.parametrize(
     ("design", "expected"),
     [
@@ -162,6 +171,14 @@ def test_the_log_shows_what_was_assigned(design, expected):
     rng = np.random.default_rng(0)
     regions = np.array([rotation(rng), np.roll(rotation(rng), 9, axis=0)])[np.arange(USERS) % 2]
     assert to_panel(regions if design == "two regions" else DESIGNS[design](rng), np.zeros(SHAPE))[1] == expected
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_holdback_is_clustered_by_item_period_only_if_its_users_were_drawn_together(together):
+    rng, propensity = np.random.default_rng(0), np.linspace(0.2, 0.9, PERIODS)
+    pairs = to_pairs(rng.random(SHAPE[1:] if together else SHAPE) < propensity, np.ones(SHAPE))
+    pairs.logged[:] = propensity[pairs.period - 1]
+    assert ItemPeriods.from_pairs(pairs, SHAPE[:2], logged=True).classify() == Assignment(by_item_period=together)
 
 
 def test_a_run_of_periods_is_held_out_for_all_users_and_a_rotating_item_has_overlap():
