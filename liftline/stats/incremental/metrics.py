@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from liftline.aggregates import Mergeable, add
 from liftline.stats.common.intervals import Estimate, Metric, safe_divide
 from liftline.stats.common.moments import Moments
 from liftline.stats.incremental.effects import (
@@ -34,7 +33,7 @@ REPEAT_LABELS = ("0", "1", "2", "3+")  # how often a pair had been shown before 
 
 
 @dataclasses.dataclass(frozen=True)
-class DrawSums(Mergeable):
+class DrawSums:
     """Sums over all draws in a log of candidates, held out or not, since chance makes them comparable without a model.
 
     Estimand: the effect of one draw's impression, given the pair's history and with later draws as they were logged.
@@ -64,6 +63,10 @@ class DrawSums(Mergeable):
 
         by_repeats = {label: sums(repeats == count, pairs.outcome) for count, label in enumerate(REPEAT_LABELS)}
         return cls(sums(weight > 0, pairs.outcome), sums(pairs.later != UNKNOWN, pairs.later), by_repeats)
+
+    def __add__(self, other: "DrawSums") -> "DrawSums":
+        by_repeats = {label: sums + other.by_repeats[label] for label, sums in self.by_repeats.items()}
+        return DrawSums(self.every + other.every, self.later + other.later, by_repeats)
 
     def metrics(self, overlap: float, used: np.ndarray) -> Iterator[Metric]:
         """Yield the effect of an impression and, if pairs were drawn again, what followed it and how it fades.
@@ -113,7 +116,7 @@ class ImpressionSums:
             self.impressions + other.impressions,
             self.overlap_mass + other.overlap_mass,
             self.n_impressions + other.n_impressions,
-            add(self.draws, other.draws),
+            self.draws + other.draws if self.draws and other.draws else None,
         )
 
     def evaluate(self) -> CurveEvaluation:
