@@ -59,6 +59,7 @@ nav:
       - docs/how-to/click-logs.md
       - docs/how-to/debiasing.md
       - docs/how-to/impressions.md
+      - docs/how-to/serving.md
       - docs/how-to/off-policy.md
       - docs/how-to/python.md
       - docs/how-to/scripting.md
