@@ -124,7 +124,9 @@ class Ranker:
     @functools.cached_property
     def index(self) -> SingleUserIndex:
         """The one index on which single lists are searched, whatever their rules."""
-        return SingleUserIndex(self._factors.items, self._factors.users[:SAMPLED_USERS])
+        users = self._factors.users[:SAMPLED_USERS]
+        fallbacks = np.tile(self._factors.fallback, (len(users) // 20 + 1, 1))  # New sessions lie between the two.
+        return SingleUserIndex(self._factors.items, np.vstack([users, fallbacks]))
 
     def rank(self, rules: Rules, query: Query) -> Ranked:
         """Return one list."""

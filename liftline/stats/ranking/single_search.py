@@ -37,8 +37,18 @@ class SingleUserIndex:
     """
 
     def __init__(self, item_factors: np.ndarray, sample: np.ndarray) -> None:
+        self._factors = np.ascontiguousarray(item_factors)
+        # A factor that is huge on one side and tiny on the other would loosen both bounds, so they are evened out.
+        of_users, of_items = (
+            np.sqrt(np.square(side).mean(axis=0, dtype=np.float64)) for side in (sample, item_factors)
+        )
+        is_used = (of_users > 0) & (of_items > 0)
+        self._scales = np.sqrt(np.divide(of_users, of_items, out=np.ones(len(is_used)), where=is_used)).astype(
+            np.float32
+        )
+        item_factors, sample = item_factors * self._scales, sample / self._scales
         norms = np.linalg.norm(item_factors, axis=1)
-        self._factors, self._items = np.ascontiguousarray(item_factors), np.argsort(-norms, stable=True)
+        self._items = np.argsort(-norms, stable=True)
         self._norms = norms * np.float32(1 + SLACK)
         self._rising_norms, self._position = self._norms[self._items[::-1]], np.argsort(self._items)
 
@@ -68,8 +78,9 @@ class SingleUserIndex:
             worth: From some items' scores and the items, to what they are ranked by instead. Where that is positive, it
                 must rise with the score. Norms then rule out no item.
         """
-        head, norm = user @ self._basis, math.sqrt(user @ user)
-        rest = user - self._basis @ head
+        scaled = user / self._scales
+        head, norm = scaled @ self._basis, math.sqrt(scaled @ scaled)
+        rest = scaled - self._basis @ head
         bounding = np.concatenate([head, np.array([math.sqrt(rest @ rest), norm], np.float32)])
 
         def finished(products: np.ndarray, items: np.ndarray) -> np.ndarray:
