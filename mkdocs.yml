@@ -57,6 +57,7 @@ nav:
       - docs/how-to/explaining.md
       - docs/how-to/planning.md
       - docs/how-to/click-logs.md
+      - docs/how-to/attributes.md
       - docs/how-to/debiasing.md
       - docs/how-to/impressions.md
       - docs/how-to/serving.md
