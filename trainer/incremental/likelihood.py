@@ -204,7 +204,7 @@ class PairLikelihood:
 
     @property
     def _sigmoid(self) -> Callable[[Array], Array]:
-        return tf.sigmoid if self._backend.on_gpu else _sigmoid_in_place  # type: ignore[no-any-return]
+        return tf.sigmoid if self._backend.on_gpu else _sigmoid_in_place
 
 
 def _sigmoid_in_place(logits: np.ndarray) -> np.ndarray:

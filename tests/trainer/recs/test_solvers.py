@@ -12,7 +12,7 @@ from liftline.stats.incremental.propensity import ImpressionPropensity
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.interactions import Interactions
 from liftline.stats.ranking.propensities import popularity_propensities
-from liftline.trainer.incremental.towers import PairLikelihood
+from liftline.trainer.incremental.likelihood import PairLikelihood
 from liftline.trainer.recs import als, blocks, linalg
 from liftline.trainer.recs.als import WMF, ExpoMF, RelMF
 from liftline.trainer.recs.gradients import RowBlocks, gradient_function, sample_columns
