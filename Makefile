@@ -58,6 +58,7 @@ bench-real: .venv/ready .venv-peers/ready
 	$(BIN)/python benchmarks/real_logs.py --data '$(DATA)'
 	$(BIN)/python benchmarks/recs_cold.py
 	$(BIN)/python benchmarks/recs_vectors.py --data '$(DATA)'
+	$(BIN)/python benchmarks/recs_serving.py --data '$(DATA)'
 
 # Pins the newest versions that pyproject.toml allows. No one version of the two excluded packages suits every Python.
 constraints:

@@ -62,6 +62,7 @@ nav:
       - docs/how-to/impressions.md
       - docs/how-to/serving.md
       - docs/how-to/off-policy.md
+      - docs/how-to/in-process.md
       - docs/how-to/python.md
       - docs/how-to/scripting.md
       - docs/how-to/nightly.md
