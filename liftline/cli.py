@@ -21,7 +21,8 @@ from liftline.config import options
 from liftline.errors import Failure
 from liftline.runtime.command import SHARED_OPTIONS, TABLE_OPTIONS, spec_of
 
-PATH_METAVARS = ("DATA", "CLICKS", "SHOWN", "OUTCOMES", "RUN", "DIR", "FILE", "JOB.toml")
+FILE_METAVARS = ("DATA", "CLICKS", "SHOWN", "OUTCOMES", "FILE", "JOB.toml")
+PATH_METAVARS = (*FILE_METAVARS, *options.FOLDER_METAVARS)
 SHARED_SECTIONS = {"Reading and writing tables": TABLE_OPTIONS, "Running": SHARED_OPTIONS}  # the first that fits
 
 
@@ -115,7 +116,14 @@ def _command(function: Callable[..., Any]) -> click.Command:
     spec = spec_of(function)
     parameters = [
         *(_parameter(field) for field in spec.fields if field.name != "beam_args"),
-        click.Option(["--config"], metavar="FILE", help=options.CONFIG_HELP, shell_complete=_complete_path),
+        click.Option(
+            ["--config"],
+            multiple=True,
+            callback=_only_file,
+            metavar="FILE",
+            help=options.CONFIG_HELP,
+            shell_complete=_complete_path,
+        ),
         click.Option(["--json", "as_json"], is_flag=True, help="Print the result, or the error, as one line of JSON."),
     ]
     positional = filter(options.is_positional, spec.fields)
@@ -146,12 +154,13 @@ def _parameter(field: options.Option) -> click.Parameter:
     if options.is_positional(field):
         return click.Argument([field.name], required=False, metavar=metavar, shell_complete=complete)
     note = " [required]" if options.is_required(field) else f" [default: {field.default}]" if field.default else ""
+    on_repeats = _join_repeats if field.type == options.Names else _only_file if metavar in FILE_METAVARS else None
     return click.Option(
         [options.cli_name(field)],
         is_flag=field.type is bool or None,
         default=None,
-        multiple=field.type == options.Names,
-        callback=_join_repeats if field.type == options.Names else None,
+        multiple=on_repeats is not None,
+        callback=on_repeats,
         metavar=metavar or "|".join(choices) or None,
         help=field.metadata["help"] + note,
         shell_complete=complete,
@@ -165,3 +174,11 @@ def _complete_path(_context: click.Context, _parameter: click.Parameter, prefix:
 def _join_repeats(_context: click.Context, _parameter: click.Parameter, lists: Sequence[str] | None) -> str | None:
     """Return one list for an option that was given several times."""
     return ",".join(lists) if lists else None
+
+
+def _only_file(_context: click.Context, parameter: click.Parameter, paths: Sequence[str] | None) -> str | None:
+    """Return the path of an option that names a file. Click would keep the last of several, and drop the others."""
+    if paths and len(set(paths)) > 1:
+        advice = " To read several files, give their folder or a quoted glob." if parameter.metavar != "FILE" else ""
+        raise click.UsageError(f"{parameter.opts[0]} is given more than once, but it takes one path.{advice}")
+    return paths[0] if paths else None

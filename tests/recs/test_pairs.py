@@ -102,6 +102,19 @@ def test_ids_that_lost_their_zeros_or_their_case_are_refused_and_not_passed_over
         packer(**known).pack(batch([row]), Role.EXCLUDE)
 
 
+@pytest.mark.parametrize(
+    ("items", "respelled", "is_refused"),
+    [(["007", "aB"], "7", True), (["AB", "CD"], "ab", True), (["aB", "Cd"], "ab", False)],
+)
+def test_many_unknown_ids_hide_a_respelled_one_only_if_it_may_be_chance(items, respelled, is_refused):
+    rows = batch([(1, f"gone{number}") for number in range(100)] + [(1, respelled)])
+    if is_refused:
+        with pytest.raises(UsageError, match=f"is '{respelled}' in a row, and the model has '{items[0]}'"):
+            packer(items=items).pack(rows, Role.EXCLUDE)
+    else:
+        assert set(packer(items=items).pack(rows, Role.EXCLUDE)["item"].to_pylist()) == {pairs.Unusable.UNKNOWN_ITEM}
+
+
 def test_a_served_user_who_lost_her_zeros_does_not_escape_her_exclusions():
     with pytest.raises(UsageError, match="the model has '0042'"):
         packer(users=["0042", "1000"]).pack_list(pa.array([1000, 42]))

@@ -100,7 +100,7 @@ def test_exclusions_alone_leave_every_user_served_and_bad_ones_stop_the_job(mode
     result = recs.recommend(model, exclude=best, k=2, out=tmp_path / "out")
     assert_same_scores(result.lists, ranking.query("rank in (2, 3) and user != @NEW_USER"))
     assert result.record.rows["exclude_other_users"] == 1
-    with pytest.raises(UsageError, match=r"None of the .* rows of --exclude"):
+    with pytest.raises(UsageError, match=r"None of the rows of --exclude"):
         recs.recommend(model, exclude=best.assign(user="u" + best.user.astype(str)), out=tmp_path / "bad")
     assert not (tmp_path / "bad").exists()
 
@@ -155,11 +155,21 @@ def test_similar_items_keep_to_the_same_filters(model, log, tmp_path):
         ({"cap": "brand=1,Brand=2"}, "twice"),
         ({"cap": "colour=1"}, "colour"),
         ({"exclude": pd.DataFrame({"sku": [1]})}, "who"),
+        ({"users": pd.DataFrame({"who": ["5", "007"]})}, "'007' in data row 2 .* the model has 7"),
+        ({"items": pd.DataFrame({"sku": ["5", "007"]})}, "leading zeros"),
+        ({"margins": pd.DataFrame({"sku": ["5", "007"], "margin": 1})}, "leading zeros"),
     ],
 )
 def test_a_mistake_is_named(model, options, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         recs.recommend(model, **options, out=tmp_path / "out")
+
+
+@pytest.mark.parametrize("option", ["--exclude", "--items", "--config"])
+def test_a_second_file_does_not_replace_the_first(option, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["recs", "recommend", "run", option, "returned.csv", option, "blocked.csv", f"--out={tmp_path}/o"])
+    assert f"{option} is given more than once" in capsys.readouterr().err
 
 
 def searched(result, seen, k):

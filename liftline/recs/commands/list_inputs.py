@@ -18,6 +18,7 @@ from liftline.recs.non_clicks import advise_labels
 from liftline.recs.serving import pairs
 from liftline.recs.serving.model import PublishedModel
 from liftline.recs.serving.pairs import Role
+from liftline.recs.serving.spellings import Spellings
 from liftline.report.formatting import describe_counts
 from liftline.runtime.job import Job
 
@@ -36,7 +37,18 @@ def open_id_list(job: Job, data: Data, option: str, names: list[str], known: Voc
     def is_id(text: str) -> bool:
         return any(map(str.isdigit, text)) or known.indices(values.to_keys(pa.array([text])))[0] >= 0
 
-    return None if data is None else IdList.from_table(job.tables.open(data, option, columns=names[:1]), names, is_id)
+    if data is None:
+        return None
+    ids = IdList.from_table(job.tables.open(data, option, columns=names[:1]), names, is_id)
+    refuse_respelled_ids(ids.table, ids.column, known)
+    return ids
+
+
+def refuse_respelled_ids(table: Table, column: str, known: Vocabulary) -> None:
+    """Stop if a table's first rows have `known` ids that lost their leading zeros or their letter case."""
+    spellings = Spellings(known)
+    for batch in table.first_batches([column]):
+        spellings.refuse_respelled(batch, column)
 
 
 def open_pair_files(job: Job, card: RecsModelCard, has_queries: bool, of_items: bool = False) -> PairFiles | None:

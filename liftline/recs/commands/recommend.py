@@ -23,7 +23,13 @@ from liftline.ingest.formats.names import ColumnMatcher, normalize_column_name
 from liftline.ingest.preview import IdList
 from liftline.ingest.table import Table
 from liftline.pipelines import serving
-from liftline.recs.commands.list_inputs import describe_shortfalls, open_id_list, open_pair_files, parse_caps
+from liftline.recs.commands.list_inputs import (
+    describe_shortfalls,
+    open_id_list,
+    open_pair_files,
+    parse_caps,
+    refuse_respelled_ids,
+)
 from liftline.recs.ids import read_item_values
 from liftline.recs.recommender import ModelFolder
 from liftline.recs.serving.lists import ListRequest
@@ -62,7 +68,8 @@ def recommend_stages(job: Job, options: RecommendSettings) -> None:
     users = open_id_list(job, options.users, "users", [model.card.user, "user"], model.users)
     if items := open_id_list(job, options.items, "items", [model.card.item, "item"], model.items):
         _refuse_user_column(items, users, model)
-    pair_files, margins = open_pair_files(job, model.card, users is not None), None
+    pair_files = open_pair_files(job, model.card, has_queries=users is not None)
+    margins = None
     if options.margins is not None:
         table = job.tables.open(options.margins, "margins", columns=["item", "margin"])
         margins = job.scratch("margins.npz")
@@ -84,6 +91,7 @@ def check_options(options: RecommendSettings, card: RecsModelCard) -> None:
 
 def _store_margins(table: Table, model: ModelFolder, path: str) -> int:
     """Write each item's margin to `path` for the workers, with NaN where there is none. Return how many have none."""
+    refuse_respelled_ids(table, table.column(model.card.item, "item"), model.items)
     margins = read_item_values(
         table, model.card.item, "margin", model.items, lambda margin: abs(margin) < MAX_MARGIN, "blank or infinite"
     )

@@ -28,7 +28,7 @@ def similar(options: SimilarSettings) -> Result:
                 f"--items has the column {SIMILAR!r}, so it seems to pair items. Any item may get any of --items. To "
                 "keep each to its own, give the table as --candidates."
             )
-        pair_files = open_pair_files(job, model.card, queries is not None, of_items=True)
+        pair_files = open_pair_files(job, model.card, has_queries=queries is not None, of_items=True)
         with progress.stage("similar"):
             counts = job.engine.run(write_lists(request, job.path(SIMILAR), queries, items, pair_files, of_items=True))
         if not counts.get("items_served"):
@@ -36,6 +36,6 @@ def similar(options: SimilarSettings) -> Result:
             raise UsageError(f"The model knows none of the items that are to get a list. Its ids are like {example!r}.")
         job.record.rows |= {name: count for name, count in counts.items() if name not in (USER_ROWS, ITEM_ROWS)}
         unknown = describe_counts({"unknown_queries": "Items that the model does not know, and that got none"}, counts)
-        served = f"Items with a list of similar ones: {counts['items_served']:,}."
+        served = f"Items served: {counts['items_served']:,}."
         job.record.verdict = " ".join([served, *unknown, *describe_shortfalls(counts, options.k, of_items=True)])
     return Result(options.out)

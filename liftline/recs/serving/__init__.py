@@ -8,6 +8,7 @@
     loaded.py      what `liftline.recs.load` returns
     lists.py       what a batch job calls: blocks of ids in, and Arrow rows and counts out
     pairs.py       a batch job's tables of candidates, exclusions and history
+    spellings.py   ids that have lost their leading zeros or their letter case
     export.py      vectors for a vector store
     settings.py    the commands' options
 

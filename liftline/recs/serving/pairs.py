@@ -17,7 +17,6 @@ have. `to_blocks` then gives each table as the `Pairs` of a block of queries, an
 
 import dataclasses
 import enum
-import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -28,13 +27,14 @@ import pyarrow.compute as pc
 from liftline.aggregates import KEY, Columns
 from liftline.artifacts.click_files import RecsModelCard
 from liftline.artifacts.click_log import ClickColumns
-from liftline.artifacts.vocabulary import COUNT, ID, DistinctKeys, Vocabulary, id_pieces, narrow_ids
+from liftline.artifacts.vocabulary import COUNT, ID, DistinctKeys, narrow_ids
 from liftline.errors import UsageError
 from liftline.ingest import values
 from liftline.recs.click_counts import required_times
 from liftline.recs.non_clicks import find_clicks
 from liftline.recs.recommender import ModelFolder
 from liftline.recs.serving.lists import Pairs
+from liftline.recs.serving.spellings import Spellings, first_unknown
 from liftline.recs.weights import weigh_clicks
 from liftline.stats.common.hashing import argsort_keys, run_starts
 from liftline.stats.ranking.interactions import FIRST, ITEM, LAST, WEIGHT
@@ -43,7 +43,6 @@ ROLE = "role"
 MERGED_BY = {COUNT: np.add, WEIGHT: np.add, FIRST: np.fmin, LAST: np.fmax}
 MAX_BLOCK_ROWS = 1_000_000  # but for those of its last query
 SIMILAR = "similar"  # the column of listed items, where the queries are items too
-MAX_RESPELLED_SHARE = 0.05  # of a batch's unknown ids. A few new ids may resemble known ones by chance.
 
 
 class Role(enum.IntEnum):
@@ -104,7 +103,7 @@ class PairPacker:
     def __init__(self, folder: ModelFolder, of_items: bool) -> None:
         self.queries, self.items = folder.items if of_items else folder.users, folder.items
         self._card, self._of_items, self._names = folder.card, of_items, column_names(folder.card, of_items)
-        self._spellings = _Spellings(self.queries), _Spellings(self.items)
+        self._query_spellings, self._item_spellings = Spellings(self.queries), Spellings(self.items)
 
     def pack(self, batch: pa.RecordBatch, role: Role) -> pa.RecordBatch:
         """Return a row for each of a table's."""
@@ -112,8 +111,8 @@ class PairPacker:
         keys, item_keys = values.keys(batch, query), values.keys(batch, item)
         items = self.items.indices(item_keys).astype(np.int32)
         is_blank = np.asarray(pc.or_(keys.is_null(), item_keys.is_null()))
-        self._spellings[0].refuse_respelled(batch, query, _first_unknown(keys, self.queries))
-        self._spellings[1].refuse_respelled(batch, item, np.flatnonzero((items < 0) & ~is_blank))
+        self._query_spellings.refuse_respelled(batch, query, first_unknown(keys, self.queries))
+        self._item_spellings.refuse_respelled(batch, item, np.flatnonzero((items < 0) & ~is_blank))
         details: dict[str, np.ndarray] = {}
         if role is Role.HISTORY:
             is_click, details = self._read_clicks(batch, ~is_blank)
@@ -123,8 +122,8 @@ class PairPacker:
 
     def pack_list(self, ids: pa.Array) -> pa.RecordBatch:
         """Return rows that say to serve these queries. Stop at a respelled one, which would escape its rules."""
-        name, unknown = self._names[0][0], _first_unknown(values.to_keys(ids), self.queries)
-        self._spellings[0].refuse_respelled(pa.record_batch({name: ids}), name, unknown)
+        name = self._names[0][0]
+        self._query_spellings.refuse_respelled(pa.record_batch({name: ids}), name)
         return pack_ids(ids)
 
     def pack_queries(self, batch: pa.RecordBatch, id_type: pa.DataType | None) -> pa.RecordBatch:
@@ -150,14 +149,13 @@ class PairPacker:
                 continue
             if unknown_items == pairs:
                 raise UsageError(
-                    f"The model knows none of the items in the {pairs:,} rows of --{role.option}, so they would "
-                    f"have no effect. Its ids are like {self.items.ids[0].as_py()!r}."
+                    f"The model knows none of the items of --{role.option}, so its rows would have no effect. "
+                    f"Its ids are like {self.items.ids[0].as_py()!r}."
                 )
             if (other_users if role is Role.CANDIDATES else unmatched) == pairs:
                 raise UsageError(
-                    f"None of the {pairs:,} rows of --{role.option} is of {one} that gets a list, so "
-                    f"they would have no effect. The model's {noun}s are like "
-                    f"{self.queries.ids[0].as_py()!r}."
+                    f"None of the rows of --{role.option} is of {one} that gets a list, so they would have no effect. "
+                    f"The model's {noun}s are like {self.queries.ids[0].as_py()!r}."
                 )
 
     def _read_clicks(self, batch: pa.RecordBatch, is_click: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -192,48 +190,6 @@ def _rows(keys: pa.Array, role: Role, items: np.ndarray, details: Columns) -> pa
 
 def _first_present(batch: pa.RecordBatch, names: Sequence[str]) -> str:
     return next((name for name in names if name in batch.schema.names), names[0])
-
-
-def _first_unknown(keys: pa.Array, known: Vocabulary) -> np.ndarray:
-    """Return the rows whose key is not `known`, but for those that repeat the row before, as most of a user's do."""
-    starts = run_starts(keys.fill_null(0).to_numpy())
-    firsts = keys.take(starts)
-    return np.asarray(starts[(known.indices(firsts) < 0) & np.asarray(firsts.is_valid())])
-
-
-class _Spellings:
-    """Finds unknown ids that are known ones but for leading zeros or letter case, which spreadsheets change."""
-
-    def __init__(self, known: Vocabulary) -> None:
-        self._known = known
-
-    def refuse_respelled(self, batch: pa.RecordBatch, name: str, unknown_rows: np.ndarray) -> None:
-        """Stop if the ids in those rows of the column `name` seem to be known ones."""
-        if not len(unknown_rows) or self._loose is None:
-            return
-        ids = values.to_plain(values.stored(batch, name).take(unknown_rows))
-        distinct = ids.unique()
-        matches = self._loose.indices(values.to_keys(_loosely(distinct)))
-        if (matches >= 0).mean() > MAX_RESPELLED_SHARE:
-            first = int((matches >= 0).argmax())
-            row = values.locate_row(batch, int(unknown_rows[pc.index(ids, distinct[first]).as_py()]))
-            raise UsageError(
-                f"{name!r} is {distinct[first].as_py()!r} in {row}, and the model has "
-                f"{self._known.ids[matches[first]].as_py()!r}. Ids that differ in leading zeros or letter case are "
-                "different ids, so such rows would have no effect. Write the ids as the log does, as text."
-            )
-
-    @functools.cached_property
-    def _loose(self) -> Vocabulary | None:
-        """The known ids without those differences, or None if the log itself tells ids apart by them."""
-        loose = Vocabulary(pa.chunked_array(map(_loosely, id_pieces(self._known.ids))))
-        return loose if len(loose.keys.unique()) == len(loose) else None
-
-
-def _loosely(ids: pa.Array) -> pa.Array:
-    text = pc.utf8_lower(values.to_label(ids))
-    trimmed = pc.ascii_ltrim(text, "0")
-    return pc.if_else(pc.ascii_is_decimal(text), pc.utf8_lpad(trimmed, 1, "0"), text)
 
 
 def merge_rows(rows: pa.RecordBatch) -> pa.RecordBatch:
