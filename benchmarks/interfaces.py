@@ -106,6 +106,11 @@ def recommend(run: str, data: str, out: str) -> None:
         _ = lists | beam.Map(lambda each: each.rows) | WriteParquet(out)
 
 
+def loaded(run: str, _out: str) -> None:
+    model = liftline.recs.load(run)
+    assert all(model.recommend(user).items for user in range(1000))
+
+
 def _trial() -> Any:
     return liftline.Trial("group", "holdout", "bought", id="customer")
 

@@ -69,9 +69,22 @@ CASES = {
     "recs run": Case(100_000, f"liftline recs run <clicks.parquet> {LOG}", "recs"),
     "recs recommend": Case(100_000, "liftline recs recommend <recs>"),
     "Recommend": Case(100_000, "interfaces.py recommend <recs> <clicks.parquet>"),
+    "recs run --item-features": Case(
+        100_000, f"liftline recs run <clicks.parquet> {LOG} --item-features <products.parquet>", "described"
+    ),
+    **{
+        f"recs recommend {option.split()[0]}": Case(100_000, f"liftline recs recommend <described> {option}")
+        for option in ["--candidates <pairs.parquet>", "--history <pairs.parquet>", "--cap brand=1", "--explain"]
+    },
+    "recs.load, and 1,000 calls": Case(100_000, "interfaces.py loaded <described>"),
+    "recs similar": Case(100_000, "liftline recs similar <described>"),
+    "recs export": Case(100_000, "liftline recs export <described>"),
     "recs prepare": Case(100_000, f"liftline recs prepare <clicks.parquet> {LOG}", "counted"),
     "recs train --model wmf": Case(100_000, "liftline recs train <counted> --model wmf", ""),
     "recs evaluate": Case(100_000, "liftline recs evaluate <recs>"),
+    "recs evaluate --log": Case(
+        500_000, "liftline recs evaluate --log <explored.parquet> --clicked click --lists <ranked.parquet>"
+    ),
     "recs incremental": Case(
         100_000, f"liftline recs incremental <shown.parquet> <bought.parquet> {LOG} --time time --window 7"
     ),

@@ -38,6 +38,33 @@ def clicks(rows: int, seed: int) -> pa.Table:
     ).table
 
 
+def products(rows: int, seed: int) -> pa.Table:
+    """Attributes of the items of `clicks`, and of a tenth as many that are new."""
+    count, rng = max(rows // 100, 300) * 11 // 10, np.random.default_rng([seed, 2])
+    brands = _named(pa.array(rng.integers(50, size=count)))
+    return pa.table({"item": np.arange(count), "brand": brands, "price": rng.lognormal(size=count)})
+
+
+def pairs(rows: int, seed: int) -> pa.Table:
+    """Random pairs of the users and items of `clicks`."""
+    rng = np.random.default_rng([seed, 3])
+    users, items = max(rows // 30, 300), max(rows // 100, 300)
+    return pa.table({"user": rng.integers(users, size=rows), "item": rng.integers(items, size=rows)})
+
+
+def explored(rows: int, seed: int) -> pa.Table:
+    """A log in which one of 20 items was shown at random."""
+    rng = np.random.default_rng([seed, 4])
+    columns = {"user": rng.integers(rows // 10, size=rows), "item": rng.integers(20, size=rows)}
+    return pa.table(columns | {"propensity": np.full(rows, 1 / 20), "click": rng.random(rows) < 0.05})
+
+
+def ranked(rows: int, seed: int) -> pa.Table:
+    """A list of one item for each user of `explored`."""
+    items = np.random.default_rng([seed, 5]).integers(20, size=rows // 10)
+    return pa.table({"user": np.arange(len(items)), "item": items, "rank": np.ones_like(items)})
+
+
 def shop(rows: int, seed: int) -> liftline.simulate.SimulatedShop:
     return liftline.simulate.shop("hits", seed, timed=True, users=rows // 50, items=rows // 200, showings=rows)
 
@@ -76,6 +103,10 @@ TABLES = {
     "categories": categories,
     "clicks": clicks,
     "named_clicks": lambda rows, seed: _with_text(clicks(rows, seed), "user", "item"),
+    "products": products,
+    "pairs": pairs,
+    "explored": explored,
+    "ranked": ranked,
     "shown": lambda rows, seed: shop(rows, seed).shown,
     "bought": lambda rows, seed: shop(rows, seed).outcomes,
 }
