@@ -49,6 +49,7 @@ nav:
       - docs/tutorials/uplift.md
       - docs/tutorials/recs.md
       - docs/tutorials/incremental.md
+      - docs/tutorials/mailers.md
   - How to:
       - docs/how-to/designs.md
       - docs/how-to/questions.md
