@@ -241,3 +241,17 @@ def test_a_bias_too_small_to_stop_widens_the_interval():
     right, off = (checked(bandit.log.to_pandas().assign(propensity=p), uniform).estimates for p in (0.2, 0.197))
     value = right.values["snips"]
     assert off.values["snips"].margin() == pytest.approx(value.margin() + 0.015 * value.value, rel=0.02)
+
+
+def test_users_for_whom_the_logger_had_no_choice_are_unsupported(log):
+    log.loc[log["user"] < 200, ["item", "propensity"]] = 11, 1
+    result = checked(log, lists_for(log), ["support", "weights"])
+    unsupported = (log["user"] < 200) & ((log["user"] + log["position"] - 1) % 12 != 11)
+    assert result.estimates.unsupported.value == pytest.approx(unsupported.mean())
+    with pytest.raises(CheckFailed, match="--accept support"):
+        checked(log, lists_for(log))
+
+
+def test_a_table_from_0_is_not_moved_onto_a_log_that_may_lack_its_top(log, policy):
+    with pytest.raises(UsageError, match="--first-position"):
+        checked(log, pd.concat([policy, policy.query("position == 1").assign(position=0)]))

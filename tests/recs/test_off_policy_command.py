@@ -67,6 +67,13 @@ def random_impressions(day):
     return pd.DataFrame(columns | {"click": random.random(len(user)) < click_rates(user, item)})
 
 
+@pytest.mark.parametrize(("name", "message"), [("slot", "--position slot"), ("shown", "held back")])
+def test_a_column_that_changes_what_a_row_means_is_not_passed_over(tmp_path, name, message):
+    log, lists = random_impressions(1).rename(columns={"position": name}), pd.DataFrame({"sku": [1], "rank": [1]})
+    with pytest.raises(UsageError, match=message):
+        liftline.recs.evaluate(log=log, lists=lists, item="sku", clicked="click", out=tmp_path / "out")
+
+
 def train(out, **options):
     clicks = pd.concat(map(random_impressions, (1, 2, 3))).query("click")[["visitor", "sku", "day"]]
     return liftline.recs.run(clicks, user="visitor", item="sku", model="ease", out=out, **options)
@@ -76,11 +83,11 @@ def test_a_run_is_judged_only_on_later_rows_and_equals_its_lists(tmp_path, monke
     run = train(tmp_path / "run", time="day", repeats=True)
     monkeypatch.setattr(policies, "MAX_HELD_ROWS", 100)
     monkeypatch.setattr(off_policy, "RANGE_ROWS", 5000)
-    log = pd.concat(map(random_impressions, (3, 4, 5)))
+    log = pd.concat(map(random_impressions, (3, 4, 5))).eval("day = day + 0.5")  # the run's days have no hours
     log = log[log["visitor"].isin(run.lists["user"])]
     result = liftline.recs.evaluate(run, log=log, lists=run.lists, clicked="click", out=tmp_path / "out")
 
-    assert result.record.rows["not_after_training"] == (log["day"] == 3).sum()
+    assert result.record.rows["not_after_training"] == (log["day"] < 4).sum()
     assert value(result, "value_dr", "published") == pytest.approx(value(result, "value_dr", "lists"))
     assert result.verdict.startswith("The run's lists would have earned more")
     top = run.lists.query("rank <= 2")

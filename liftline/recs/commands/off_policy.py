@@ -27,6 +27,7 @@ from liftline.runtime.result import Result
 from liftline.stats.ranking.interactions import LAST
 
 USER_NAMES, ITEM_NAMES = ("user", "user_id"), ("item", "item_id")
+POSITION_LIKE_NAMES, SHOWN_NAMES = ("slot", "rank", "pos"), ("shown", "was_shown", "is_shown")
 
 
 def evaluate_off_policy(options: RecsEvaluateSettings) -> Result:
@@ -124,6 +125,16 @@ def _describe_log(table: Table, options: RecsEvaluateSettings, card: RecsModelCa
     )
     if len(set(map(normalize_column_name, log.columns))) < len(log.columns):
         raise UsageError("The user, item, position, propensity and reward of --log must be different columns.")
+    if not log.position and options.first_position is None and (name := _find_column(table, *POSITION_LIKE_NAMES)):
+        raise UsageError(
+            f"If {name!r} in --log holds the positions, pass --position {name}. "
+            "If each row is the top of its list, pass --first-position 1 instead."
+        )
+    if (name := _find_column(table, *SHOWN_NAMES)) and name not in log.columns:
+        raise UsageError(
+            f"By its column {name!r}, --log may have candidates that were held back, which would count as impressions. "
+            "Keep only the rows that were shown, and drop that column."
+        )
     if clicked and not clicked.labels:
         table = table.with_types(numbers=[clicked.column], fix=advise_labels(clicked))
     return dataclasses.replace(log, table=table.with_types(numbers=[log.propensity, log.reward, log.position]))
@@ -139,8 +150,11 @@ def _after_training(log: BanditLog, model: str, card: RecsModelCard, time: str |
         raise UsageError(
             f"Only one of {name!r} in --log and the run's {card.time.name!r} holds dates. Make them alike."
         )
+    after = float(np.fmax.reduce(last_clicks))
+    if not (last_clicks % 1 > 0).any():  # dates without hours, so the run has seen the whole of its last day
+        after = float(np.nextafter(after + 1, after))
     table = log.table.with_types(times=[feature])
-    return dataclasses.replace(log, table=table, time=feature, after=float(np.fmax.reduce(last_clicks)))
+    return dataclasses.replace(log, table=table, time=feature, after=after)
 
 
 def _refuse_lists_of_the_log(options: RecsEvaluateSettings, log: BanditLog) -> None:

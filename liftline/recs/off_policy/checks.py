@@ -93,8 +93,8 @@ def check_estimates(estimates: OffPolicyEstimates) -> Iterator[Finding]:
             "Support",
             "stop",
             f"About {lacking.value:.0%} of the policy's impressions are of items that the log never shows in those "
-            "positions, so nothing says what they would earn. Check that ids are spelled alike, or keep the policy to "
-            "items that were explored.",
+            "positions, or that differ from one with the propensity 1, so nothing says what they would earn. Check "
+            "that ids are spelled alike, or keep the policy to items that were explored.",
         )
     else:
         yield Finding("Support", "pass", "There is no sign that the policy shows what the logging policy never would.")

@@ -129,14 +129,17 @@ class PolicyEvaluator:
 
         model, fold, place, item = self._log.rewards, rows.fold, self._place(rows), self._items[rows.item]
         position_means = _of_fold(model.position_means, fold, place)
+        probability = policy.probabilities[policy.entries[_entry_keys(rows)]]
+        # Where the logging policy had no choice, it would never have shown any other item.
+        had_choice = rows.probability < 1
         sums = OffPolicySums.from_rows(
             buckets=rows.origin,
             reward=rows.reward,
-            weight=policy.probabilities[policy.entries[_entry_keys(rows)]] / rows.probability,
+            weight=probability / rows.probability,
             predicted=position_means * _of_fold(model.item_factors, fold, item),
             policy_predicted=position_means * _of_fold(policy.mean_factors, fold, slot),
-            unshown=policy.unshown[slot],
-            shown_once=self._single_cells[item * len(self._log.positions) + place] >= 0,
+            unshown=np.where(had_choice, policy.unshown[slot], 1 - probability),
+            shown_once=had_choice & (self._single_cells[item * len(self._log.positions) + place] >= 0),
         )
         return PolicySums(sums, counts)
 

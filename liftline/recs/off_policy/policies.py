@@ -146,7 +146,7 @@ class Policy:
             )
         shift = _top_position(log, first_position, len(own) if table.probability else min(len(own), k)) - lowest
         shifted = {position + shift for position in own if table.probability or position < lowest + k}
-        if shift and table.probability and first_position is None and not shifted >= logged:
+        if shift and table.probability and first_position is None and shifted != logged:
             raise UsageError(
                 f"--log has the positions {describe_positions(logged)}, and --policy has {describe_positions(own)}. "
                 f"If the policy's {lowest} is the log's {min(logged)}, pass --first-position {min(logged)}. "

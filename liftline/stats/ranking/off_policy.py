@@ -148,7 +148,8 @@ class OffPolicySums:
             weight: Its w.
             predicted: The reward model's prediction for the item that was shown.
             policy_predicted: The mean of its predictions under the policy.
-            unshown: The policy's probability, in this row, of items that the log never has in this position.
+            unshown: The policy's probability, in this row, of items that the log never has in this position, or
+                of all other items if the row's propensity is 1.
             shown_once: Whether this is the log's only row with its item and position.
         """
         doubly_robust = policy_predicted + weight * (reward - predicted)
