@@ -255,3 +255,8 @@ def test_users_for_whom_the_logger_had_no_choice_are_unsupported(log):
 def test_a_table_from_0_is_not_moved_onto_a_log_that_may_lack_its_top(log, policy):
     with pytest.raises(UsageError, match="--first-position"):
         checked(log, pd.concat([policy, policy.query("position == 1").assign(position=0)]))
+
+
+def test_a_list_may_not_repeat_an_item(log):
+    with pytest.raises(UsageError, match="one item at two ranks"):
+        checked(log, lists_for(log).assign(item=3))

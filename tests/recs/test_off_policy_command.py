@@ -119,3 +119,18 @@ def test_worker_processes_give_the_same_figures(tmp_path):
     shared = liftline.recs.evaluate(**options, out=tmp_path / "shared", beam_args=["--direct_num_workers=2"])
     pd.testing.assert_frame_equal(alone.metrics, shared.metrics)
     assert "mean 'reward' per impression" in alone.verdict
+
+
+@pytest.mark.slow
+def test_an_incremental_run_equals_its_lists_on_a_later_log(tmp_path):
+    random, (user, item) = np.random.default_rng(0), np.indices((USERS, ITEMS)).reshape(2, -1)
+    pairs = pd.DataFrame({"visitor": user, "sku": item, "shown": random.integers(2, size=len(user)), "p": 0.5})
+    was_bought = random.random(len(user)) < 0.02 + pairs["shown"].to_numpy() * click_rates(user, item)
+    bought = pairs.loc[was_bought, ["visitor", "sku"]]
+    run = liftline.recs.incremental(pairs, bought, user="visitor", item="sku", propensity="p", out=tmp_path / "run")
+    lists, log = liftline.recs.recommend(run, out=tmp_path / "top").lists, random_impressions(4)
+    with pytest.raises(CheckFailed, match="--accept leak"):
+        liftline.recs.evaluate(run, log=log, clicked="click", out=tmp_path / "leak")
+    log["click"] &= ~was_bought[log["visitor"] * ITEMS + log["sku"]]
+    result = liftline.recs.evaluate(run, log=log, lists=lists, clicked="click", out=tmp_path / "out")
+    assert value(result, "value_dr", "published") == pytest.approx(value(result, "value_dr", "lists"))

@@ -66,6 +66,11 @@ def evaluate(options: RecsEvaluateSettings) -> Result:
     if options.run is None:
         raise UsageError("Missing RUN. Without a run, give --log, and --lists or --policy. See --help.")
     run, record = storage.absolute(options.run), read_run(options.run, options.out)
+    if record.command.startswith("recs incremental"):
+        raise UsageError(
+            f"{options.run} ranks by uplift, which clicks cannot judge. Its own report.html judges it, "
+            "and so does a later --log with propensities."
+        )
     _check_options(options, run)
     with start_job("recs evaluate", options.out, options, REPORT_FILES) as job:
         job.engine.require_reachable(options.run)

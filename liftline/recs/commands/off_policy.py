@@ -82,8 +82,6 @@ def evaluate_off_policy(options: RecsEvaluateSettings) -> Result:
 def read_run(run: str, out: str) -> RunRecord:
     """Return the record of a run that `recs evaluate` can judge, and whose folder its results would not replace."""
     record = read_record(run, "recs")
-    if record.command.startswith("recs incremental"):
-        raise UsageError(f"{run} ranks by uplift, which clicks cannot judge. Its own report.html judges it.")
     if storage.resolved(storage.absolute(out)) == storage.resolved(storage.absolute(run)):
         raise UsageError("--out is the run's own folder, and the results would replace it. Choose another.")
     return record

@@ -171,6 +171,8 @@ def _normalized(rows: Rows, table: PolicyTable) -> Rows:
             _refuse(table, rows, is_off, "A list has two items of one rank", fix)
         problem = f"The probabilities of one position add up to {totals[is_off.argmax()]:.4g}, and not to 1"
         _refuse(table, rows, is_off, problem, "Give every item that the policy may show there, with all its digits.")
+    if not table.probability and (again := pd.Index(rows.key + ITEM_KEY_MULTIPLIER * rows.item).duplicated()).any():
+        _refuse(table, rows, again, "A list has one item at two ranks", "List each item once.")
     return dataclasses.replace(rows, probability=rows.probability / totals)
 
 
