@@ -2,12 +2,13 @@
 
 A list is made greedily. Going down the ranking, an item is taken unless that would break a cap.
 
-No doubt about an item's value may break a cap. So an item with a list of values counts toward each of them, and all
-items without a value count as having the same one.
+No doubt about an item's value may break a cap. So an item with a list of values counts toward each of them, also if the
+list is written as text. Letter case plays no part, and all items without a value count as having the same one.
 """
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Self
 
@@ -22,6 +23,8 @@ from liftline.stats.ranking import csr
 from liftline.stats.ranking.topk import best_first
 
 DEPTH_FACTOR = 4  # how many of the best items are looked at first, for each place in a list
+BRACKETED_LIST = re.compile(r"[\[{]([^\[\]{}]*)[\]}]")  # as JSON, pandas and PostgreSQL write one
+LIST_ELEMENT = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,8 +49,12 @@ class Groups:
             items, flat = items.repeat(pc.list_value_length(column).fill_null(0).to_numpy()), column.flatten()
         if not casts.is_convertible(flat, casts.to_label):
             raise UsageError(f"Cannot cap {name!r}, which holds {column.type}. A cap needs labels, or lists of them.")
-        labels = casts.to_label(flat)
-        present = pc.not_equal(labels, "").to_numpy(zero_copy_only=False)
+        labels = pc.utf8_lower(casts.to_label(flat))
+        if casts.is_text(casts.to_plain(column[:0]).type):
+            encoded = labels.dictionary_encode()
+            lists = pa.array(_split_lists(encoded.dictionary.to_pylist()), pa.list_(pa.string())).take(encoded.indices)
+            items, labels = items.repeat(pc.list_value_length(lists).to_numpy()), lists.flatten()
+        present = ~pc.is_in(labels, casts.MISSING_WORDS).to_numpy(zero_copy_only=False)
         items, values = items[present], labels.filter(present).dictionary_encode().indices.to_numpy() + 1
         missing = np.flatnonzero(np.bincount(items, minlength=len(column)) == 0)
         shape = len(column), values.max(initial=0) + 1
@@ -55,6 +62,27 @@ class Groups:
         numbers = by_item.indices.tolist()
         of_item = [tuple(numbers[start:stop]) for start, stop in itertools.pairwise(by_item.indptr.tolist())]
         return cls(of_item, by_item.T.tocsr())
+
+
+def _split_lists(texts: list[str]) -> list[list[str]]:
+    """Return the values in each of a column's distinct texts, such as `Drama|War` or `["Drama", "War"]`.
+
+    Names have commas and semicolons too, as in "Acme, Inc.". So those separate values only if most texts that have one
+    have a part that also stands alone in the column.
+    """
+    alone, separators = set(texts) - {""}, "|"
+    for mark in ",;":
+        has_lone_part = [any(part.strip() in alone for part in text.split(mark)) for text in texts if mark in text]
+        if sum(has_lone_part) > len(has_lone_part) / 2:
+            separators += mark
+    separator = re.compile(f"[{separators}]")
+
+    def split(text: str) -> list[str]:
+        if bracketed := BRACKETED_LIST.fullmatch(text):
+            return ["".join(groups).strip() for groups in LIST_ELEMENT.findall(bracketed[1])]
+        return [part.strip() for part in separator.split(text)]
+
+    return list(map(split, texts))
 
 
 class Caps:

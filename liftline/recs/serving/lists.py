@@ -5,7 +5,6 @@ Only very many lists on a GPU load TensorFlow.
 
 import dataclasses
 import functools
-from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -68,12 +67,6 @@ class Pairs:
     weight: np.ndarray | None = None
     count: np.ndarray | None = None
     first: np.ndarray | None = None
-
-    @classmethod
-    def from_ids(cls, user_ids: pa.Array, item_ids: pa.Array) -> Self:
-        """Return the pairs of these ids, without those that have a blank."""
-        keys = pa.table([id_keys(user_ids), id_keys(item_ids)], [USER, ITEM]).drop_null()
-        return cls(keys[USER].to_numpy(), keys[ITEM].to_numpy())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numbers
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,7 @@ from liftline.ingest import casts, values
 from liftline.recs.serving.model import PublishedModel
 from liftline.recs.serving.ranker import MAX_MARGIN, Query, Ranked, Ranker, Rules
 from liftline.recs.serving.sessions import merge_clicks
+from liftline.recs.serving.spellings import Spellings
 from liftline.stats.ranking.interactions import FIRST, ITEM, LAST, WEIGHT, Rows, select
 
 MAX_HASHED_IDS = 2_000_000  # Fewer are kept in a dict, which is 50 times quicker than keys and takes 150 bytes an id.
@@ -139,6 +140,8 @@ class LoadedModel:
         """
         counts: dict[str, int] = {}
         index = -1 if user is None else self._users.index(user)
+        if history is None and (times is not None or weights is not None):
+            raise UsageError("The times and the weights are those of a history, so give that too.")
         clicks = None if history is None else self._history(history, times, weights, counts)
         source = "model" if index >= 0 else "history" if clicks and len(clicks[ITEM]) else "fallback"
         query = Query(index, self._own("candidates", candidates, counts), self._own("exclude", exclude, counts), clicks)
@@ -258,7 +261,8 @@ class _IdIndex:
     """Finds the indices of Python's values in a vocabulary, with -1 for one that it lacks."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+        self._vocabulary, self._spellings = vocabulary, Spellings(vocabulary)
+        self._spellings.prepare()
         ids = vocabulary.ids.to_pylist() if len(vocabulary) <= MAX_HASHED_IDS else []
         self._hashed = dict(zip(ids, range(len(ids)), strict=True))
 
@@ -267,7 +271,11 @@ class _IdIndex:
         return int(self.indices([value])[0])
 
     def indices(self, ids: Sequence[Id]) -> np.ndarray:
-        """Return the index of each id. One that is spelled otherwise than in the log is found by its key."""
+        """Return the index of each id. One of another type than the log's is found by its key.
+
+        Raises:
+            UsageError: If an id is the model's own but for leading zeros or letter case.
+        """
         try:
             found = list(map(self._hashed.get, ids))
         except TypeError as error:
@@ -283,14 +291,19 @@ class _IdIndex:
         return np.array(found, np.intp)
 
     def _by_key(self, ids: list[Id]) -> list[int]:
+        """Return the indices of ids that are all of one type."""
+        if isinstance(ids[0], int) and not isinstance(ids[0], bool):  # which Arrow holds only up to 64 bits
+            ids = list(map(str, ids))
+            if None not in (found := list(map(self._hashed.get, ids))):  # as when the log was CSV
+                return cast(list[int], found)
         try:
-            array = pa.array(
-                list(map(str, ids)) if isinstance(ids[0], int) and not isinstance(ids[0], bool) else ids,
-                from_pandas=True,
-            )
-            return list(self._vocabulary.indices(id_keys(array)).tolist())
+            array = pa.array(ids, from_pandas=True)
+            keys = id_keys(array)
         except (*casts.CAST_ERRORS, UnicodeError) as error:
             raise UsageError(f"Cannot take ids such as {str(ids[0])[:80]!r}: {error}.") from error
+        indices = self._vocabulary.indices(keys)
+        self._spellings.refuse_respelled_ids(array.filter((indices < 0) & np.asarray(keys.is_valid())))
+        return list(indices.tolist())
 
 
 def _as_list(name: str, given: Iterable[Any]) -> list[Any]:
@@ -298,7 +311,7 @@ def _as_list(name: str, given: Iterable[Any]) -> list[Any]:
     if isinstance(given, list):
         return given
     if isinstance(given, str | bytes | dict) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) != 1:
-        raise UsageError(f"{name} is a {type(given).__name__}, but it must be a list or a column.")
+        raise UsageError(f"{name} has the type {type(given).__name__}, but it must be a list or a column.")
     if isinstance(given, pa.Array | pa.ChunkedArray):
         return list(given.to_pylist())
     return list(given.tolist() if isinstance(given, np.ndarray) and given.dtype.kind != "M" else given)
@@ -307,7 +320,7 @@ def _as_list(name: str, given: Iterable[Any]) -> list[Any]:
 def _entries(name: str, given: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
     """Return the keys and values of a dict or a pandas Series."""
     if not hasattr(given, "items"):
-        raise UsageError(f"{name} is a {type(given).__name__}, but it must be a dict.")
+        raise UsageError(f"{name} has the type {type(given).__name__}, but it must be a dict.")
     return list(given.items())
 
 

@@ -122,8 +122,7 @@ class PairPacker:
 
     def pack_list(self, ids: pa.Array) -> pa.RecordBatch:
         """Return rows that say to serve these queries. Stop at a respelled one, which would escape its rules."""
-        name = self._names[0][0]
-        self._query_spellings.refuse_respelled(pa.record_batch({name: ids}), name)
+        self._query_spellings.refuse_respelled_ids(ids.take(first_unknown(values.to_keys(ids), self.queries)))
         return pack_ids(ids)
 
     def pack_queries(self, batch: pa.RecordBatch, id_type: pa.DataType | None) -> pa.RecordBatch:

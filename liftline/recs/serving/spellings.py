@@ -17,6 +17,10 @@ from liftline.stats.common.hashing import run_starts
 
 # Where ids mix upper and lower case, as in base 62, this share of the new ones may resemble known ones by chance.
 MAX_CHANCE_SHARE = 0.05
+ADVICE = (
+    "Ids that differ in leading zeros or letter case are different ids, so it would be taken for an unknown one. "
+    "Write the ids as the log does, as text."
+)
 
 
 class Spellings:
@@ -25,20 +29,27 @@ class Spellings:
     def __init__(self, known: Vocabulary) -> None:
         self._known = known
 
+    def prepare(self) -> None:
+        """Do now the work on all known ids that the first unknown one would cause."""
+        _ = self._normalized
+
     def refuse_respelled(self, batch: pa.RecordBatch, name: str, unknown_rows: np.ndarray | None = None) -> None:
         """Stop if the column `name` has respelled ids. Give the rows of its unknown ids if they are at hand."""
         if unknown_rows is None:
             unknown_rows = first_unknown(values.keys(batch, name), self._known)
         ids = values.to_plain(values.stored(batch, name).take(unknown_rows))
-        if found := self.find_respelled(ids):
+        if found := self._find_respelled(ids):
             place, own = found
-            raise UsageError(
-                f"{name!r} is {ids[place].as_py()!r} in {values.locate_row(batch, int(unknown_rows[place]))}, and the "
-                f"model has {own!r}. Ids that differ in leading zeros or letter case are different ids, so such rows "
-                "would be taken for unknown ones. Write the ids as the log does, as text."
-            )
+            row = values.locate_row(batch, int(unknown_rows[place]))
+            raise UsageError(f"{name!r} is {ids[place].as_py()!r} in {row}, and the model has {own!r}. {ADVICE}")
 
-    def find_respelled(self, unknown_ids: pa.Array) -> tuple[int, object] | None:
+    def refuse_respelled_ids(self, unknown_ids: pa.Array) -> None:
+        """Stop if any of these ids, which are not from a table, is respelled."""
+        if found := self._find_respelled(unknown_ids := values.to_plain(unknown_ids)):
+            place, own = found
+            raise UsageError(f"An id is {unknown_ids[place].as_py()!r}, and the model has {own!r}. {ADVICE}")
+
+    def _find_respelled(self, unknown_ids: pa.Array) -> tuple[int, object] | None:
         """Return the place of the first of these ids that is respelled, and the model's own. It is None if none is."""
         if not len(unknown_ids) or self._normalized is None:
             return None
@@ -59,6 +70,8 @@ class Spellings:
         if pa.types.is_integer(self._known.id_type):
             return self._known
         normalized = Vocabulary(pa.chunked_array(map(_normalize, id_pieces(self._known.ids))))
+        if normalized.keys.equals(self._known.keys):
+            return self._known
         return normalized if len(normalized.keys.unique()) == len(normalized) else None
 
     @functools.cached_property

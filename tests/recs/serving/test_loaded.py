@@ -20,6 +20,8 @@ from served_models import GENRES, ITEMS, USERS, write_model
 from stored_runs import unpack
 
 from liftline import UsageError, recs
+from liftline.artifacts import click_files
+from liftline.artifacts.vocabulary import Vocabulary
 from liftline.recs import recommender
 from liftline.recs.serving import loaded
 from liftline.recs.serving import model as published
@@ -108,6 +110,16 @@ def test_an_id_may_be_spelled_as_in_any_file(folder, model, monkeypatch, max_has
     assert mixed.counts == {"candidates_unknown_items": 6, "candidates_repeated": 1, "short_lists": 1}
 
 
+def test_a_number_is_an_id_of_text_unless_it_has_lost_its_zeros(folder, tmp_path):
+    shutil.copytree(folder, copy := tmp_path / "model")
+    Vocabulary(pa.array([f"{number:03}" for number in range(len(ITEMS))])).write(str(copy / click_files.ITEMS))
+    model = recs.load(copy)
+    assert model.rank(1000, [100, 101, 999]).items == model.rank(1000, ["100", "101"]).items != []
+    assert model.recommend(1000, candidates=["100", "101"], exclude=[100]).items == ["101"]
+    with pytest.raises(UsageError, match="the model has '007'"):
+        model.recommend(1000, exclude=[100, 7])
+
+
 def test_what_cannot_be_listed_is_reported(model):
     assert model.rank(1000, []).counts["empty_candidate_sets"] == 1
     assert model.recommend(history=["gone"]).source == "fallback"
@@ -143,6 +155,9 @@ def test_a_later_click_counts_for_more(model):
         (lambda model: model.recommend(history=["sku1"], times=[1, 2]), "as many"),
         (lambda model: model.recommend(history=["sku1"], times=["soon"]), "should hold numbers"),
         (lambda model: model.recommend(history=["sku1"], weights=[0]), "above 0"),
+        (lambda model: model.recommend(1000, times=[1]), "those of a history"),
+        (lambda model: model.recommend(1000, exclude=["gone", "SKU1"]), "'SKU1', and the model has 'sku1'"),
+        (lambda model: model.recommend("01000"), "leading zeros"),
         (lambda model: model.with_rules(items=["a", "b"]), "like 'sku0'"),
         (lambda model: model.with_rules(margins={"sku1": float("nan")}), "finite"),
         (lambda model: model.with_rules(margins=pd.Series([1, 2], ["sku1", "sku1"])), "two different"),

@@ -22,6 +22,7 @@ from served_models import (
 from liftline import storage
 from liftline.artifacts.serialization import to_npz
 from liftline.errors import UsageError
+from liftline.ingest.values import to_keys
 from liftline.recs import recommender
 from liftline.recs.recommender import ModelFolder
 from liftline.recs.serving.lists import ListMaker, ListRequest, Pairs
@@ -67,7 +68,8 @@ def clicks_of(user):
 
 def pairs_of(items_by_user):
     users = [user for user, items in items_by_user.items() for _ in items]
-    return Pairs.from_ids(pa.array(users, pa.int64()), pa.array(itertools.chain(*items_by_user.values()), pa.string()))
+    items = pa.array(itertools.chain(*items_by_user.values()), pa.string())
+    return Pairs(to_keys(pa.array(users)).to_numpy(), to_keys(items).to_numpy())
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -296,9 +298,7 @@ def test_similar_items_share_their_genre_and_obey_the_rules(models, kind):
         model.with_rules(items=allowed, caps={"genre": 2}),
         ListMaker(ListRequest(model.folder, 5, caps=(("genre", 2),)), pa.array(allowed)),
     )
-    batch = maker.similar_items(
-        pa.array(asked), exclude=Pairs.from_ids(pa.array(asked), pa.array(["sku5"] * len(asked)))
-    )
+    batch = maker.similar_items(pa.array(asked), exclude=pairs_of(dict.fromkeys(asked, ("sku5",))))
     assert batch.rows["similar"].to_pylist() == [
         one for item in asked for one in ruled.similar(item, 5, exclude=["sku5"]).items
     ]
