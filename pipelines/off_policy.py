@@ -71,16 +71,13 @@ class _Steps:
         self._log, self._policy, self._parked, self._shared = log, policy, parked, Shared()
 
     def pack(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        return self._read(batch).to_arrow()
+        return self._evaluator.read(batch, self._log).to_arrow()
 
     def evaluate(self, batch: pa.RecordBatch) -> PolicySums:
-        return self._evaluator.evaluate(self._read(batch))
+        return self._evaluator.evaluate(self._evaluator.read(batch, self._log))
 
     def evaluate_contexts(self, rows: pa.RecordBatch) -> PolicySums:
         return self._evaluator.evaluate_contexts(Rows.from_arrow(rows))
-
-    def _read(self, batch: pa.RecordBatch) -> Rows:
-        return self._log.read(batch, self._policy.by_user, self._policy.context)
 
     @functools.cached_property
     def _evaluator(self) -> PolicyEvaluator:

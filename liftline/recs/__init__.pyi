@@ -60,8 +60,8 @@ def evaluate(
         run: The folder of a run. To evaluate only `lists`, `recs prepare` is enough, and on a `log` none is needed.
         out: The folder for the results.
         clicked: In `test` or `log`: the column that is true or above 0 in clicks, or a column and their labels.
-        accept: Checks to overrule. `clicks` says that every row of `test` is a click. Those of `log` are `users`,
-            `leak`, `coverage`, `support`, `sample-size` and `weights`.
+        accept: Checks to overrule. `clicks` says that every row of `test` is a click. Those of `log` are `impressions`,
+            `users`, `leak`, `coverage`, `support`, `sample-size` and `weights`.
         eta: An item's propensity is its popularity, relative to the most popular item's, to this power. The default is
             0.5, or a model's own. The model auto chooses its own, unless you give one.
         clip: The least propensity, which bounds an item's weight. The default is 0.05, or a model's own.
@@ -77,7 +77,7 @@ def evaluate(
         policy: A policy to evaluate on `log`, as a table: item, position and `probability`, and perhaps the user. In
             Python it may be a pandas, Polars or Arrow table.
         context: Other columns of `log` on which `policy` depends, and which it has too.
-        user: The column of `log` that names the user, if not the run's, `user` or `user_id`.
+        user: The column of `log` that names the user, if not the run's or a usual one such as `user_id`.
         item: The column of `log` that names the item, if not the run's, `item` or `item_id`.
         position: The column of `log` with each item's position in its list, if not the run's or `position`.
         propensity: The column of `log` with the probability of that item in that position, if not `propensity` or

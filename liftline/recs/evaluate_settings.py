@@ -18,8 +18,8 @@ class RecsEvaluateSettings(OutputSettings, RankingTestSettings, PropensitySettin
         None,
     )
     accept: Names = option(
-        "Checks to overrule. `clicks` says that every row of --test is a click. Those of --log are `users`, `leak`, "
-        "`coverage`, `support`, `sample-size` and `weights`.",
+        "Checks to overrule. `clicks` says that every row of --test is a click. Those of --log are `impressions`, "
+        "`users`, `leak`, `coverage`, `support`, `sample-size` and `weights`.",
         "CHECK",
         (),
     )
@@ -44,7 +44,7 @@ class RecsEvaluateSettings(OutputSettings, RankingTestSettings, PropensitySettin
     )
     context: Names = option("Other columns of --log on which --policy depends, and which it has too.", "COL,...", ())
     user: str | None = option(
-        "The column of --log that names the user, if not the run's, `user` or `user_id`.", "COL", None
+        "The column of --log that names the user, if not the run's or a usual one such as `user_id`.", "COL", None
     )
     item: str | None = option(
         "The column of --log that names the item, if not the run's, `item` or `item_id`.", "COL", None

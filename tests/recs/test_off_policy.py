@@ -130,7 +130,8 @@ def test_either_file_may_count_from_0_or_1(log, policy, log_base, own_base):
     renumbered = log.assign(position=log["position"] - 1 + log_base)
     for table, column in ((policy, "position"), (lists_for(log), "rank")):
         moved = table.assign(**{column: table[column] - 1 + own_base})
-        assert np.allclose(figures(checked(renumbered, moved)), figures(checked(log, table)))
+        top = 1 if column == "rank" and own_base < log_base else None  # which is in doubt, as the next test has it
+        assert np.allclose(figures(checked(renumbered, moved, first_position=top)), figures(checked(log, table)))
 
 
 def test_positions_that_are_in_doubt_stop_until_the_top_is_named(log, policy):
@@ -138,6 +139,7 @@ def test_positions_that_are_in_doubt_stop_until_the_top_is_named(log, policy):
     cases = [
         (log[log["position"] > 1], policy, 1, log[log["position"] > 1], policy[policy["position"] > 1]),
         (log.drop(columns="position"), lists_for(log), 1, log.assign(position=1), lists_for(log, 1)),
+        (log, lists_for(log).eval("rank = rank - 1"), 1, log, lists_for(log)),
         (stray, lists_for(log), 1, log[20:], lists_for(log)),
         (log, policy[policy["position"] < 3].eval("position = position - 1"), 1, log, policy[policy["position"] < 3]),
     ]

@@ -44,6 +44,8 @@ def test_a_log_as_open_bandit_saves_it(tmp_path):
     [
         ({}, "Missing RUN"),
         ({"policy": "p.csv"}, "--policy needs --log"),
+        ({"run": "r", "reward": "a"}, "--reward needs --log"),
+        ({"log": "l.csv", "lists": "p.csv", "time": "a"}, "--time leaves out"),
         ({"log": "l.csv"}, "no policy to evaluate"),
         ({"log": "l.csv", "test": "t.csv"}, "leave out --test"),
         ({"log": "l.csv", "clicked": "a", "reward": "b"}, "Give one of them"),
@@ -74,6 +76,13 @@ def test_a_column_that_changes_what_a_row_means_is_not_passed_over(tmp_path, nam
         liftline.recs.evaluate(log=log, lists=lists, item="sku", clicked="click", out=tmp_path / "out")
 
 
+def test_clicks_that_may_be_rows_of_their_own_stop(tmp_path):
+    log, lists = random_impressions(1), pd.DataFrame({"sku": [1, 2], "rank": [1, 2]})
+    log = pd.concat([log.assign(event="view"), log.query("click").assign(event="click")])
+    with pytest.raises(CheckFailed, match="--accept impressions"):
+        liftline.recs.evaluate(log=log, lists=lists, item="sku", clicked="event=click", out=tmp_path / "out")
+
+
 def train(out, **options):
     clicks = pd.concat(map(random_impressions, (1, 2, 3))).query("click")[["visitor", "sku", "day"]]
     return liftline.recs.run(clicks, user="visitor", item="sku", model="ease", out=out, **options)
@@ -94,6 +103,9 @@ def test_a_run_is_judged_only_on_later_rows_and_equals_its_lists(tmp_path, monke
     estimate = result.metrics.set_index(["metric", "model"]).loc["value_dr", "published"]
     truth = click_rates(top["user"], top["item"]).mean()
     assert estimate["value"] == pytest.approx(truth, abs=estimate["high"] - estimate["low"])
+    padded = log.assign(visitor=log["visitor"].astype(str).mask(log["visitor"] == 7, "007"))
+    with pytest.raises(UsageError, match="'007'"):
+        liftline.recs.evaluate(run, log=padded, clicked="click", out=tmp_path / "respelled")
     with pytest.raises(UsageError, match="No row of --log is later"):
         liftline.recs.evaluate(run, log=random_impressions(3), clicked="click", out=tmp_path / "leak")
     with pytest.raises(CheckFailed, match=r"100\.0% of the rewards .* --accept leak"):
@@ -106,7 +118,8 @@ def test_the_lists_of_a_run_are_not_judged_on_its_own_file(tmp_path):
     random_impressions(1).to_parquet(log := tmp_path / "log.parquet")
     columns = {"user": "visitor", "item": "sku", "clicked": "click"}
     liftline.recs.run(log, **columns, model="ease", out=tmp_path / "run")
-    for policy in ({"lists": tmp_path / "run" / "lists"}, {"run": tmp_path / "run"}):
+    liftline.recs.recommend(tmp_path / "run", out=tmp_path / "served")
+    for policy in (*({"lists": tmp_path / name / "lists"} for name in ("run", "served")), {"run": tmp_path / "run"}):
         with pytest.raises(CheckFailed, match="--accept leak"):
             liftline.recs.evaluate(**policy, log=log, **columns, out=tmp_path / "out")
 

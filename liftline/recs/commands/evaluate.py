@@ -55,14 +55,16 @@ MISMATCHES = (
     ("pairs_in_the_log", "test_pairs", "relevant pairs are in the log already, so they are not held out"),
 )
 MAX_INCOMPLETE_LISTS_SHARE = 0.01  # of the users. Past it, the comparison is called unfair to the other tool.
+LOG_OPTIONS = ("policy", "reward", "first_position")  # Its other options may come from a shared --config file.
 
 EvaluationOptions = RecsRunSettings | RecsTrainSettings | RecsEvaluateSettings
 
 
 def evaluate(options: RecsEvaluateSettings) -> Result:
     """Evaluate a run's models, and any other lists, on its held-out clicks or on a test set."""
-    if options.policy is not None:
-        raise UsageError("--policy needs --log, the impressions on which to evaluate it.")
+    for name in LOG_OPTIONS:
+        if getattr(options, name) is not None:
+            raise UsageError(f"--{name.replace('_', '-')} needs --log, the impressions on which to evaluate a policy.")
     if options.run is None:
         raise UsageError("Missing RUN. Without a run, give --log, and --lists or --policy. See --help.")
     run, record = storage.absolute(options.run), read_run(options.run, options.out)

@@ -26,7 +26,8 @@ from liftline.runtime.job import start_job
 from liftline.runtime.result import Result
 from liftline.stats.ranking.interactions import LAST
 
-USER_NAMES, ITEM_NAMES = ("user", "user_id"), ("item", "item_id")
+USER_NAMES = tuple(name + suffix for name in ("user", "visitor", "customer", "member") for suffix in ("", "_id"))
+ITEM_NAMES, EVENT_NAMES = ("item", "item_id"), ("event", "event_type", "event_name", "action", "type")
 POSITION_LIKE_NAMES, SHOWN_NAMES = ("slot", "rank", "pos"), ("shown", "was_shown", "is_shown")
 
 
@@ -41,6 +42,8 @@ def evaluate_off_policy(options: RecsEvaluateSettings) -> Result:
     model, card = _find_model(options)
     if model is None and options.lists is None and options.policy is None:
         raise UsageError("There is no policy to evaluate on --log. Give a trained run, --lists or --policy.")
+    if options.time and not (model and card and card.time):
+        raise UsageError("--time leaves out the rows that a run has seen, so it needs one that `recs run --time` made.")
 
     with start_job("recs evaluate", options.out, options, REPORT_FILES) as job:
         job.beam_jobs = ("count", "evaluate")
@@ -133,9 +136,21 @@ def _describe_log(table: Table, options: RecsEvaluateSettings, card: RecsModelCa
             f"By its column {name!r}, --log may have candidates that were held back, which would count as impressions. "
             "Keep only the rows that were shown, and drop that column."
         )
+    if clicked and "impressions" not in options.accept and _has_separate_clicks(clicked, card):
+        raise CheckFailed(
+            f"By its column {clicked.column!r}, --log may have each click as a second row beside its impression, which "
+            "would count twice. Give one row for each impression. If it has that already, pass --accept impressions."
+        )
     if clicked and not clicked.labels:
         table = table.with_types(numbers=[clicked.column], fix=advise_labels(clicked))
     return dataclasses.replace(log, table=table.with_types(numbers=[log.propensity, log.reward, log.position]))
+
+
+def _has_separate_clicks(clicked: ClickFilter, card: RecsModelCard | None) -> bool:
+    """Return whether a log's clicks may be rows of their own: as the run's were, or else by the name of their column."""
+    if card and card.exposure and card.clicked == clicked:
+        return card.exposure.separate_clicks
+    return bool(clicked.labels) and normalize_column_name(clicked.column) in map(normalize_column_name, EVENT_NAMES)
 
 
 def _after_training(log: BanditLog, model: str, card: RecsModelCard, time: str | None) -> BanditLog:
@@ -156,12 +171,16 @@ def _after_training(log: BanditLog, model: str, card: RecsModelCard, time: str |
 
 
 def _refuse_lists_of_the_log(options: RecsEvaluateSettings, log: BanditLog) -> None:
-    """Stop if --lists are those in the folder of a run that read this very log."""
+    """Stop if --lists are in a folder of results, and their model was trained on this very log."""
     if not isinstance(options.lists, str) or log.time or "leak" in options.accept:
         return
-    run, found, _ = storage.absolute(options.lists).rpartition("/lists")
-    inputs = read_record(run).inputs if found and storage.exists(storage.join(run, RECORD)) else []
-    if {file.path for file in inputs} & {file.path for file in log.table.files}:
+    folder, read = storage.absolute(options.lists).rpartition("/lists")[0], set()
+    for _ in ("the lists' own folder", "the run that `recs recommend` served"):
+        if folder and storage.exists(storage.join(folder, RECORD)):
+            record = read_record(folder)
+            read |= {file.path for file in record.inputs}
+            folder = str(record.settings.get("run") or "").removesuffix(f"/{MODEL}")
+    if read & {file.path for file in log.table.files}:
         raise CheckFailed(
             "--lists come from a run that read --log, so they have learned from the rewards that would judge them. "
             "Give a later log. To overrule this, pass --accept leak."

@@ -70,8 +70,12 @@ def _check_rows(counts: Mapping[str, int], log: BanditLog) -> Iterator[Finding]:
     if "rewarded" in counts and log.time:
         yield Finding("Leak", "pass", "Only rows that are later than the run's last click count.")
     elif "rewarded" in counts:
-        share = counts["in_training"] / counts["rewarded"]
-        message = f"{share:.1%} of the rewards are for pairs of a user and an item that the run was trained on."
+        share, which = max(
+            (counts["listed_in_training"] / max(counts["listed_rewarded"], 1), "rewards of listed items"),
+            (counts["in_training"] / counts["rewarded"], "rewards"),
+            key=lambda found: found[0],
+        )
+        message = f"{share:.1%} of the {which} are for pairs of a user and an item that the run was trained on."
         fix = " It may have learned from these very rows. Give a later log, or give --time to both commands."
         yield Finding("Leak", "stop", message + fix) if share > MAX_BIAS else Finding("Leak", "pass", message)
 

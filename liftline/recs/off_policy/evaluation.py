@@ -12,7 +12,7 @@ import pyarrow as pa
 from liftline.aggregates import Mergeable, add
 from liftline.errors import UsageError
 from liftline.recs.click_counts import ITEM_KEY_MULTIPLIER
-from liftline.recs.off_policy.log import KeyIndex, LogProfile, Rows
+from liftline.recs.off_policy.log import BanditLog, KeyIndex, LogProfile, Rows
 from liftline.recs.off_policy.policies import Policy, PolicyTable
 from liftline.stats.ranking.off_policy import OffPolicySums
 
@@ -27,7 +27,8 @@ class PolicySums(Mergeable):
     Attributes:
         sums: Of those for which the policy says what to show.
         counts: `in_filled_positions`, and among those the rows `without_policy`. For a model, also the rows of
-            `unknown_users`, the `rewarded` rows, and among those the ones whose pair is `in_training`.
+            `unknown_users`, the `rewarded` rows, and among those the ones whose pair is `in_training`. With
+            `listed_` before them, the last two count only the rows that agree with the model's lists.
     """
 
     sums: OffPolicySums | None
@@ -74,6 +75,12 @@ class PolicyEvaluator:
         self._places[list(policy.positions)] = np.searchsorted(log.positions, policy.positions)
         self._held = None if held is None else self._index(Rows.from_arrow(held))
 
+    def read(self, batch: pa.RecordBatch, log: BanditLog) -> Rows:
+        """Check a batch of the log, and return its rows with the context on which the policy depends."""
+        if self._model:
+            self._model.refuse_respelled(batch, log)
+        return log.read(batch, self._policy.by_user, self._policy.context)
+
     def evaluate(self, impressions: Rows) -> PolicySums:
         """Return the sums of some of the log's rows, under the policy that is held."""
         assert self._held is not None
@@ -90,8 +97,9 @@ class PolicyEvaluator:
         impressions = rows.where(~is_policy & (self._place(rows) >= 0))
         if self._model is None:
             return self._sum(impressions, self._index(rows.take(is_policy)))
-        lists = self._model.rows(pd.unique(rows.key))
-        return self._sum(impressions, self._index(lists)) + PolicySums(None, self._model.count_known(impressions))
+        lists = self._index(self._model.rows(pd.unique(rows.key)))
+        counts = self._model.count_known(impressions, lists.entries[_entry_keys(impressions)] >= 0)
+        return self._sum(impressions, lists) + PolicySums(None, counts)
 
     def _index(self, rows: Rows) -> _Slots:
         """Check all of a policy's rows in some contexts, and index those of the positions that it fills."""

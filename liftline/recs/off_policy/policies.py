@@ -152,6 +152,11 @@ class Policy:
                 f"If the policy's {lowest} is the log's {min(logged)}, pass --first-position {min(logged)}. "
                 "Otherwise give both files the same positions."
             )
+        if shift > 0 and log.has_positions and not table.probability and first_position is None:
+            raise UsageError(
+                "The ranks in --lists count from 0, and --log has no position 0. If the log counts from 1, pass "
+                "--first-position 1. If it lacks its top position, pass --first-position 0."
+            )
         return cls(name, table, _filled(log, shifted, table.option), shift)
 
     @property
