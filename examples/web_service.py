@@ -32,6 +32,8 @@ def create_app(run: str, caps: dict[str, int] | None = None) -> flask.Flask:
     @app.post("/<any(recommend, rank, similar):name>")
     def answer(name: str) -> flask.typing.ResponseReturnValue:
         method, arguments = getattr(model, name), flask.request.get_json()
+        if not isinstance(arguments, dict):
+            return {"error": "The body must be a JSON object."}, 400
         try:
             inspect.signature(method).bind(**arguments)
         except TypeError as error:

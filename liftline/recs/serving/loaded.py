@@ -8,6 +8,7 @@ import json
 import numbers
 import os
 import re
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, cast
 
@@ -18,7 +19,7 @@ from liftline import storage
 from liftline.artifacts import click_files
 from liftline.artifacts.publishing import RECORD
 from liftline.artifacts.record import model_folder, run_of
-from liftline.artifacts.vocabulary import Vocabulary, id_keys
+from liftline.artifacts.vocabulary import Vocabulary, id_keys, narrow_ids
 from liftline.errors import StorageFault, UsageError
 from liftline.ingest import casts, values
 from liftline.recs.serving.model import PublishedModel
@@ -28,6 +29,7 @@ from liftline.recs.serving.spellings import Spellings
 from liftline.stats.ranking.interactions import FIRST, ITEM, LAST, WEIGHT, Rows, select
 
 MAX_HASHED_IDS = 2_000_000  # Fewer are kept in a dict, which is 50 times quicker than keys and takes 150 bytes an id.
+PLAIN_ID = re.compile(r"[\w-]+", re.ASCII)  # text that is its own label
 LOAD_ATTEMPTS = 3
 LATEST, NIGHT_RECORD = "LATEST", "night.json"  # of a nightly folder
 RENEWED_MODEL = re.compile(r"models/[\d-]{10}/[^/]+/model$")  # likewise
@@ -265,6 +267,8 @@ class _IdIndex:
         self._spellings.prepare()
         ids = vocabulary.ids.to_pylist() if len(vocabulary) <= MAX_HASHED_IDS else []
         self._hashed = dict(zip(ids, range(len(ids)), strict=True))
+        labels = values.to_label(narrow_ids(vocabulary.ids[: len(ids)])).to_pylist()
+        self._loose_hashes = np.sort(np.fromiter(map(_loose_hash, labels), np.int64, len(labels)))
 
     def index(self, value: Id) -> int:
         """Return the index of one id."""
@@ -283,12 +287,21 @@ class _IdIndex:
         if None in found:
             by_type = collections.defaultdict(list)  # An Arrow array has one type.
             for place, index in enumerate(found):
-                if index is None:
+                if index is None and self._is_plainly_unknown(ids[place]):
+                    found[place] = -1
+                elif index is None:
                     by_type[type(ids[place])].append(place)
             for places in by_type.values():
                 for place, index in zip(places, self._by_key([ids[place] for place in places]), strict=True):
                     found[place] = index
         return np.array(found, np.intp)
+
+    def _is_plainly_unknown(self, value: Id) -> bool:
+        """Return whether an id resembles no known one. To learn that from its key would take longer than a list."""
+        if not (self._hashed and type(value) in (str, int) and PLAIN_ID.fullmatch(text := str(value))):
+            return False
+        wanted, hashes = _loose_hash(text), self._loose_hashes
+        return bool(hashes[min(int(hashes.searchsorted(wanted)), len(hashes) - 1)] != wanted)
 
     def _by_key(self, ids: list[Id]) -> list[int]:
         """Return the indices of ids that are all of one type."""
@@ -304,6 +317,11 @@ class _IdIndex:
         indices = self._vocabulary.indices(keys)
         self._spellings.refuse_respelled_ids(array.filter((indices < 0) & np.asarray(keys.is_valid())))
         return list(indices.tolist())
+
+
+def _loose_hash(label: str) -> int:
+    """Return a hash that neither leading zeros nor letter case change."""
+    return zlib.crc32(label.lower().lstrip("0").encode())
 
 
 def _as_list(name: str, given: Iterable[Any]) -> list[Any]:

@@ -9,6 +9,7 @@ import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import flask
 import numpy as np
@@ -16,12 +17,15 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import werkzeug.serving
+from hypothesis import assume, given
+from hypothesis import strategies as st
 from served_models import GENRES, ITEMS, USERS, write_model
 from stored_runs import unpack
 
 from liftline import UsageError, recs
 from liftline.artifacts import click_files
 from liftline.artifacts.vocabulary import Vocabulary
+from liftline.ingest.values import to_keys
 from liftline.recs import recommender
 from liftline.recs.serving import loaded
 from liftline.recs.serving import model as published
@@ -108,6 +112,26 @@ def test_an_id_may_be_spelled_as_in_any_file(folder, model, monkeypatch, max_has
     mixed = other.rank(10**30, ["sku1", "sku1", None, 7, -1.5, float("nan"), "", "gone"])
     assert (mixed.items, mixed.source) == (["sku1"], "fallback")
     assert mixed.counts == {"candidates_unknown_items": 6, "candidates_repeated": 1, "short_lists": 1}
+
+
+SPELLINGS = st.one_of(st.integers(-12, 12), st.text("01aA.- é", max_size=3))
+
+
+@given(st.lists(SPELLINGS, min_size=1, max_size=8), SPELLINGS)
+def test_the_shortcuts_for_ids_give_what_their_keys_do(known, asked):
+    ids = pa.array(known if all(isinstance(each, int) for each in known) else list(map(str, known)))
+    first_by_key = {key: place for place, key in enumerate(to_keys(ids).to_pylist()) if key is not None}
+    vocabulary = Vocabulary(ids.take(pa.array(first_by_key.values(), pa.int64())))
+    assume(len(vocabulary))
+
+    def answer(max_hashed):
+        with mock.patch.object(loaded, "MAX_HASHED_IDS", max_hashed):
+            try:
+                return loaded._IdIndex(vocabulary).index(asked)
+            except UsageError as error:
+                return str(error)
+
+    assert answer(100) == answer(0)
 
 
 def test_a_number_is_an_id_of_text_unless_it_has_lost_its_zeros(folder, tmp_path):
