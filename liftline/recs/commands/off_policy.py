@@ -147,7 +147,7 @@ def _describe_log(table: Table, options: RecsEvaluateSettings, card: RecsModelCa
 
 
 def _has_separate_clicks(clicked: ClickFilter, card: RecsModelCard | None) -> bool:
-    """Return whether a log's clicks may be rows of their own: as the run's were, or else by the name of their column."""
+    """Return whether a log's clicks may be rows of their own: as the run's were, or else by their column's name."""
     if card and card.exposure and card.clicked == clicked:
         return card.exposure.separate_clicks
     return bool(clicked.labels) and normalize_column_name(clicked.column) in map(normalize_column_name, EVENT_NAMES)
