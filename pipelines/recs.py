@@ -22,7 +22,7 @@ from liftline.artifacts.parking import fetch, park
 from liftline.artifacts.serialization import FORMAT_VERSION, to_json, to_npz
 from liftline.artifacts.trial import Split
 from liftline.pipelines.attributes import write_attributes
-from liftline.recs.attributes import AttributeSource, add_attribute_ids
+from liftline.recs.attributes import AttributeSource, add_attribute_ids, check_attribute_ids
 from liftline.recs.click_counts import ClickCounts, ClickLog, SplitBoundaries
 from liftline.recs.evaluation import (
     MetricSettings,
@@ -104,6 +104,7 @@ def _read_and_count(pipeline: beam.Pipeline, log: ClickLog, work: str, keeps_pai
 def _add_attribute_ids(path: str, folder: str, *written: dict[str, int]) -> ClickCounts:
     """Return the parked counts with the ids that have only attributes, and with the attributes' counts of rows."""
     counts: ClickCounts = fetch(path)
+    check_attribute_ids(folder, counts.users, counts.items)
     users, items, matched = add_attribute_ids(folder, counts.users, counts.items)
     clickers = np.append(counts.clickers, 0)[counts.items.indices(items.keys)]
     rows = functools.reduce(operator.or_, [*written, matched])

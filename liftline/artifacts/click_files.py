@@ -264,6 +264,7 @@ class SearchRecord:
         signals: For `auto`, whether each of "weights", "recency", "repeats" and "impressions" helped and was kept, of
             those that the log has.
         placement: How items and users without clicks are placed, if there are attributes.
+        cold_items_p_value: How often the test's hidden items are ranked as well with their attributes shuffled.
     """
 
     chosen: str
@@ -276,6 +277,7 @@ class SearchRecord:
     corrections: list[CorrectionRecord] = dataclasses.field(default_factory=list)
     signals: dict[str, bool] = dataclasses.field(default_factory=dict)
     placement: Placement | None = None
+    cold_items_p_value: float | None = None
 
 
 def read_recs_card(folder: str) -> RecsModelCard:

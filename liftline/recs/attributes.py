@@ -24,6 +24,7 @@ from liftline.ingest.formats.names import normalize_column_name
 from liftline.ingest.preview import Preview
 from liftline.ingest.table import Table
 from liftline.recs.ids import extend_vocabulary, fitting_ids
+from liftline.recs.serving.spellings import Spellings
 from liftline.recs.settings import AttributeSettings
 from liftline.report.formatting import describe_counts
 from liftline.stats.common.hashing import run_starts
@@ -195,23 +196,22 @@ def _count_blanks(column: pa.ChunkedArray) -> int:
     return int(pc.sum(pc.equal(lengths, 0)).as_py())
 
 
-def add_attribute_ids(
-    folder: str, users: Vocabulary, items: Vocabulary
-) -> tuple[Vocabulary, Vocabulary, dict[str, int]]:
-    """Return a log's vocabularies with the ids that only the attributes in `folder` have, and counts for run.json.
+def check_attribute_ids(folder: str, users: Vocabulary, items: Vocabulary) -> None:
+    """Raise `UsageError` if a table in `folder` has none of a log's ids, or spells some of them in another way.
 
-    The ids keep the log's type. One that does not fit it, such as the "Total" of a spreadsheet, is left out.
-
-    Raises:
-        UsageError: If a table has none of the log's ids.
+    A respelled id would enter the model as a second item or user, who does not exist.
     """
-    vocabularies = {USER: users, ITEM: items}
-    counts: dict[str, int] = {}
-    for side, logged in vocabularies.items():
+    for side, logged in ((ITEM, items), (USER, users)):
         if (described := read_described_ids(folder, side)) is None:
             continue
-        is_new = logged.indices(described.keys) < 0
-        if is_new.all():
+        new = described.ids.filter(logged.indices(described.keys) < 0)
+        lacking = Vocabulary(logged.ids.filter(described.indices(logged.keys) < 0))
+        if len(lacking) and (found := Spellings(lacking).find_respelled(new)):
+            raise UsageError(
+                f"--{side}-features has the id {new[found[0]].as_py()!r}, where the log has {found[1]!r}. Ids that "
+                "differ in leading zeros or letter case are different ids. Write them as the log does, as text."
+            )
+        if len(new) == len(described):
             theirs, ours = (
                 quote_names(casts.to_text(ids.ids[:EXAMPLE_IDS]).to_pylist()) for ids in (described, logged)
             )
@@ -219,6 +219,21 @@ def add_attribute_ids(
                 f"None of the {len(described):,} ids of --{side}-features is in the log. They are like {theirs}, and "
                 f"the log's are like {ours}. Spell them alike, and describe the {side}s that have clicks too."
             )
+
+
+def add_attribute_ids(
+    folder: str, users: Vocabulary, items: Vocabulary
+) -> tuple[Vocabulary, Vocabulary, dict[str, int]]:
+    """Return a log's vocabularies with the ids that only the attributes in `folder` have, and counts for run.json.
+
+    The ids keep the log's type. One that does not fit it, such as the "Total" of a spreadsheet, is left out.
+    """
+    vocabularies = {USER: users, ITEM: items}
+    counts: dict[str, int] = {}
+    for side, logged in vocabularies.items():
+        if (described := read_described_ids(folder, side)) is None:
+            continue
+        is_new = logged.indices(described.keys) < 0
         new = Vocabulary(fitting_ids(described.ids.filter(is_new), logged.id_type))
         vocabularies[side] = extend_vocabulary(logged, [new])
         counts |= {

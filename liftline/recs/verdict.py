@@ -24,7 +24,7 @@ from liftline.artifacts.record import RunRecord
 from liftline.errors import quote_names
 from liftline.recs.attributes import describe_attributes
 from liftline.report.formatting import MetricLookup, format_interval, format_number, significant_sign
-from liftline.stats.common.intervals import Estimate, Metric
+from liftline.stats.common.intervals import ALPHA, Estimate, Metric
 from liftline.stats.ranking.metrics import COLD_ITEMS, COLD_USERS, HEAD_SHARE, LIST_METRICS, tail_items
 
 VERBS = {1: "beats", 0: "cannot be told from", -1: "loses to"}  # by the significant sign of a difference
@@ -207,7 +207,16 @@ def _describe_cold_start(
         if evaluation.slice == COLD_USERS and search.placement.user_ridge is None:
             continue
         sentences.append(f"On {COLD_TESTS[evaluation.slice]}, the model")
-        sentences.append(_describe_quality(evaluation, evaluation.models[0]))
+        model, p_value = evaluation.models[0], search.cold_items_p_value
+        if evaluation.slice == COLD_ITEMS and p_value is not None and p_value > ALPHA:
+            # The intervals are over users, and would take the luck of which items were hidden for a difference.
+            sentences.append(
+                f"{_describe_ndcg(evaluation, model)} It is not shown to beat {BASELINE_NAMES[RANDOM]} "
+                f"({format_number(evaluation.figure('ndcg', RANDOM))}), since shuffled attributes did as well in "
+                f"{p_value:.0%} of tries."
+            )
+        else:
+            sentences.append(_describe_quality(evaluation, model))
     for side, name in (("item", COLD_ITEMS), ("user", COLD_USERS)):
         figures = [evaluation.figure("ndcg", evaluation.served_model, name) for evaluation in others]
         if figures and not np.isnan(figures[0]):

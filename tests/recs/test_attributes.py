@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,7 +21,13 @@ from liftline.artifacts.vocabulary import Vocabulary
 from liftline.errors import UsageError
 from liftline.ingest.features import Kind
 from liftline.ingest.table import Table
-from liftline.recs.attributes import AttributeRows, AttributeSource, DistinctAttributes, add_attribute_ids
+from liftline.recs.attributes import (
+    AttributeRows,
+    AttributeSource,
+    DistinctAttributes,
+    add_attribute_ids,
+    check_attribute_ids,
+)
 from liftline.recs.report import find_titles
 from nights import Shop, date
 
@@ -67,16 +74,36 @@ def test_a_table_that_cannot_be_used_is_refused(tmp_path, text, message):
         read(tmp_path, text)
 
 
-def test_ids_match_as_numbers_or_text_and_keep_the_logs_type(tmp_path):
-    def add(*ids):
-        pq.write_table(pa.table({"id": ids}), tmp_path / attribute_files.ITEM_ATTRIBUTES)
-        return add_attribute_ids(str(tmp_path), *[Vocabulary(pa.array([1, 2]))] * 2)[1:]
+def match(tmp_path, described, logged):
+    pq.write_table(pa.table({"id": described}), tmp_path / attribute_files.ITEM_ATTRIBUTES)
+    arguments = str(tmp_path), *[Vocabulary(pa.array(logged))] * 2
+    check_attribute_ids(*arguments)
+    return add_attribute_ids(*arguments)[1:]
 
-    items, counts = add("2", "3", "Total")
+
+def test_ids_match_as_numbers_or_text_and_keep_the_logs_type(tmp_path):
+    items, counts = match(tmp_path, ["2", "3", "Total"], [1, 2])
     assert sorted(items.ids.to_pylist()) == [1, 2, 3]
     assert list(counts.values()) == [1, 1, 1, 1]  # with attributes, without, cold, of another type
-    with pytest.raises(UsageError, match=r"None of the 2 ids.* like 'P1'.* like '1'"):
-        add("P1", "P2")
+
+
+@pytest.mark.parametrize(
+    ("described", "logged", "message"),
+    [
+        (["P1", "P2"], [1, 2], r"None of the 2 ids.* like 'P1'.* like '1'"),
+        ([12, 3456], ["0012", "3456"], "has the id 12, where the log has '0012'"),
+        (["0012", "3456"], [12, 3456], "has the id '0012', where the log has 12"),
+        (["ab1", "77"], ["AB1", "77"], "has the id 'ab1', where the log has 'AB1'"),
+    ],
+)
+def test_ids_that_the_log_spells_in_another_way_are_refused(tmp_path, described, logged, message):
+    with pytest.raises(UsageError, match=message):
+        match(tmp_path, described, logged)
+
+
+def test_a_table_that_has_both_spellings_describes_two_items(tmp_path):
+    items, _ = match(tmp_path, ["ab1", "AB1"], ["AB1", "CD2"])
+    assert sorted(items.ids.to_pylist()) == ["AB1", "CD2", "ab1"]
 
 
 def test_titles_are_text_that_is_called_so_or_that_seldom_repeats():
@@ -113,6 +140,16 @@ def test_the_run_reports_its_cold_slices_its_counts_and_the_titles_as_text(run):
     assert "repeat another, which were left out: 1." in run.verdict
     page = Path(run.folder, "report.html").read_text()
     assert "&lt;b&gt;Film&lt;/b&gt; &amp; no." in page and "<b>Film" not in page
+
+
+def test_the_verdict_claims_no_win_that_shuffled_attributes_match(run, tmp_path):
+    assert "It beats a random order" in run.verdict
+    shutil.copytree(run.folder, copy := tmp_path / "run")
+    search = json.loads((copy / "search.json").read_text())
+    assert search["cold_items_p_value"] == 0.001
+    (copy / "search.json").write_text(json.dumps(search | {"cold_items_p_value": 0.3}))
+    verdict = liftline.recs.evaluate(copy, out=tmp_path / "out", quiet=True).verdict
+    assert "as well in 30% of tries" in verdict and "beats a random order" not in verdict
 
 
 def test_the_model_has_the_items_raw_attributes_in_their_order_and_nobodys_own(run):

@@ -5,7 +5,7 @@ are hidden, and the chosen model is fitted again without any of their clicks. Ha
 
 1. The two terms of a cold item's score are weighted by how well they rank the hidden items among themselves.
 2. A conditional logit shifts their sum against the other items' scores, so that equal scores are equally likely
-   to be clicked. Unless the attributes beat a random order, cold items lose their least share of the slots.
+   to be clicked. Unless the attributes pass a permutation test, cold items lose their least share of the slots.
 3. The hidden users' clicks decide whether attributes do better than the fallback.
 
 The other half is the test. Hidden items are like any that gets clicks, whereas a catalogue also has items that nobody
@@ -21,11 +21,13 @@ from scipy.sparse import csr_array
 from liftline import storage
 from liftline.artifacts import click_files
 from liftline.artifacts.click_files import ModelSettings, Placement, RecsModelCard, StoredFactors
+from liftline.stats.common.intervals import ALPHA
 from liftline.stats.ranking import csr
 from liftline.stats.ranking.content import ContentFeatures
 from liftline.stats.ranking.factorization import Factorization
 from liftline.stats.ranking.interactions import ITEM, USER, Interactions
 from liftline.stats.ranking.metrics import COLD_ITEMS, COLD_USERS
+from liftline.stats.ranking.permutation import ndcg_p_value
 from liftline.trainer.recs.cold_start import SHARE_K, Attributes, ColdItems, place_users, top_items
 from liftline.trainer.recs.selection import VALIDATION_K, Holdout, Validation, is_gain
 from liftline.trainer.recs.stacking import Choices
@@ -38,6 +40,7 @@ SHARES = np.array([Placement.max_share, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5])
 WEAK_USER_RIDGE = 1.0
 STANDARD_ERRORS = 2.0  # paired ones, by which a larger share or a weaker ridge must win
 RANDOM_FACTORS = 16
+UNTESTED = Placement(min_exposure=0.0)  # default weights, and no slot that the scores do not earn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,9 +97,13 @@ class ColdStudy:
             self._cold = ColdItems.from_fit(self._factors, settings, self._log, features)
 
     def choose(self) -> Placement:
-        """Return the weights of cold items and the ridge of cold users. What cannot be measured keeps its default."""
-        placement = self._choose_weights(self._cold) if self._cold else Placement()
+        """Return the weights of cold items and the ridge of cold users."""
+        placement = self._choose_weights(self._cold) if self._cold else UNTESTED
         return dataclasses.replace(placement, user_ridge=self._choose_ridge()) if self._users.all.any() else placement
+
+    def test_items(self, placement: Placement) -> float | None:
+        """Return the p-value of the permutation test on the test's hidden items, or None if none was hidden."""
+        return self._p_value(self._cold, placement, self._items.test) if self._cold else None
 
     def write_tests(self, source: str, held_out: str, card: RecsModelCard, placement: Placement) -> None:
         """Write a model folder into `held_out` for each side that was hidden. `source` has the ids."""
@@ -127,7 +134,7 @@ class ColdStudy:
         allowed = self._items.validation[cold.items]
         validation = Validation(self._holdout, _among(self._clicks, self._is_warm, self._items.validation))
         if not len(validation.users):
-            return Placement()
+            return UNTESTED
 
         def ndcg(scores: Factorization) -> np.ndarray:
             lists = top_items(scores, validation.users, VALIDATION_K, allowed)[0]
@@ -138,9 +145,17 @@ class ColdStudy:
         if is_gain(others[best := max(others, key=lambda weight: others[weight][0])], default, ITEM_STANDARD_ERRORS):
             history = best
         placement = Placement(history, self._calibrate(cold, cold.weighted(Placement(history))))
-        at_random = ndcg(_random_factors((len(self._is_warm), len(cold.items))))
-        is_informative = is_gain(others.get(history, default), at_random, ITEM_STANDARD_ERRORS)
+        is_informative = self._p_value(cold, placement, self._items.validation) <= ALPHA
         return placement if is_informative else dataclasses.replace(placement, min_exposure=0.0)
+
+    def _p_value(self, cold: ColdItems, placement: Placement, hidden: np.ndarray) -> float:
+        """Return how often the items of the mask `hidden` would be ranked as well if their attributes were shuffled."""
+        relevant, allowed = _among(self._clicks, self._is_warm, hidden), hidden[cold.items]
+        users = Validation(self._holdout, relevant).users
+        if not len(users):
+            return 1.0
+        lists = top_items(cold.weighted(placement), users, VALIDATION_K, allowed)[0]
+        return ndcg_p_value(np.where(lists >= 0, allowed.cumsum()[lists] - 1, -1), relevant[users][:, hidden])
 
     def _calibrate(self, cold: ColdItems, scored: Factorization) -> float:
         """Return the offset with which cold and warm items of equal scores are equally likely to be clicked.

@@ -125,9 +125,8 @@ class ColdItems:
             return None
         density = clicks.nnz / np.count_nonzero(clickers) / np.count_nonzero(csr.row_counts(clicks))
         has_history = any("recency" in part.parameters for part in settings.parts or [settings])
-        rates = _neighbour_rates(features, clicks, clickers, items) * np.float32(
-            1 / density
-        )  # SciPy divides in float64
+        # SciPy would divide in float64.
+        rates = _neighbour_rates(features, clicks, clickers, items) * np.float32(1 / density)
         targets = factors.items[fitted]
         regression = targets.mean(axis=0) + regress_with_interactions(features, fitted, targets, items)
         return cls(factors, items, regression, rates, clicks, has_history)

@@ -83,6 +83,7 @@ def train(source: str, out: str, options: RecsModelSettings) -> SearchRecord:
         study = ColdStudy(described, attributes, model.to_settings(), refit)
         placement = study.choose()
         study.write_tests(source, held_out, card, placement)
+        record = dataclasses.replace(record, cold_items_p_value=study.test_items(placement))
         del study
         name, chosen = next(fits)
         chosen, placement = place_held_out(chosen, model.to_settings(), described, attributes, placement)

@@ -15,7 +15,7 @@ from liftline.errors import InputChanged, NoInput, StorageFault, UsageError
 from liftline.nightly import fingerprints
 from liftline.nightly.schedule import Schedule
 from liftline.pipelines.attributes import prepare_attributes
-from liftline.recs.attributes import SIDES, AttributeSource, add_attribute_ids
+from liftline.recs.attributes import SIDES, AttributeSource, add_attribute_ids, check_attribute_ids
 from liftline.runtime.job import Job
 from liftline.stats.ranking.interactions import ITEM
 
@@ -70,6 +70,7 @@ def write_current(
         staged = storage.join(job.engine.work, f"{side}-attributes")
         try:
             _prepare(job, side, path, parent, staged)
+            check_attribute_ids(staged, *logged)
             now, before = (add_attribute_ids(one, *logged)[2][f"{side}s_with_attributes"] for one in (staged, parent))
             if now < MIN_KEPT_SHARE * before and "rows" not in schedule.file.accept:
                 raise UsageError(

@@ -18,6 +18,7 @@ from liftline.trainer.recs.blend import Blend
 from liftline.trainer.recs.cold_search import ColdStudy, place_held_out
 from liftline.trainer.recs.cold_start import Attributes, place, top_items
 from liftline.trainer.recs.item_to_item import EASE
+from liftline.trainer.recs.model import Popularity
 from liftline.trainer.recs.order import TrainingOrder
 from liftline.trainer.recs.registry import model_from_settings
 from liftline.trainer.recs.repeats import OwnCounts
@@ -110,6 +111,31 @@ def test_attributes_that_are_noise_get_hardly_a_slot():
     noise = dataclasses.replace(BY_GENRE, items=features(rng.integers(40, size=ITEMS)))
     placed, placement = choose(noise, catalogues.clicks(1, each=2))
     assert IS_COLD[top_items(placed, WARM_USERS, 10, None, LOG.clicks)[0]].mean() < 0.001 and not placement.min_exposure
+
+
+def study(items, log=LOG):
+    model = Popularity()
+    holdout = Holdout(log, to_log(catalogues.clicks(1, each=2)).without(log.clicks))
+    return ColdStudy(holdout, Attributes(items, None), model.to_settings(), lambda part: fit(model, part))
+
+
+def test_a_constant_attribute_is_not_taken_for_informative_where_some_items_are_far_more_popular():
+    constant, rng, passed = features(np.zeros(ITEMS)), np.random.default_rng(0), []
+    for _ in range(12):
+        rates = rng.permutation(np.arange(1, NEW_ITEMS + 1)) ** -0.8
+        one = study(
+            constant, Interactions(csr.from_pairs(*np.nonzero(rng.random((USERS, NEW_ITEMS)) < rates), LOG.shape))
+        )
+        placement = one.choose()
+        passed += [placement.min_exposure > 0, one.test_items(placement) <= 0.05]
+    assert sum(passed) <= 4
+    informative = study(BY_GENRE.items)
+    assert informative.choose().min_exposure and informative.test_items(Placement()) == 0.001
+
+
+def test_attributes_of_too_few_items_to_test_get_no_slots_that_they_do_not_earn():
+    few = study(dataclasses.replace(BY_GENRE.items, described=np.arange(ITEMS) >= NEW_ITEMS - 100))
+    assert few.choose().min_exposure == 0 and few.test_items(Placement()) is None
 
 
 def test_the_hidden_items_and_users_have_no_click_in_the_fit_that_is_tested():
