@@ -206,11 +206,11 @@ def check_attribute_ids(folder: str, users: Vocabulary, items: Vocabulary) -> No
             continue
         new = described.ids.filter(logged.indices(described.keys) < 0)
         lacking = Vocabulary(logged.ids.filter(described.indices(logged.keys) < 0))
-        if len(lacking) and (found := Spellings(lacking).find_respelled(new)):
-            raise UsageError(
-                f"--{side}-features has the id {new[found[0]].as_py()!r}, where the log has {found[1]!r}. Ids that "
-                "differ in leading zeros or letter case are different ids. Write them as the log does, as text."
-            )
+        try:
+            if len(lacking):
+                Spellings(lacking).refuse_respelled_ids(new)
+        except UsageError as error:
+            raise UsageError(f"--{side}-features spells ids otherwise than the log. {error}") from error
         if len(new) == len(described):
             theirs, ours = (
                 quote_names(casts.to_text(ids.ids[:EXAMPLE_IDS]).to_pylist()) for ids in (described, logged)

@@ -91,9 +91,9 @@ def test_ids_match_as_numbers_or_text_and_keep_the_logs_type(tmp_path):
     ("described", "logged", "message"),
     [
         (["P1", "P2"], [1, 2], r"None of the 2 ids.* like 'P1'.* like '1'"),
-        ([12, 3456], ["0012", "3456"], "has the id 12, where the log has '0012'"),
-        (["0012", "3456"], [12, 3456], "has the id '0012', where the log has 12"),
-        (["ab1", "77"], ["AB1", "77"], "has the id 'ab1', where the log has 'AB1'"),
+        ([12, 3456], ["0012", "3456"], "--item-features spells.* 12, .* '0012'"),
+        (["0012", "3456"], [12, 3456], "--item-features spells.* '0012', .* 12"),
+        (["ab1", "77"], ["AB1", "77"], "--item-features spells.* 'ab1', .* 'AB1'"),
     ],
 )
 def test_ids_that_the_log_spells_in_another_way_are_refused(tmp_path, described, logged, message):
