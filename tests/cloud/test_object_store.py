@@ -42,7 +42,8 @@ def test_an_uplift_run_goes_from_a_bucket_to_a_bucket(bucket, tmp_path):
     ordered = [
         each.scores.astype({"customer": int}).sort_values("customer", ignore_index=True) for each in (result, again)
     ]
-    pd.testing.assert_frame_equal(ordered[0][ordered[1].columns], ordered[1], atol=1e-6)
+    shared = ["customer", "uplift", "baseline"]  # each command adds columns of its own
+    pd.testing.assert_frame_equal(ordered[0][shared], ordered[1][shared], atol=1e-6)
     assert not storage.matching(f"{run}/_unfinished*/**")
 
 
