@@ -73,7 +73,8 @@ def rotation_evidence(shown: pd.DataFrame, bought: pd.DataFrame) -> checks.Evide
     users, items = np.arange(pairs.user.max() + 1), np.arange(pairs.item.max() + 1)
     item_periods = ItemPeriods.from_pairs(pairs, (len(users), len(items)), logged=False)
     assignment = item_periods.classify()
-    panel = Panel.from_pairs(pairs, users, len(items), assignment.rotates, item_periods.spell_keys(items))
+    on_sale = item_periods.on_sale() if assignment.rotates else None
+    panel = Panel.from_pairs(pairs, users, len(items), on_sale, item_periods.spell_keys(items))
     return checks.Evidence(checks.widen_for_bias(estimate_panel(panel)), False, assignment)
 
 

@@ -18,7 +18,7 @@ from liftline.recs.click_counts import ColumnSamples
 from liftline.recs.non_clicks import NonClickSign
 from liftline.runtime.engine import Engine, PipelineBuilder
 from liftline.stats.common.intervals import Estimate
-from liftline.stats.incremental.metrics import ImpressionSums
+from liftline.stats.incremental.metrics import evaluate_clusterings
 from liftline.stats.uplift.curves import CurveEvaluation
 from liftline.transforms.combiners import SumGlobally, Summarise
 from liftline.transforms.incremental import EvaluateImpressions, PackImpressions
@@ -115,7 +115,7 @@ def evaluate_and_recommend(
 
     def evaluate(pipeline: beam.Pipeline) -> beam.PCollection:
         sums = pipeline | beam.Create(shards) | EvaluateImpressions(held_out, model, k)
-        return sums | "Metrics" >> beam.Map(ImpressionSums.evaluate)
+        return sums | "Metrics" >> beam.Map(evaluate_clusterings)
 
     with progress.stage("evaluate"):
         evaluation, counts = engine.run_together(evaluate, lists)

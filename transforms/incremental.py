@@ -101,7 +101,7 @@ class PackImpressions(beam.PTransform):
 
 
 class EvaluateImpressions(beam.PTransform):
-    """Sum up the held-out pairs: from the paths of the prepared shards to one `ImpressionSums`.
+    """Sum up the held-out pairs: from the paths of the prepared shards to `ImpressionSums` by clustering.
 
     Args:
         held_out: The folder of the models that never saw the held-out pairs.
@@ -127,7 +127,7 @@ def _cut_into_blocks(path: str, k: int) -> Iterator[tuple[int, Block]]:
         yield int(block[0]), (path, int(block[0]), int(block[-1]) + 1)
 
 
-def _sum_block(block: Block, held_out: str, published: str, k: int, shared: Shared) -> ImpressionSums:
+def _sum_block(block: Block, held_out: str, published: str, k: int, shared: Shared) -> dict[int, ImpressionSums]:
     path, start, stop = block
     evaluator = shared.acquire(lambda: HeldOutEvaluator(ModelFolder(held_out), ModelFolder(published), k))
     pairs = ImpressionPairs.from_shard(from_npz(storage.read(path)))

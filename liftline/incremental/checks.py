@@ -6,7 +6,7 @@ are alike but for the impression, and if most impressions have such counterparts
 1. Before training, `check_outcome_rows`, `check_event_order` and `check_pair_counts` stop logs that cannot mean what
    the options say.
 2. After it, `check_comparability` stops a run with too little overlap, or in which a `BalanceCheck` fails.
-   `check_placebo` stops one with periods in which items were already moving before they were shown.
+   `check_placebo` stops one with periods unless it shows that items were not moving much before they were shown.
 3. A bias that is too small to stop the run still counts: `widen_for_bias` puts it into the intervals, and `Evidence`
    claims only the effects that survive it.
 
@@ -48,7 +48,14 @@ CLASS_MATCHING_BIAS = 0.03
 # Of the lift while shown. Twice the placebo, which is allowed for, would then explain most of the effect.
 MAX_PLACEBO_SHARE = 1 / 3
 
-EFFECT_METRICS = ("effect", "net_effect", "caused_per_list", "caused_per_held_out_list", "caused_per_list_difference")
+EFFECT_METRICS = (
+    "effect",
+    "later_effect",
+    "net_effect",
+    "caused_per_list",
+    "caused_per_held_out_list",
+    "caused_per_list_difference",
+)
 REPEAT_METRICS = ("later_effect", "net_effect", "effect_by_repeats")
 HOLD_BACK = (
     "Hold back a random share of the candidates, log them all with 1 or 0 in `shown` and their chance of "
@@ -258,6 +265,8 @@ def check_comparability(evidence: "Evidence") -> None:
             f"comparable unshown pairs, and {MIN_OVERLAP:.0%} must. The others were all but certain, as when a "
             f"campaign shows everybody in it the same items. {remedy}"
         )
+    if evidence.has_placebo and not users:  # the baseline is left open, which `check_placebo` explains
+        check_placebo(evidence)
     if evidence.assignment.by_item_period and not users >= MIN_EFFECTIVE_USERS:
         raise UsageError(
             "Too few item-periods to tell what showing causes. Users were shown an item together, so each run of its "
@@ -287,8 +296,15 @@ def check_comparability(evidence: "Evidence") -> None:
 
 
 def check_placebo(evidence: "Evidence") -> None:
-    """Stop if the period before an impression stands out too, by more than `MAX_PLACEBO_SHARE` of the effect."""
+    """Stop if the period before an impression cannot be checked, or has over `MAX_PLACEBO_SHARE` of the lift."""
     metrics = evidence.metrics
+    if evidence.has_placebo and not PLACEBO_CHECK.is_computable(metrics):
+        raise UsageError(
+            "The placebo check could not be computed: the log has no periods before an impression with others to "
+            "compare them to, as when two sets of items simply alternate. So the effect cannot be told from sales that "
+            "were already moving, or only pulled forward. Check that --period is the time from one showing to the "
+            f"next, and give a log in which some items stay unshown for two periods or more. {HOLD_BACK}"
+        )
     if PLACEBO_CHECK.finds_imbalance(metrics):
         before, during = (evidence.get("lift", slice=f"period={distance}").value for distance in (-1, 0))
         if not abs(before) <= MAX_PLACEBO_SHARE * abs(during):
@@ -344,7 +360,8 @@ def widen_for_bias(metrics: Sequence[Metric]) -> list[Metric]:
     """Return the metrics with each effect's interval widened, on one side, by the bias that may be left in it.
 
     The log bias b is the larger of what matching on time leaves and what earlier outcomes imply. It would move an
-    effect by -(exp(b) - 1) times the outcomes that its pairs have anyway.
+    effect by -(exp(b) - 1) times the outcomes that its pairs have anyway. A season that begins before an impression
+    lasts beyond it, so the same goes for the periods after.
 
     Lists are compared with all unshown periods, also those just after an impression. So their effects are first moved
     by the `carryover` in those, with intervals that hold without that too.
@@ -360,8 +377,11 @@ def widen_for_bias(metrics: Sequence[Metric]) -> list[Metric]:
     anyway[""] = lookup.get("mean_outcome", SHOWN_LABEL).value - lookup.get("effect", SHOWN_LABEL).value
     carryover = np.nan_to_num(lookup.get("carryover", SHOWN_LABEL).value)
 
+    later = np.nan_to_num(lookup.get("anyway_later", SHOWN_LABEL).value)
+    with_later = {"later_effect": later, "net_effect": anyway[""] + later}
+
     def widened(metric: Metric) -> Metric:
-        estimate, baseline = metric.estimate, anyway[metric.model]
+        estimate, baseline = metric.estimate, with_later.get(metric.metric, anyway[metric.model])
         if metric.model and carryover:
             estimate = widen_for_adjustment(estimate, carryover * baseline, carryover * baseline)
         return dataclasses.replace(metric, estimate=widen_for_adjustment(estimate, -excess * baseline, 0))

@@ -70,8 +70,8 @@ class HeldOutEvaluator:
         self._user_buckets = jackknife_buckets(user_keys)
         self._spell_buckets = None if spells is None else jackknife_buckets(spells)
 
-    def sums(self, pairs: ImpressionPairs) -> ImpressionSums:
-        """Return the sums for some users, given all their stored pairs."""
+    def sums(self, pairs: ImpressionPairs) -> dict[int, ImpressionSums]:
+        """Return the sums for some users under each of the `_clusterings`, given all their stored pairs."""
         users, periods = np.unique(pairs.user), self._user_periods(pairs)
         lists = {ranking: self._list_sums(ranking, users, periods, pairs) for ranking in RANKINGS}
         draws = self._draw_sums(pairs[pairs.arm != LEFT_OUT]) if self._is_logged else None
@@ -88,14 +88,24 @@ class HeldOutEvaluator:
         kept = overlap > 0
         pairs, propensity = pairs[kept], propensity[kept]
         mass = (sampling_weight * overlap)[kept] * propensity / HELD_OUT_SHARE
-        ips, bucket = ips_weights(pairs.arm, propensity), self._buckets(pairs)
-        curves = {}
-        for ranking, edges in self._curve_edges.items():
-            scores = self._models.model(ranking).scores(pairs.user, pairs.item)
-            curves[ranking] = CurveSums.from_rows(edges, scores, pairs.arm, pairs.outcome, bucket, mass, 1 / ips)
-        columns = self._impression_columns(pairs, propensity)
-        impressions = WeightedArmSums.from_pairs(bucket, pairs.arm, mass * ips, **columns)
-        return ImpressionSums(lists, curves, impressions, overlap_mass, n_impressions, draws)
+        ips, columns = ips_weights(pairs.arm, propensity), self._impression_columns(pairs, propensity)
+        scores = {ranking: self._models.model(ranking).scores(pairs.user, pairs.item) for ranking in RANKINGS}
+        return {
+            clustering: ImpressionSums(
+                lists={ranking: sums[clustering] for ranking, sums in lists.items()},
+                curves={
+                    ranking: CurveSums.from_rows(
+                        edges, scores[ranking], pairs.arm, pairs.outcome, bucket, mass, 1 / ips
+                    )
+                    for ranking, edges in self._curve_edges.items()
+                },
+                impressions=WeightedArmSums.from_pairs(bucket, pairs.arm, mass * ips, **columns),
+                overlap_mass=overlap_mass,
+                n_impressions=n_impressions,
+                draws=draws[clustering] if draws else None,
+            )
+            for clustering, bucket in enumerate(self._clusterings(pairs))
+        }
 
     def _user_periods(self, pairs: ImpressionPairs) -> UserPeriods:
         is_candidate = pairs.arm != LEFT_OUT if self._is_logged else pairs.arm == SHOWN
@@ -103,16 +113,16 @@ class HeldOutEvaluator:
         keys, counts = np.unique(keys, return_counts=True)
         return UserPeriods((keys >> 16).astype(np.int32), keys.astype(np.int16), counts)
 
-    def _buckets(self, pairs: ImpressionPairs) -> np.ndarray:
-        """Return the jackknife bucket of each unit's cluster."""
+    def _clusterings(self, pairs: ImpressionPairs) -> list[np.ndarray]:
+        """Return each unit's jackknife bucket under each way to cluster, which are those of a `Panel`."""
         if self._spell_buckets is None:
-            return np.asarray(self._user_buckets[pairs.user])
-        return np.asarray(self._spell_buckets[pairs.item, pairs.period])
+            return [self._user_buckets[pairs.user]]
+        return [self._spell_buckets[pairs.item, pairs.period], pairs.period.astype(np.int64) % JACKKNIFE_BUCKETS]
 
-    def _draw_sums(self, draws: ImpressionPairs) -> DrawSums:
+    def _draw_sums(self, draws: ImpressionPairs) -> list[DrawSums]:
         propensity = self._propensity(draws)
         weight = self._impression_overlap(propensity) * propensity * ips_weights(draws.arm, propensity)
-        return DrawSums.from_pairs(draws, self._buckets(draws), weight)
+        return [DrawSums.from_pairs(draws, bucket, weight) for bucket in self._clusterings(draws)]
 
     def _with_absent_pairs(self, pairs: ImpressionPairs, periods: UserPeriods) -> tuple[ImpressionPairs, np.ndarray]:
         """Add a sample of the pairs that are in neither log, and return each row's sampling weight too.
@@ -158,7 +168,7 @@ class HeldOutEvaluator:
 
     def _list_sums(
         self, ranking: str, users: np.ndarray, periods: UserPeriods, pairs: ImpressionPairs
-    ) -> ListEffectSums:
+    ) -> list[ListEffectSums]:
         """Sum over one ranking's lists. Bought items stay in them, since buying is the outcome that evaluates them."""
         slot_users, slot_items = self._list_slots(self._models.model(ranking), users, exclude=None)
         slot, row = expand_ranges(*(np.searchsorted(periods.user, slot_users, side) for side in ("left", "right")))
@@ -176,8 +186,10 @@ class HeldOutEvaluator:
             **self._serving_sums(ranking, users, listed, overlap),
         }
         predicted = self._models.model(UPLIFT).probabilities(listed.user, listed.item)
-        bucket = self._buckets(listed)
-        return ListEffectSums.from_pairs(bucket, listed.arm, listed.outcome, propensity, predicted, overlap, list_sums)
+        return [
+            ListEffectSums.from_pairs(bucket, listed.arm, listed.outcome, propensity, predicted, overlap, list_sums)
+            for bucket in self._clusterings(listed)
+        ]
 
     def _serving_sums(
         self, ranking: str, users: np.ndarray, listed: ImpressionPairs, overlap: np.ndarray

@@ -41,6 +41,7 @@ NOTES = {
     "items_shown_to_nobody": "Items shown to nobody, which have no estimable effect and are never listed",
     "items_not_comparable": "Other items without both shown and unshown pairs to compare, which are never listed",
     "unfinished_windows": "Pairs left out because OUTCOMES does not cover their window",
+    "item_periods_off_sale": "Item-periods in which an item seems not to have been on sale, which are no controls",
     "chances_of_arm": "Held-back rows, whose propensity is the chance of being held back",
     "drawn_again": "Candidates drawn again with another result, which count by their first draw",
     "fallback_users": "Eligible users who were shown nothing, and get the fallback list",
@@ -129,7 +130,7 @@ def _describe_log(findings: IncrementalReport) -> Iterator[str]:
     items, users = (counts[side] - counts.get(f"cold_{side}", 0) for side in ("items", "users"))
     yield f"The log has {counts['showings']:,} distinct impressions of {items:,} items to {users:,} users{periods}."
     if findings.assignment.by_item_period:
-        yield "Users were shown an item together, so intervals are clustered by its runs of periods."
+        yield "Users were shown an item together, so intervals are clustered by its runs of periods, or by period."
     yield from describe_attributes(counts)
     if counts.get("cold_items") or counts.get("cold_users"):
         yield "No impression tests the uplift that their attributes predict."
@@ -194,15 +195,22 @@ def _describe_later(evidence: Evidence) -> Iterator[str]:
         if evidence.has_placebo:
             yield "The rotation is too regular to tell whether outcomes were only pulled forward."
         return
-    afterwards = f"{format_interval(later, 100)} outcomes per 100 impressions"
+    lifts = [row for row in MetricLookup(evidence.metrics).all("lift") if int(_slice_value(row)) > 0]
+    span = (
+        "the next window" if not lifts else "the next period" if len(lifts) == 1 else f"the next {len(lifts)} periods"
+    )
+    change = f"{format_interval(later, 100)} outcomes per 100 impressions"
     if significant_sign(later) < 0:
         extent = "Some outcomes were" if significant_sign(net) > 0 else "All those outcomes may have been"
-        yield f"{extent} only pulled forward: the time after has {afterwards}."
+        or_fading = ", or taken from the pair's next impression" if evidence.logged else ""
+        yield f"{extent} only pulled forward{or_fading}: the effect on {span} is {change}."
         yield f"That leaves a net effect of {format_interval(net, 100)}."
+        if not lifts or significant_sign(lifts[-1].estimate) < 0:
+            yield "The dip may last longer than that, and leave less."
     elif significant_sign(later) > 0:
-        yield f"Outcomes were not pulled forward: the time after has another {afterwards}."
+        yield f"Outcomes were not pulled forward from {span}, where the effect is another {change}."
     else:
-        yield f"There is no evidence that outcomes were only pulled forward: the time after has {afterwards}."
+        yield f"There is no evidence that outcomes were only pulled forward: the effect on {span} is {change}."
 
 
 def _describe_fading(evidence: Evidence) -> Iterator[str]:
@@ -275,9 +283,7 @@ def _warn_of_order(findings: IncrementalReport) -> list[str]:
         sentences += ["Their intervals allow for it.", check.describe(metrics)]
     placebo, has_window = PLACEBO_CHECK.statistic(metrics), findings.occasions.window is not None
     if findings.evidence.has_placebo:
-        if not PLACEBO_CHECK.is_computable(metrics):
-            sentences.append("Take care: the periods before the impressions could not be checked with a placebo.")
-        elif significant_sign(placebo):
+        if significant_sign(placebo):
             sentences += ["Take care: sales were already moving.", PLACEBO_CHECK.describe(metrics)]
             sentences.append("The intervals allow for twice that.")
         else:
@@ -333,7 +339,7 @@ def _over_time(findings: IncrementalReport) -> dict[str, Any] | None:
 
 def _plot_curves(findings: IncrementalReport) -> Markup:
     """Plot each ranking's uplift curve over the logged impressions."""
-    if np.isnan(findings.evidence.get("effect").value):
+    if np.isnan(findings.evidence.get("gain", UPLIFT).value):  # on the held-out pairs, so `effect` may still have one
         return Markup("<p>Not estimable.</p>")
     with plots.new_axes("Share of the logged impressions, highest scores first", "Outcomes caused") as axes:
         plots.draw_uplift_curves(axes, {curve["model"]: curve for curve in findings.curves})

@@ -63,7 +63,7 @@ def run_stages(job: Job, options: IncrementalSettings) -> IncrementalReport:
     evidence = checks.Evidence(checks.combine_metrics(evaluation.metrics, design.panel), logged, design.assignment)
     checks.check_comparability(evidence)
     checks.check_placebo(evidence)
-    job.record.rows |= list_counts
+    job.record.rows |= list_counts | ({"item_periods_off_sale": design.off_sale} if design.off_sale else {})
 
     published, impressions = ModelFolder(job.path(MODEL)), packed.item_impressions
     items = predict_item_effects(published, impressions)

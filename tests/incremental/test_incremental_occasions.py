@@ -1,5 +1,7 @@
 """Logs with periods, and holdbacks that are drawn at every visit."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +13,7 @@ from liftline.incremental.inputs import Occasions
 from liftline.incremental.pairing import EVENT, LOGGED, OCCASION, Event, PairingPlan, pair_events
 from liftline.recs.events import TIME
 from liftline.stats.common.intervals import JACKKNIFE_BUCKETS, jackknife_buckets
+from liftline.stats.incremental import metrics
 from liftline.stats.incremental.effects import ips_weights
 from liftline.stats.incremental.metrics import DrawSums
 from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, UNSHOWN, ImpressionPairs
@@ -125,6 +128,48 @@ def test_items_that_were_already_rising_stop_the_run(tmp_path):
     shown, bought, _ = mailers(np.random.default_rng(0), effect=0.0, before=0.05)
     with pytest.raises(UsageError, match="placebo check failed"):
         recs.incremental(shown, bought, **COLUMNS, time="day", period=7, out=tmp_path)
+
+
+@pytest.mark.slow
+def test_outcomes_that_end_early_leave_an_effect_although_too_few_periods_are_held_out_for_curves(tmp_path):
+    shown, bought, truth = mailers(np.random.default_rng(3))
+    early = bought[bought.day < MONDAY + pd.Timedelta(days=80)]
+    result = recs.incremental(shown, early, **COLUMNS, time="day", period=7, out=tmp_path)
+    assert result.record.rows["periods"] == 11 and figure(result, "effect").low < truth < figure(result, "effect").high
+    assert "<p>Not estimable.</p>" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_items_that_are_shown_from_their_launch_on_gain_nothing_by_it(tmp_path):
+    shown, bought, _ = mailers(np.random.default_rng(0), users=200, items=60, weeks=30, effect=0.0)
+    launched = (log[(log["item"] < 20) | (log.day >= MONDAY + pd.Timedelta(weeks=18))] for log in (shown, bought))
+    result = recs.incremental(*launched, **COLUMNS, time="day", period=7, out=tmp_path)
+    early_weeks = shown.day[(shown["item"] < 20) & (shown.day < MONDAY + pd.Timedelta(weeks=18))].nunique()
+    assert result.record.rows["item_periods_off_sale"] == (result.record.rows["items"] - 20) * early_weeks
+    assert abs(figure(result, "effect").value) < 0.005 and result.verdict.startswith("No evidence")
+    assert abs(pd.read_parquet(tmp_path / "items").uplift.mean()) < 0.005
+
+
+@pytest.mark.slow
+def test_copies_of_items_that_are_promoted_and_bought_together_do_not_narrow_the_intervals_of_lists(tmp_path):
+    shown, bought, _ = mailers(np.random.default_rng(0), users=60, items=6, weeks=150)
+    copies = pd.DataFrame({"copy": range(12)})
+    logs = (
+        log.merge(copies, how="cross").eval("item = item * 12 + copy").drop(columns="copy") for log in (shown, bought)
+    )
+    with mock.patch.object(metrics, "most_cautious", wraps=metrics.most_cautious) as merge:
+        result = recs.incremental(*logs, **COLUMNS, time="day", period=7, k=12, out=tmp_path)
+    by_run = checks.Evidence(merge.call_args.args[0][0], False).get("caused_per_held_out_list", "uplift")
+    reported = result.metrics.query("metric == 'caused_per_held_out_list' and model == 'uplift'").iloc[0]
+    assert reported.high - reported.low > 1.3 * (by_run.high - by_run.low)
+
+
+@pytest.mark.slow
+def test_weeks_that_are_missing_from_the_outcomes_stop_the_run(tmp_path):
+    shown, bought, _ = mailers(np.random.default_rng(0))
+    with_gap = bought[~((bought.day - MONDAY).dt.days // 7).between(5, 7)]
+    with pytest.raises(UsageError, match=r"gap: 3 of the periods.*number 6"):
+        recs.incremental(shown, with_gap, **COLUMNS, time="day", period=7, out=tmp_path)
 
 
 @pytest.mark.slow

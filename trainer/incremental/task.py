@@ -41,7 +41,7 @@ def train(source: str, out: str, options: IncrementalModelSettings) -> DesignFin
         options: The number of factors and the seed.
 
     Returns:
-        What only a process that holds all units can tell: how they were assigned, and any `estimate_panel`.
+        How the units were assigned, and any `estimate_panel`.
     """
     card = click_files.read_recs_card(source)
     _require_memory(source, card, options.factors)
@@ -54,20 +54,20 @@ def train(source: str, out: str, options: IncrementalModelSettings) -> DesignFin
         table_bytes = BYTES_PER_ID_PERIOD * sum(shape) * pairs.n_periods
         memory.require_memory("the periods", shape, table_bytes + PANEL_BYTES * len(pairs), "Give a longer --period")
     item_periods = ItemPeriods.from_pairs(pairs, shape, card.candidates)
+    _require_outcomes(item_periods)
     assignment, panel_metrics = item_periods.classify(), []
     spells = item_periods.spell_keys(keys["items"]) if assignment.by_item_period else None
     if spells is not None:
         storage.write(storage.join(folder, impression_files.SPELLS), to_npz(spells=spells))
     held_out = HeldOutPairs.from_keys(keys["users"], keys["items"], spells)
-    propensity, rng = ImpressionPropensity.fit(pairs, shape, assignment.rotates), np.random.default_rng(options.seed)
+    on_sale = item_periods.on_sale() if assignment.rotates else None
+    propensity, rng = ImpressionPropensity.fit(pairs, shape, on_sale), np.random.default_rng(options.seed)
     known = _estimable_items(pairs, propensity, card)
     by_period = pairs.impressions_by_period(card.users)
     if not card.candidates:  # without an impression, a user has no windows to match
         pairs.arm[by_period[pairs.user, pairs.period] == 0] = LEFT_OUT
         if propensity.has_periods:
-            panel_metrics = estimate_panel(
-                Panel.from_pairs(pairs, keys["users"], card.items, assignment.rotates, spells)
-            )
+            panel_metrics = estimate_panel(Panel.from_pairs(pairs, keys["users"], card.items, on_sale, spells))
 
     training = pairs[~held_out(pairs.user, pairs.item, pairs.period)]
     # The counts are those that propensities rest on. Counts of training pairs alone would be one lower for a
@@ -92,7 +92,8 @@ def train(source: str, out: str, options: IncrementalModelSettings) -> DesignFin
     has_candidates = np.bincount(pairs.user[pairs.arm != LEFT_OUT], minlength=card.users) > 0
     published = _place_by_attributes(source, fit, has_candidates, known, propensity.showings == 0)
     _write_model_folder(source, storage.join(out, MODEL), card, {click_files.PUBLISHED: published}, pairs)
-    return DesignFindings(assignment, panel_metrics)
+    off_sale = 0 if on_sale is None else np.count_nonzero(~on_sale & (item_periods.units > 0))
+    return DesignFindings(assignment, panel_metrics, int(off_sale))
 
 
 def _require_memory(source: str, card: RecsModelCard, factors: int) -> None:
@@ -101,6 +102,15 @@ def _require_memory(source: str, card: RecsModelCard, factors: int) -> None:
     factor_bytes = FACTOR_COPIES * 4 * (TASTES.start + factors) * (card.users + 2 * card.items)
     shape = card.users, card.items
     memory.require_memory("the incremental model", shape, pair_bytes + factor_bytes, "Give fewer --factors")
+
+
+def _require_outcomes(item_periods: ItemPeriods) -> None:
+    """Stop if the log of outcomes has a gap, whose impressions would count as having had no effect."""
+    if len(periods := item_periods.periods_without_outcomes()):
+        raise UsageError(
+            f"OUTCOMES has a gap: {len(periods):,} of the periods with impressions have no outcome at all, and the "
+            f"first is number {periods[0]}. Add the missing rows, or take those periods out of SHOWN."
+        )
 
 
 def _estimable_items(pairs: ImpressionPairs, propensity: ImpressionPropensity, card: RecsModelCard) -> np.ndarray:

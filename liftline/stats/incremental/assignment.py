@@ -18,6 +18,9 @@ from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, ImpressionPairs, c
 ROTATION_REACH = 0.8  # the share of a period's users from which too few are left to be an item's controls
 UNIVERSAL_REACH = 0.98  # the mean share from which nobody was singled out
 MIN_BLOCK_CORRELATION = 0.1  # between the arms of two users in one item-period
+HORIZON = 2  # the most periods before and after an impression that are looked at
+OFF_SALE_ALPHA = 1e-3  # the probability that chance leaves an item which is on sale without outcomes for so long
+MIN_MISSING_OUTCOMES = 30  # expected in a period, from which none at all is no mere lull
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +46,7 @@ class ItemPeriods:
     Attributes:
         shown: The number of those that were shown, indexed by [item, period].
         units: The number of those that might have been.
+        outcomes: The sum of their outcomes.
         expected_reach: The share that would be shown if each unit were drawn by itself: the mean of the logged
             propensities, or else the item's share over all periods.
         logged: Whether the units are logged candidates.
@@ -50,6 +54,7 @@ class ItemPeriods:
 
     shown: np.ndarray
     units: np.ndarray
+    outcomes: np.ndarray
     expected_reach: np.ndarray
     logged: bool
 
@@ -60,15 +65,19 @@ class ItemPeriods:
         def count(rows: np.ndarray) -> np.ndarray:
             return cross_tabulate(pairs.item[rows], pairs.period[rows], (shape[1], pairs.n_periods))
 
+        def total(values: np.ndarray) -> np.ndarray:
+            rows = (values > 0) & (pairs.arm != LEFT_OUT)
+            cell = np.ravel_multi_index((pairs.item[rows], pairs.period[rows]), shown.shape)
+            return np.bincount(cell, values[rows], shown.size).reshape(shown.shape)
+
         shown = count(pairs.arm == SHOWN)
+        outcomes = total(pairs.outcome)
         if logged:
-            drawn = pairs.arm != LEFT_OUT
-            units, cell = count(drawn), np.ravel_multi_index((pairs.item[drawn], pairs.period[drawn]), shown.shape)
-            expected = np.bincount(cell, pairs.logged[drawn], shown.size).reshape(shown.shape)
-            return cls(shown, units, expected / np.maximum(units, 1), logged)
+            units = count(pairs.arm != LEFT_OUT)
+            return cls(shown, units, outcomes, total(pairs.logged) / np.maximum(units, 1), logged)
         users = np.count_nonzero(pairs.impressions_by_period(shape[0]), axis=0)
         units = np.maximum(users - count(pairs.arm == LEFT_OUT), 0)
-        return cls(shown, units, (shown.sum(axis=1) / np.maximum(units.sum(axis=1), 1))[:, None], logged)
+        return cls(shown, units, outcomes, (shown.sum(axis=1) / np.maximum(units.sum(axis=1), 1))[:, None], logged)
 
     @property
     def reach(self) -> np.ndarray:
@@ -91,6 +100,36 @@ class ItemPeriods:
         rotates = bool(np.average(self.reach > ROTATION_REACH, weights=self.shown) > 0.5)
         may_be_personal = bool(np.average(self.reach, weights=self.shown) < UNIVERSAL_REACH)
         return Assignment(rotates, rotates or is_blocked, may_be_personal)
+
+    def periods_without_outcomes(self) -> np.ndarray:
+        """Return the numbers of the periods that have no outcome at all, although their units should have many."""
+        units, outcomes = self.units.sum(axis=0), self.outcomes.sum(axis=0)
+        expected = units * outcomes.sum() / max(units.sum(), 1)
+        return np.flatnonzero((outcomes == 0) & (expected >= MIN_MISSING_OUTCOMES))
+
+    def on_sale(self) -> np.ndarray:
+        """Return whether each [item, period] may be a control for the item's shown periods.
+
+        Before its launch, out of its season and after its delisting, an item cannot be bought. Such periods would lower
+        its baseline, and all items that are shown while on sale would seem to gain. They are the runs of periods with
+        neither an impression nor an outcome, if the chance that none of the item's n outcomes falls into a run with a
+        share s of its exposure, (1 - s) ** n, is under `OFF_SALE_ALPHA`. Shown periods count toward n and s only for an
+        item that has no outcome in any other.
+
+        A run of up to `HORIZON` periods in the midst of an item's life stays, since its outcomes may have been pulled
+        forward.
+        """
+        is_shown, is_active = self.shown > 0, (self.shown > 0) | (self.outcomes > 0)
+        counted = ~is_shown | ~np.any(self.outcomes * ~is_shown, axis=1, keepdims=True)
+        exposure = counted * self.units * self.outcomes.sum(axis=0) / np.maximum(self.units.sum(axis=0), 1)
+        share = exposure / np.maximum(exposure.sum(axis=1, keepdims=True), 1e-300)
+
+        active_so_far = np.cumsum(is_active, axis=1)
+        run = active_so_far + np.arange(len(is_active))[:, None] * (is_active.shape[1] + 1)
+        run_share, run_length = (np.bincount(run.ravel(), (each * ~is_active).ravel())[run] for each in (share, 1))
+        is_outermost = (active_so_far == 0) | (active_so_far == active_so_far[:, -1:])
+        chance = np.maximum(1 - run_share, 0) ** np.sum(self.outcomes * counted, axis=1, keepdims=True)
+        return np.asarray(is_active | (chance >= OFF_SALE_ALPHA) | ((run_length <= HORIZON) & ~is_outermost))
 
     def spell_keys(self, item_keys: np.ndarray) -> np.ndarray:
         """Return the key of each item-period's cluster, indexed by [item, period].

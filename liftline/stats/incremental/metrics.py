@@ -7,7 +7,7 @@ users is NaN, which the outputs show as not estimable.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -181,6 +181,39 @@ class ImpressionSums:
             [dataclasses.replace(metric, estimate=Estimate(np.nan)) for metric in metrics],
             [curve | dict.fromkeys(CURVE_HEIGHTS, curve["n"] * np.nan) for curve in evaluation.curves],
         )
+
+
+def evaluate_clusterings(sums: Mapping[int, ImpressionSums]) -> CurveEvaluation:
+    """Return the `most_cautious` metrics and the first curves, given the sums under each numbered clustering."""
+    evaluations = [sums[clustering].evaluate() for clustering in sorted(sums)]
+    return CurveEvaluation(most_cautious([each.metrics for each in evaluations]), evaluations[0].curves)
+
+
+def most_cautious(by_clustering: Sequence[Sequence[Metric]]) -> list[Metric]:
+    """Return the metrics of the first clustering, each with the interval that claims least under any clustering.
+
+    Another clustering counts for a ranking only if it has `MIN_EFFECTIVE_USERS` clusters. Balance statistics keep their
+    first interval, since a wider one would make their checks easier to pass.
+    """
+    first, *others = by_clustering
+    versions = {(metric.metric, metric.model, metric.slice): [metric.estimate] for metric in first}
+    for metrics in others:
+        clusters = {metric.model: metric.estimate.value for metric in metrics if metric.metric == "effective_users"}
+        for metric in metrics:
+            if clusters.get(metric.model, np.inf) >= MIN_EFFECTIVE_USERS and not metric.metric.endswith("_imbalance"):
+                versions.get((metric.metric, metric.model, metric.slice), []).append(metric.estimate)
+
+    def choose(name: str, estimates: Sequence[Estimate]) -> Estimate:
+        if name == "overturning_bias":
+            return min(estimates, key=lambda estimate: abs(np.log(estimate.value)))
+        if name == "placebo":  # far out in the tail, a t distribution of few periods would let anything pass
+            return dataclasses.replace(estimates[0], error=np.max([estimate.error for estimate in estimates]))
+        return max(estimates, key=Estimate.margin)  # the first, if they have no interval
+
+    return [
+        dataclasses.replace(metric, estimate=choose(metric.metric, versions[metric.metric, metric.model, metric.slice]))
+        for metric in first
+    ]
 
 
 def effect_metrics(outcomes: PotentialOutcomes, overlap: float, clusters: float) -> Iterator[Metric]:

@@ -25,7 +25,7 @@ References:
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -39,18 +39,17 @@ from liftline.stats.common.intervals import (
     jackknife_replicates,
     safe_divide,
 )
-from liftline.stats.incremental.assignment import Assignment
+from liftline.stats.incremental.assignment import HORIZON, Assignment
 from liftline.stats.incremental.effects import MIN_UNSHOWN_PROBABILITY, PotentialOutcomes
 from liftline.stats.incremental.metrics import (
-    MIN_EFFECTIVE_USERS,
     SHOWN_LABEL,
     effect_metrics,
     later_metrics,
+    most_cautious,
     smoothed_log_ratio,
 )
-from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, ImpressionPairs
+from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, UNSHOWN, ImpressionPairs
 
-HORIZON = 2  # the most periods before and after an impression that are looked at
 MAX_LATER_SHARE = 0.5  # of the unshown units. If more lie within the horizon after an impression, it is one period
 MAX_ITERATIONS, TOLERANCE = 200, 1e-6
 ROWS, COLUMNS = 0, 1
@@ -67,6 +66,7 @@ class Panel:
     Attributes:
         row_period: The period of each row.
         stratum: For each column, the index of its level. Columns are ordered by period, and then by item.
+        on_sale: Whether each column has units at all.
         n_items: The number of items.
         outcomes: Each unit's outcome.
         left_out: The units that do not count.
@@ -79,6 +79,7 @@ class Panel:
 
     row_period: np.ndarray
     stratum: np.ndarray
+    on_sale: np.ndarray
     n_items: int
     outcomes: csr_array
     left_out: csr_array
@@ -88,9 +89,22 @@ class Panel:
 
     @classmethod
     def from_pairs(
-        cls, pairs: ImpressionPairs, user_keys: np.ndarray, n_items: int, rotates: bool, spells: np.ndarray | None
+        cls,
+        pairs: ImpressionPairs,
+        user_keys: np.ndarray,
+        n_items: int,
+        on_sale: np.ndarray | None,
+        spells: np.ndarray | None,
     ) -> "Panel":
-        """Lay out a whole log. `spells` are the keys of the clusters by [item, period], or None to cluster by user."""
+        """Lay out a whole log.
+
+        Args:
+            pairs: All its stored units.
+            user_keys: The keys of its users.
+            n_items: The number of its items.
+            on_sale: If the items rotate, the result of `ItemPeriods.on_sale`.
+            spells: The keys of the clusters by [item, period], or None to cluster by user.
+        """
         is_present = pairs.impressions_by_period(len(user_keys)) > 0
         row_user, row_period = np.nonzero(is_present)
         row_index = np.full(is_present.shape, -1, np.int32)
@@ -100,16 +114,18 @@ class Panel:
         def matrix(rows: np.ndarray, values: np.ndarray) -> csr_array:
             return _to_matrix(row_index, n_items, pairs.user[rows], pairs.item[rows], pairs.period[rows], values[rows])
 
+        has_units = np.ones((n_items, pairs.n_periods), bool) if on_sale is None else on_sale
         clusterings = [(ROWS, jackknife_buckets(user_keys)[row_user])]
         if spells is not None:
             by_period = columns // n_items % JACKKNIFE_BUCKETS
             clusterings = [(COLUMNS, jackknife_buckets(spells.T.ravel())), (COLUMNS, by_period)]
         return cls(
             row_period=row_period,
-            stratum=columns % n_items if rotates else columns,
+            stratum=columns if on_sale is None else columns % n_items,
+            on_sale=has_units.T.ravel(),
             n_items=n_items,
             outcomes=matrix((pairs.outcome > 0) & (pairs.arm != LEFT_OUT), pairs.outcome),
-            left_out=matrix(pairs.arm == LEFT_OUT, np.ones(len(pairs), bool)),
+            left_out=matrix((pairs.arm == LEFT_OUT) & has_units[pairs.item, pairs.period], np.ones(len(pairs), bool)),
             impressions=(pairs.user[shown], pairs.item[shown], pairs.period[shown]),
             row_index=row_index,
             clusterings=clusterings,
@@ -126,18 +142,20 @@ class Panel:
         gaps[~is_same_pair] = far
         kept = np.append(gaps, far) > distance if distance >= 0 else np.append(far, gaps) > lags - distance
         kept &= (period + distance >= 0) & (period + distance < self.row_index.shape[1])
+        kept[kept] = self.on_sale.reshape(-1, self.n_items)[period[kept] + distance, item[kept]]
         ones = np.ones(np.count_nonzero(kept), bool)
         units = _to_matrix(self.row_index, self.n_items, user[kept], item[kept], period[kept] + distance, ones)
         return units - units.multiply(self.left_out)
 
     def sum_by_row(self, by_column: np.ndarray) -> np.ndarray:
         """Return the sum of a value of the columns over all units of each row."""
-        return np.asarray(by_column.reshape(-1, self.n_items).sum(axis=1)[self.row_period] - self.left_out @ by_column)
+        by_period = (by_column * self.on_sale).reshape(-1, self.n_items).sum(axis=1)
+        return np.asarray(by_period[self.row_period] - self.left_out @ by_column)
 
     def sum_by_column(self, by_row: np.ndarray) -> np.ndarray:
         """Return the sum of a value of the rows over all units of each column."""
         by_period = np.bincount(self.row_period, by_row, self.row_index.shape[1])
-        return np.asarray(by_period.repeat(self.n_items) - self.left_out.T @ by_row)
+        return np.asarray(by_period.repeat(self.n_items) * self.on_sale - self.left_out.T @ by_row)
 
     def sum_by_stratum(self, by_column: np.ndarray) -> np.ndarray:
         """Add up the columns that share a level."""
@@ -315,18 +333,24 @@ def _ratio(totals: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class DesignFindings:
-    """How a log was assigned, and the result of `estimate_panel` if it has periods and no holdback."""
+    """What only a process that holds all units can tell.
+
+    Attributes:
+        assignment: How the log was assigned.
+        panel: The result of `estimate_panel`, if the log has periods and no holdback.
+        off_sale: The number of item-periods that are not `ItemPeriods.on_sale`.
+    """
 
     assignment: Assignment
     panel: list[Metric]
+    off_sale: int
 
 
 def estimate_panel(panel: Panel) -> list[Metric]:
     """Return the effect of the logged impressions, what followed them, and the placebo.
 
     A regular rotation may leave too few kinds of period to tell all of these apart. The horizon is then shortened.
-    If even that does not determine the baseline, as when two sets of items take turns, the shown units join the fit
-    with one factor for all. A figure that the design leaves open is NaN.
+    A figure that the design still leaves open is NaN, as the effect and the placebo are if two sets of items alternate.
 
     `carryover` is the share of all unshown outcomes that earlier impressions caused, or took away if it is negative.
     """
@@ -341,8 +365,6 @@ def estimate_panel(panel: Panel) -> list[Metric]:
         after = {distance: units for distance, units in after.items() if distance <= lags}
         if imputed := _impute_all(FixedEffects(panel, after.values(), shown), {NOW: compared} | after):
             break
-    else:
-        imputed = _impute_all(FixedEffects(panel, [compared], shown - compared), {NOW: compared})
 
     for leads, placebo_lags in dict.fromkeys([(max(lags, 1), lags), (1, min(lags, 1)), (1, 0)]):
         before = {-distance: panel.at_distance(-distance, placebo_lags) for distance in range(1, leads + 1)}
@@ -352,27 +374,16 @@ def estimate_panel(panel: Panel) -> list[Metric]:
             break
 
     used = panel.sum_by_bucket(np.ones(shown.shape[0]), panel.sum_by_column(np.ones(shown.shape[0]))) > 0
-    overlap = float(compared.sum() / shown.sum()) if NOW in imputed else 0.0
+    overlap = float(compared.sum() / shown.sum())
     imputed.setdefault(NOW, ImputedSums(*np.zeros((3, *used.shape))))
     by_clustering = [
         list(_metrics({distance: sums[clustering] for distance, sums in imputed.items()}, used[clustering], overlap))
         for clustering in range(len(used))
-        if not clustering or imputed[NOW][clustering].effective_clusters >= MIN_EFFECTIVE_USERS
     ]
     unshown = panel.outcomes.sum() - panel.outcomes.multiply(shown).sum()
     carried = sum((sums.outcomes - sums.baseline)[0].sum() for distance, sums in imputed.items() if distance > 0)
     carryover = Metric("carryover", Estimate(safe_divide(carried, unshown)), SHOWN_LABEL)
-    return [*map(_most_cautious, zip(*by_clustering, strict=True)), carryover]
-
-
-def _most_cautious(versions: Sequence[Metric]) -> Metric:
-    """Return the version of a metric that claims least, among those of several clusterings."""
-    if versions[0].metric == "overturning_bias":
-        return min(versions, key=lambda metric: abs(np.log(metric.estimate.value)))
-    if versions[0].metric == "placebo":  # far out in the tail, a t distribution of few periods would let anything pass
-        error = np.max([metric.estimate.error for metric in versions])
-        return dataclasses.replace(versions[0], estimate=dataclasses.replace(versions[0].estimate, error=error))
-    return max(versions, key=lambda metric: metric.estimate.margin())  # the first, if they have no interval
+    return [*most_cautious(by_clustering), carryover]
 
 
 def _impute_all(model: FixedEffects, targets: Mapping[int, csr_array]) -> dict[int, ImputedSums]:
@@ -394,6 +405,7 @@ def _metrics(imputed: Mapping[int, ImputedSums], used: np.ndarray, overlap: floa
     yield from effect_metrics(outcomes, overlap, clusters)
     if later := [sums.rates(used, per=now) for distance, sums in imputed.items() if distance > 0]:
         yield from later_metrics(outcomes, np.diff(np.sum(later, axis=0))[:, 0])
+        yield Metric("anyway_later", Estimate.from_replicates(np.sum(later, axis=0)[:, UNSHOWN]), SHOWN_LABEL)
     log_ratios = {distance: imputed[distance].log_ratio(used) for distance in sorted(imputed)}
     yield Metric("placebo", log_ratios.get(-1, Estimate(np.nan)), SHOWN_LABEL)
     for distance, log_ratio in log_ratios.items():

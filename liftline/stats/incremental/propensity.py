@@ -50,7 +50,7 @@ class ImpressionPropensity:
         showings: The number of impressions of each item.
         visits: The share of each user's impressions that fell in each season, indexed by [user, season]. In a log
             with periods those are the seasons, and this is 1 wherever she had any.
-        seasons: The `seasonal_index`, indexed by [item, season]. It is 1 throughout if the items rotate.
+        seasons: The `seasonal_index`, indexed by [item, season]. If the items rotate, it is 1 while on sale.
         corrections: The factor on the odds in each stratum: 0 if no pair was shown, and infinite if all were.
     """
 
@@ -64,8 +64,13 @@ class ImpressionPropensity:
     corrections: np.ndarray
 
     @classmethod
-    def fit(cls, pairs: ImpressionPairs, shape: tuple[int, int], rotates: bool = False) -> "ImpressionPropensity":
-        """Fit the model to all pairs of a log. `shape` is the number of users and the number of items."""
+    def fit(
+        cls, pairs: ImpressionPairs, shape: tuple[int, int], on_sale: np.ndarray | None = None
+    ) -> "ImpressionPropensity":
+        """Fit the model to all pairs of a log.
+
+        `shape` is the number of users and the number of items. If the items rotate, give `ItemPeriods.on_sale`.
+        """
         (n_users, n_items), n_periods = shape, pairs.n_periods
         shown, left_out = pairs.arm == SHOWN, pairs.arm == LEFT_OUT
 
@@ -73,7 +78,7 @@ class ImpressionPropensity:
             return cross_tabulate(ids[rows], pairs.period[rows], (size, n_periods))
 
         def pooled(by_item: np.ndarray) -> np.ndarray:
-            return by_item.sum(axis=1, keepdims=True).repeat(n_periods, axis=1) if rotates else by_item
+            return by_item if on_sale is None else np.sum(by_item * on_sale, axis=1, keepdims=True) * on_sale
 
         # Only users and items with some impression count as possible partners.
         per_user, per_item = count(pairs.user, n_users, shown), count(pairs.item, n_items, shown)
@@ -88,7 +93,7 @@ class ImpressionPropensity:
             return cross_tabulate(user_class[user, period], item_class[item, period], cell_sizes.shape)
 
         if n_periods > 1:
-            visits, seasons = per_user > 0, np.ones(per_item.shape, np.float32) if rotates else seasonal_index(per_item)
+            visits, seasons = per_user > 0, seasonal_index(per_item) if on_sale is None else on_sale.astype(np.float32)
         else:
             season = pairs.season[shown]
             n_seasons = int(season.max(initial=0)) + 1

@@ -8,7 +8,9 @@ import statsmodels.formula.api as smf
 
 from liftline import UsageError
 from liftline.incremental import checks
+from liftline.stats.common.intervals import Estimate, Metric
 from liftline.stats.incremental.assignment import Assignment, ItemPeriods
+from liftline.stats.incremental.metrics import most_cautious
 from liftline.stats.incremental.pairs import HeldOutPairs, ImpressionPairs
 from liftline.stats.incremental.panel import FixedEffects, Panel, estimate_panel
 from liftline.stats.incremental.propensity import ImpressionPropensity
@@ -31,7 +33,8 @@ def to_panel(shown, outcome):
     item_periods = ItemPeriods.from_pairs(pairs, outcome.shape[:2], logged=False)
     assignment = item_periods.classify()
     spells = item_periods.spell_keys(items) if assignment.by_item_period else None
-    return Panel.from_pairs(pairs, users, len(items), assignment.rotates, spells), assignment
+    on_sale = item_periods.on_sale() if assignment.rotates else None
+    return Panel.from_pairs(pairs, users, len(items), on_sale, spells), assignment
 
 
 def evidence_of(shown, outcome):
@@ -84,7 +87,7 @@ def test_the_baseline_and_its_clustered_error_are_those_of_a_poisson_regression(
 DESIGNS = {
     "random": rotation,
     "staggered": lambda _: np.arange(PERIODS) >= np.r_[0, np.arange(1, ITEMS) % (PERIODS + 6)][:, None],
-    **{f"every {n}": lambda _, n=n: np.add.outer(range(ITEMS), range(PERIODS)) % n == 0 for n in (2, 3, 4, 5)},
+    **{f"every {n}": lambda _, n=n: np.add.outer(range(ITEMS), range(PERIODS)) % n == 0 for n in (3, 4, 5)},
     "user by user": lambda rng: rng.random(SHAPE) < rng.uniform(0.2, 0.4, (USERS, 1, PERIODS)),
 }
 
@@ -94,13 +97,67 @@ def test_without_noise_every_design_gives_the_true_effect(design):
     """Effects grow with time and differ by item, which misleads a regression with one coefficient."""
     rng = np.random.default_rng(0)
     shown, rates = np.broadcast_to(DESIGNS[design](rng), SHAPE), baseline(rng)
-    effects = 0.5 * rates if design == "every 2" else 0.01 * shown.cumsum(axis=2) * rng.uniform(0, 2, (ITEMS, 1))
+    effects = 0.01 * shown.cumsum(axis=2) * rng.uniform(0, 2, (ITEMS, 1))
     evidence = evidence_of(shown, rates + shown * effects)
     comparable = shown & ~shown.all(axis=2, keepdims=True)
     assert evidence.get("effect").value == pytest.approx(effects[comparable].mean(), rel=1e-3)
     assert evidence.get("overlap").value == pytest.approx(comparable.sum() / shown.sum())
-    placebo = evidence.get("placebo").value
-    assert np.isnan(placebo) if design == "every 2" else placebo == pytest.approx(0, abs=1e-3)
+    assert evidence.get("placebo").value == pytest.approx(0, abs=1e-3)
+
+
+def test_two_sets_of_items_that_alternate_stop_the_run():
+    """Outcomes that were only pulled forward would count twice, and no placebo could tell."""
+    shown = np.add.outer(range(ITEMS), range(PERIODS)) % 2 == 0
+    evidence = evidence_of(shown, baseline(np.random.default_rng(0)) * np.where(shown, 1.4, 0.6))
+    assert np.isnan(evidence.get("effect").value)
+    for check in (checks.check_comparability, checks.check_placebo):
+        with pytest.raises(UsageError, match="placebo check could not be computed"):
+            check(evidence)
+
+
+@pytest.mark.parametrize("off_sale", [slice(0, 6), slice(5, 11), slice(10, None)], ids=["launch", "season", "end"])
+def test_periods_in_which_an_item_was_not_on_sale_are_no_controls(off_sale):
+    rng, on_sale = np.random.default_rng(0), np.ones(SHAPE[1:], bool)
+    on_sale[PERIODS:, off_sale] = False
+    shown, rates = rotation(rng) & on_sale, 5 * baseline(rng) * on_sale
+    evidence = evidence_of(shown, rates * (1 + 0.5 * shown))
+    assert evidence.get("effect").value == pytest.approx(0.5 * rates[:, shown].mean(), rel=0.01)
+
+    pairs = to_pairs(shown, rates)
+    found = ItemPeriods.from_pairs(pairs, SHAPE[:2], logged=False).on_sale()
+    item, period = np.indices(on_sale.shape)
+    propensity = ImpressionPropensity.fit(pairs, SHAPE[:2], found)(0, item, period + 1)
+    assert not propensity[~found[:, 1:]].any() and (found[:, 1:] == on_sale).mean() > 0.98
+    assert propensity.sum() == pytest.approx(shown.sum(), rel=0.02)
+
+
+def test_rare_items_and_a_dip_to_nothing_after_an_impression_stay_controls():
+    rng = np.random.default_rng(0)
+    shown = rotation(rng)
+    rare = to_pairs(shown, 1.0 * (rng.random(SHAPE) < 0.005))
+    assert ItemPeriods.from_pairs(rare, SHAPE[:2], logged=False).on_sale()[:, 1:].mean() > 0.99
+    dipping = to_pairs(shown, 5 * baseline(rng) * ~shifted(shown, 1))
+    assert ItemPeriods.from_pairs(dipping, SHAPE[:2], logged=False).on_sale()[:, 1:-1].all()
+
+
+def test_a_season_around_an_impression_does_not_pass_for_a_later_effect():
+    rng = np.random.default_rng(0)
+    shown = rotation(rng, 0.1)
+    season = shown | shifted(shown, -1) | shifted(shown, 1)
+    plain = evidence_of(shown, baseline(rng, 0.05) * (1 + 0.3 * season + 2 * shown))
+    later = checks.Evidence(checks.widen_for_bias(plain.metrics), False).get("later_effect")
+    assert later.low < 0 < plain.get("later_effect").low
+
+
+def test_another_clustering_widens_an_effect_if_it_has_enough_clusters_and_never_a_check():
+    def metrics(error, clusters):
+        rows = {"effective_users": Estimate(clusters), "effect": Estimate(1, error, 30)}
+        rows |= {"taste_imbalance": Estimate(1, error, 30), "overturning_bias": Estimate(1 + 1 / error)}
+        return [Metric(name, estimate) for name, estimate in rows.items()]
+
+    narrow, wide = metrics(1, 50), metrics(2, 20)
+    assert most_cautious([narrow, wide]) == [narrow[0], wide[1], narrow[2], wide[3]]
+    assert most_cautious([narrow, metrics(2, 5)]) == narrow
 
 
 def test_users_of_the_same_period_are_the_controls_where_there_are_any():
@@ -138,7 +195,7 @@ def test_a_placebo_that_rivals_the_effect_stops_the_run_and_a_smaller_one_widens
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("design", ["random", "staggered", "every 2", "every 4", "user by user"])
+@pytest.mark.parametrize("design", ["random", "staggered", "every 3", "every 4", "user by user"])
 def test_intervals_cover_the_truth_although_all_users_share_an_items_shocks(design):
     rng, covered = np.random.default_rng(0), []
     for _ in range(100):
@@ -188,5 +245,6 @@ def test_a_run_of_periods_is_held_out_for_all_users_and_a_rotating_item_has_over
     held_out = HeldOutPairs.from_keys(np.arange(USERS), np.arange(ITEMS), spells)(pairs.user, pairs.item, pairs.period)
     by_run = pd.Series(held_out).groupby([pairs.item, (pairs.period - 1) // 2]).mean()
     assert set(by_run) == {0, 1}
-    propensity = ImpressionPropensity.fit(pairs, SHAPE[:2], rotates=True)(pairs.user, pairs.item, pairs.period)
+    on_sale = np.ones(spells.shape, bool)
+    propensity = ImpressionPropensity.fit(pairs, SHAPE[:2], on_sale)(pairs.user, pairs.item, pairs.period)
     assert propensity == pytest.approx(0.25, abs=0.02)
