@@ -41,7 +41,7 @@ NOTES = {
     "items_shown_to_nobody": "Items shown to nobody, which have no estimable effect and are never listed",
     "items_not_comparable": "Other items without both shown and unshown pairs to compare, which are never listed",
     "unfinished_windows": "Pairs left out because OUTCOMES does not cover their window",
-    "item_periods_off_sale": "Item-periods in which an item seems not to have been on sale, which are no controls",
+    "item_periods_off_sale": "Item-periods in which an item seems not to have been on sale, which were left out",
     "chances_of_arm": "Held-back rows, whose propensity is the chance of being held back",
     "drawn_again": "Candidates drawn again with another result, which count by their first draw",
     "fallback_users": "Eligible users who were shown nothing, and get the fallback list",

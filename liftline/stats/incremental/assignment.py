@@ -10,6 +10,7 @@ Reference: Abadie, Athey, Imbens and Wooldridge (2023), "When should you adjust 
 import dataclasses
 
 import numpy as np
+from scipy.ndimage import binary_dilation
 
 from liftline.stats.common.hashing import pair_keys
 from liftline.stats.common.intervals import safe_divide
@@ -108,28 +109,31 @@ class ItemPeriods:
         return np.flatnonzero((outcomes == 0) & (expected >= MIN_MISSING_OUTCOMES))
 
     def on_sale(self) -> np.ndarray:
-        """Return whether each [item, period] may be a control for the item's shown periods.
+        """Return whether each [item, period] was on sale, so that it may be compared with the item's others.
 
         Before its launch, out of its season and after its delisting, an item cannot be bought. Such periods would lower
         its baseline, and all items that are shown while on sale would seem to gain. They are the runs of periods with
-        neither an impression nor an outcome, if the chance that none of the item's n outcomes falls into a run with a
-        share s of its exposure, (1 - s) ** n, is under `OFF_SALE_ALPHA`. Shown periods count toward n and s only for an
-        item that has no outcome in any other.
+        no unshown outcome, if the chance that none of the item's n such outcomes falls into a run with a share s of its
+        exposure, (1 - s) ** n, is under `OFF_SALE_ALPHA`. Shown outcomes count only for an item that has no others.
 
-        A run of up to `HORIZON` periods in the midst of an item's life stays, since its outcomes may have been pulled
-        forward.
+        The `HORIZON` periods after an impression do not count toward a run, since their outcomes may have been pulled
+        forward. Shown periods at either end of a run were on sale, as at a launch. So was an item that only paused for
+        up to `HORIZON` periods.
         """
-        is_shown, is_active = self.shown > 0, (self.shown > 0) | (self.outcomes > 0)
+        is_shown = self.shown > 0
         counted = ~is_shown | ~np.any(self.outcomes * ~is_shown, axis=1, keepdims=True)
+        sells = counted & (self.outcomes > 0)
         exposure = counted * self.units * self.outcomes.sum(axis=0) / np.maximum(self.units.sum(axis=0), 1)
         share = exposure / np.maximum(exposure.sum(axis=1, keepdims=True), 1e-300)
 
-        active_so_far = np.cumsum(is_active, axis=1)
-        run = active_so_far + np.arange(len(is_active))[:, None] * (is_active.shape[1] + 1)
-        run_share, run_length = (np.bincount(run.ravel(), (each * ~is_active).ravel())[run] for each in (share, 1))
-        is_outermost = (active_so_far == 0) | (active_so_far == active_so_far[:, -1:])
-        chance = np.maximum(1 - run_share, 0) ** np.sum(self.outcomes * counted, axis=1, keepdims=True)
-        return np.asarray(is_active | (chance >= OFF_SALE_ALPHA) | ((run_length <= HORIZON) & ~is_outermost))
+        run = np.cumsum(sells, axis=1)
+        n_outcomes = np.sum(self.outcomes * counted, axis=1, keepdims=True)
+        just_shown = binary_dilation(is_shown, np.arange(-HORIZON, HORIZON + 1)[None] >= 0)
+        is_idle = ~sells & ~just_shown
+        is_by_chance = np.maximum(1 - _sum_over_runs(share * is_idle, run), 0) ** n_outcomes >= OFF_SALE_ALPHA
+        is_pause = (_sum_over_runs(is_idle, run) <= HORIZON) & (run > 0) & (run < run[:, -1:])
+        beside_a_sale = binary_dilation(sells, np.ones((1, 3), bool), iterations=0, mask=is_shown)
+        return np.asarray(beside_a_sale | is_by_chance | is_pause)
 
     def spell_keys(self, item_keys: np.ndarray) -> np.ndarray:
         """Return the key of each item-period's cluster, indexed by [item, period].
@@ -141,3 +145,9 @@ class ItemPeriods:
         is_on = self.reach > self.expected_reach
         spell = np.cumsum(np.diff(is_on, axis=1, prepend=is_on[:, :1]), axis=1)
         return pair_keys(item_keys.repeat(spell.shape[1]), spell.ravel()).reshape(spell.shape)
+
+
+def _sum_over_runs(values: np.ndarray, run: np.ndarray) -> np.ndarray:
+    """Return, for each [item, period], the sum of the item's values over the periods with the same `run` number."""
+    key = run + np.arange(len(run))[:, None] * (run.shape[1] + 1)
+    return np.asarray(np.bincount(key.ravel(), values.ravel())[key])

@@ -115,6 +115,7 @@ class Panel:
             return _to_matrix(row_index, n_items, pairs.user[rows], pairs.item[rows], pairs.period[rows], values[rows])
 
         has_units = np.ones((n_items, pairs.n_periods), bool) if on_sale is None else on_sale
+        is_unit = has_units[pairs.item, pairs.period]
         clusterings = [(ROWS, jackknife_buckets(user_keys)[row_user])]
         if spells is not None:
             by_period = columns // n_items % JACKKNIFE_BUCKETS
@@ -124,8 +125,8 @@ class Panel:
             stratum=columns if on_sale is None else columns % n_items,
             on_sale=has_units.T.ravel(),
             n_items=n_items,
-            outcomes=matrix((pairs.outcome > 0) & (pairs.arm != LEFT_OUT), pairs.outcome),
-            left_out=matrix((pairs.arm == LEFT_OUT) & has_units[pairs.item, pairs.period], np.ones(len(pairs), bool)),
+            outcomes=matrix((pairs.outcome > 0) & (pairs.arm != LEFT_OUT) & is_unit, pairs.outcome),
+            left_out=matrix((pairs.arm == LEFT_OUT) & is_unit, np.ones(len(pairs), bool)),
             impressions=(pairs.user[shown], pairs.item[shown], pairs.period[shown]),
             row_index=row_index,
             clusterings=clusterings,
@@ -374,7 +375,7 @@ def estimate_panel(panel: Panel) -> list[Metric]:
             break
 
     used = panel.sum_by_bucket(np.ones(shown.shape[0]), panel.sum_by_column(np.ones(shown.shape[0]))) > 0
-    overlap = float(compared.sum() / shown.sum())
+    overlap = float(compared.sum() / len(panel.impressions[0]))
     imputed.setdefault(NOW, ImputedSums(*np.zeros((3, *used.shape))))
     by_clustering = [
         list(_metrics({distance: sums[clustering] for distance, sums in imputed.items()}, used[clustering], overlap))

@@ -72,7 +72,8 @@ class ImpressionPropensity:
         `shape` is the number of users and the number of items. If the items rotate, give `ItemPeriods.on_sale`.
         """
         (n_users, n_items), n_periods = shape, pairs.n_periods
-        shown, left_out = pairs.arm == SHOWN, pairs.arm == LEFT_OUT
+        is_unit = True if on_sale is None else on_sale[pairs.item, pairs.period]
+        shown, left_out = (pairs.arm == SHOWN) & is_unit, (pairs.arm == LEFT_OUT) & is_unit
 
         def count(ids: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
             return cross_tabulate(ids[rows], pairs.period[rows], (size, n_periods))

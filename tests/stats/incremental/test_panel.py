@@ -131,13 +131,23 @@ def test_periods_in_which_an_item_was_not_on_sale_are_no_controls(off_sale):
     assert propensity.sum() == pytest.approx(shown.sum(), rel=0.02)
 
 
+def test_an_impression_in_the_midst_of_periods_off_sale_is_left_out_with_them():
+    rng, on_sale = np.random.default_rng(0), np.ones(SHAPE[1:], bool)
+    on_sale[PERIODS:, :7] = False
+    shown = rotation(rng) & on_sale
+    shown[PERIODS:, 3] = True
+    evidence = evidence_of(shown, 5 * baseline(rng) * on_sale)
+    assert evidence.get("effect").value == pytest.approx(0, abs=1e-4)
+    assert evidence.get("overlap").value == pytest.approx((shown & on_sale).sum() / shown.sum())
+
+
 def test_rare_items_and_a_dip_to_nothing_after_an_impression_stay_controls():
     rng = np.random.default_rng(0)
     shown = rotation(rng)
     rare = to_pairs(shown, 1.0 * (rng.random(SHAPE) < 0.005))
     assert ItemPeriods.from_pairs(rare, SHAPE[:2], logged=False).on_sale()[:, 1:].mean() > 0.99
     dipping = to_pairs(shown, 5 * baseline(rng) * ~shifted(shown, 1))
-    assert ItemPeriods.from_pairs(dipping, SHAPE[:2], logged=False).on_sale()[:, 1:-1].all()
+    assert ItemPeriods.from_pairs(dipping, SHAPE[:2], logged=False).on_sale()[:, 1:].all()
 
 
 def test_a_season_around_an_impression_does_not_pass_for_a_later_effect():
