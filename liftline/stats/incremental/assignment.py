@@ -19,7 +19,7 @@ from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, ImpressionPairs, c
 ROTATION_REACH = 0.8  # the share of a period's users from which too few are left to be an item's controls
 UNIVERSAL_REACH = 0.98  # the mean share from which nobody was singled out
 MIN_BLOCK_CORRELATION = 0.1  # between the arms of two users in one item-period
-HORIZON = 2  # the most periods before and after an impression that are looked at
+HORIZON = 2  # the periods before and after an impression that are looked at, unless a dip lasts longer
 OFF_SALE_ALPHA = 1e-3  # the probability that chance leaves an item which is on sale without outcomes for so long
 MIN_MISSING_OUTCOMES = 30  # expected in a period, from which none at all is no mere lull
 

@@ -51,6 +51,7 @@ from liftline.stats.incremental.metrics import (
 from liftline.stats.incremental.pairs import LEFT_OUT, SHOWN, UNSHOWN, ImpressionPairs
 
 MAX_LATER_SHARE = 0.5  # of the unshown units. If more lie within the horizon after an impression, it is one period
+MAX_DIP, MAX_DIP_SHARE = 12, 0.9  # a dip is followed for so many periods, or until it takes in this share of them
 MAX_ITERATIONS, TOLERANCE = 200, 1e-6
 ROWS, COLUMNS = 0, 1
 NOW = 0  # the distance in periods of a shown unit from its impression
@@ -351,6 +352,7 @@ def estimate_panel(panel: Panel) -> list[Metric]:
     """Return the effect of the logged impressions, what followed them, and the placebo.
 
     A regular rotation may leave too few kinds of period to tell all of these apart. The horizon is then shortened.
+    It is lengthened while its last period has a significant dip, whose end would otherwise lower the baseline.
     A figure that the design still leaves open is NaN, as the effect and the placebo are if two sets of items alternate.
 
     `carryover` is the share of all unshown outcomes that earlier impressions caused, or took away if it is negative.
@@ -361,20 +363,29 @@ def estimate_panel(panel: Panel) -> list[Metric]:
     n_unshown = panel.sum_by_row(np.ones(shown.shape[1])).sum() - shown.nnz
     has_distant = sum(units.nnz for units in after.values()) <= MAX_LATER_SHARE * n_unshown
 
+    used = panel.sum_by_bucket(np.ones(shown.shape[0]), panel.sum_by_column(np.ones(shown.shape[0]))) > 0
+
     imputed: dict[int, ImputedSums] = {}
     for lags in range(HORIZON if has_distant else 1, -1, -1):
         after = {distance: units for distance, units in after.items() if distance <= lags}
         if imputed := _impute_all(FixedEffects(panel, after.values(), shown), {NOW: compared} | after):
             break
 
-    for leads, placebo_lags in dict.fromkeys([(max(lags, 1), lags), (1, min(lags, 1)), (1, 0)]):
+    while 0 < lags < MAX_DIP and lags in imputed and imputed[lags][0].log_ratio(used[0]).high < 0:
+        longer = after | {lags + 1: panel.at_distance(lags + 1)}
+        if sum(units.nnz for units in longer.values()) > MAX_DIP_SHARE * n_unshown:
+            break
+        if not (refitted := _impute_all(FixedEffects(panel, longer.values(), shown), {NOW: compared} | longer)):
+            break
+        lags, after, imputed = lags + 1, longer, refitted
+
+    for leads, placebo_lags in dict.fromkeys([(min(max(lags, 1), HORIZON), lags), (1, min(lags, 1)), (1, 0)]):
         before = {-distance: panel.at_distance(-distance, placebo_lags) for distance in range(1, leads + 1)}
         groups = [*before.values(), *(units for distance, units in after.items() if distance <= placebo_lags)]
         if placebos := _impute_all(FixedEffects(panel, groups, shown), before):
             imputed |= placebos
             break
 
-    used = panel.sum_by_bucket(np.ones(shown.shape[0]), panel.sum_by_column(np.ones(shown.shape[0]))) > 0
     overlap = float(compared.sum() / len(panel.impressions[0]))
     imputed.setdefault(NOW, ImputedSums(*np.zeros((3, *used.shape))))
     by_clustering = [

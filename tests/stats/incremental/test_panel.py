@@ -190,6 +190,17 @@ def test_outcomes_that_were_only_pulled_forward_are_not_counted_twice_and_leave_
     assert evidence.get("lift", slice="period=1").value == pytest.approx(-0.4, abs=0.01)
 
 
+@pytest.mark.parametrize("length", [3, 4])
+def test_a_dip_is_followed_to_its_end(length):
+    rng = np.random.default_rng(0)
+    shown, rates = rotation(rng, 0.1), baseline(rng)
+    is_after = np.any([np.pad(shown, [(0, 0), (lag, 0)])[:, :PERIODS] for lag in range(1, length + 1)], axis=0)
+    lost = 0.3 * rates * (is_after & ~shown)
+    gain = lost.sum() / shown.sum() / USERS
+    evidence = evidence_of(shown, rates + gain * shown - lost)
+    assert [evidence.get(name).value for name in ("effect", "net_effect")] == pytest.approx([gain, 0], abs=1e-4)
+
+
 @pytest.mark.parametrize(("before", "during", "stops"), [(0.6, 0.7, True), (-0.4, 0.3, True), (0.3, 2.0, False)])
 def test_a_placebo_that_rivals_the_effect_stops_the_run_and_a_smaller_one_widens_the_interval(before, during, stops):
     rng = np.random.default_rng(0)
