@@ -9,7 +9,7 @@ from apache_beam.utils.shared import Shared
 from liftline import storage
 from liftline.artifacts.parking import fetch, park
 from liftline.recs.off_policy.evaluation import PolicyEvaluator, PolicySums
-from liftline.recs.off_policy.log import BanditLog, LogProfile, LogSums, Rows
+from liftline.recs.off_policy.log import BanditLog, BanditLogSums, LogProfile, Rows
 from liftline.recs.off_policy.policies import Policy, PolicySurvey, PolicyTable
 from liftline.runtime.engine import PipelineBuilder
 from liftline.transforms.combiners import Summarise
@@ -21,8 +21,8 @@ RANGE_ROWS = 1_000_000  # of the log and the policy, in one range of contexts
 
 
 def sum_log(log: BanditLog) -> PipelineBuilder:
-    """Return a pipeline that gives a log's `LogSums`, or None if it has no rows."""
-    return lambda pipeline: pipeline | ReadTable(log.table, log.columns) | Summarise(LogSums.from_batch, log)
+    """Return a pipeline that gives a log's `BanditLogSums`, or None if it has no rows."""
+    return lambda pipeline: pipeline | ReadTable(log.table, log.columns) | Summarise(BanditLogSums.from_batch, log)
 
 
 def survey_policy(table: PolicyTable) -> PipelineBuilder:

@@ -30,7 +30,7 @@ from liftline.incremental.pairing import (
 from liftline.recs.ids import IdTypes
 from liftline.recs.recommender import ModelFolder
 from liftline.stats.common.hashing import run_starts
-from liftline.stats.incremental.metrics import ImpressionSums
+from liftline.stats.incremental.metrics import HeldOutSums
 from liftline.stats.incremental.pairs import ImpressionPairs
 from liftline.transforms.combiners import Summarise, sum_collections
 from liftline.transforms.parallel import MapBatches, Redistribute
@@ -101,7 +101,7 @@ class PackImpressions(beam.PTransform):
 
 
 class EvaluateImpressions(beam.PTransform):
-    """Sum up the held-out pairs: from the paths of the prepared shards to `ImpressionSums` by clustering.
+    """Sum up the held-out pairs: from the paths of the prepared shards to `HeldOutSums` by clustering.
 
     Args:
         held_out: The folder of the models that never saw the held-out pairs.
@@ -127,7 +127,7 @@ def _cut_into_blocks(path: str, k: int) -> Iterator[tuple[int, Block]]:
         yield int(block[0]), (path, int(block[0]), int(block[-1]) + 1)
 
 
-def _sum_block(block: Block, held_out: str, published: str, k: int, shared: Shared) -> dict[int, ImpressionSums]:
+def _sum_block(block: Block, held_out: str, published: str, k: int, shared: Shared) -> dict[int, HeldOutSums]:
     path, start, stop = block
     evaluator = shared.acquire(lambda: HeldOutEvaluator(ModelFolder(held_out), ModelFolder(published), k))
     pairs = ImpressionPairs.from_shard(from_npz(storage.read(path)))

@@ -19,7 +19,7 @@ from liftline.recs.recommender import ModelFolder, Recommender
 from liftline.stats.common.bins import quantile_edges
 from liftline.stats.common.intervals import JACKKNIFE_BUCKETS, jackknife_buckets
 from liftline.stats.incremental.effects import MIN_UNSHOWN_PROBABILITY, ListEffectSums, WeightedArmSums, ips_weights
-from liftline.stats.incremental.metrics import DrawSums, ImpressionSums
+from liftline.stats.incremental.metrics import DrawSums, HeldOutSums
 from liftline.stats.incremental.pairs import (
     HELD_OUT_SHARE,
     LEFT_OUT,
@@ -70,7 +70,7 @@ class HeldOutEvaluator:
         self._user_buckets = jackknife_buckets(user_keys)
         self._spell_buckets = None if spells is None else jackknife_buckets(spells)
 
-    def sums(self, pairs: ImpressionPairs) -> dict[int, ImpressionSums]:
+    def sums(self, pairs: ImpressionPairs) -> dict[int, HeldOutSums]:
         """Return the sums for some users under each of the `_clusterings`, given all their stored pairs."""
         users, periods = np.unique(pairs.user), self._user_periods(pairs)
         lists = {ranking: self._list_sums(ranking, users, periods, pairs) for ranking in RANKINGS}
@@ -91,7 +91,7 @@ class HeldOutEvaluator:
         ips, columns = ips_weights(pairs.arm, propensity), self._impression_columns(pairs, propensity)
         scores = {ranking: self._models.model(ranking).scores(pairs.user, pairs.item) for ranking in RANKINGS}
         return {
-            clustering: ImpressionSums(
+            clustering: HeldOutSums(
                 lists={ranking: sums[clustering] for ranking, sums in lists.items()},
                 curves={
                     ranking: CurveSums.from_rows(

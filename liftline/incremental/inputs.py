@@ -25,10 +25,9 @@ from liftline.ingest.preview import IdList, Preview
 from liftline.ingest.table import Table
 from liftline.recs.attributes import AttributeSource
 from liftline.recs.ids import IdTypes
-from liftline.recs.non_clicks import choose_other_columns, may_mark_non_clicks
+from liftline.recs.non_clicks import SHOWN_NAMES, choose_other_columns, may_mark_non_clicks
 
-DEFAULT_FLAG = "shown"
-FLAG_NAMES = (DEFAULT_FLAG, "was_shown", "is_shown")
+DEFAULT_FLAG = SHOWN_NAMES[0]
 TIME_NAME = re.compile(r"time|date|day|when|created|(^|[_ ])(at|on|ts|dt)$", re.IGNORECASE)
 NEEDS_HOLDBACK = (
     "Logged propensities must cover unshown pairs too, as in a log of candidates with a random holdback. "
@@ -131,7 +130,7 @@ def describe_logs(shown: Table, outcomes: Table, users: Table | None, options: I
     named_in_outcomes = [user, item, *filter(None, [outcome_time, outcome_occasion])]
 
     unnamed = _other_columns(shown, named_in_shown)
-    flag_names = [] if options.was_shown else [name for name in FLAG_NAMES if name in map(normalize_name, unnamed)]
+    flag_names = [] if options.was_shown else [name for name in SHOWN_NAMES if name in map(normalize_name, unnamed)]
     no_holdback = UsageError(f"SHOWN does not say which pairs were held back. {NEEDS_HOLDBACK}")
     if options.propensity and not (options.was_shown or flag_names):  # before any column is missed, such as the user
         raise no_holdback

@@ -28,6 +28,7 @@ CLICKS_CHECK = "clicks"  # the check's name in --accept
 MIN_NON_CLICK_SHARE = 0.01  # of the rows. Fewer non-clicks than this change no result that matters
 MIN_LABEL_SHARE = MIN_NON_CLICK_SHARE / 10
 MAX_OTHER_COLUMNS = 30
+SHOWN_NAMES = ("shown", "was_shown", "is_shown")  # of a column that tells impressions from held-back candidates
 
 
 def _word_set(words: str) -> frozenset[str]:

@@ -11,7 +11,7 @@ from liftline.aggregates import add
 from liftline.ingest import values
 from liftline.ingest.table import Table
 from liftline.recs.off_policy.evaluation import PolicyEvaluator
-from liftline.recs.off_policy.log import BanditLog, LogProfile, LogSums
+from liftline.recs.off_policy.log import BanditLog, BanditLogSums, LogProfile
 from liftline.recs.off_policy.policies import Policy, PolicySurvey, PolicyTable
 
 
@@ -101,7 +101,7 @@ def evaluate(log, policy, batch_rows=None, first_position=None, k=10):
     table = PolicyTable(files, "item", *columns, context=("segment",) * ("segment" in policy.column_names))
 
     batches = as_read(log, batch_rows)
-    sums = functools.reduce(add, (LogSums.from_batch(batch, described) for batch in batches))
+    sums = functools.reduce(add, (BanditLogSums.from_batch(batch, described) for batch in batches))
     profile = LogProfile.from_sums(sums, described)
     survey = functools.reduce(add, (PolicySurvey.from_batch(batch, table) for batch in as_read(policy, batch_rows)))
     placed = Policy.from_table("policy", table, survey.positions, k, profile, first_position)

@@ -17,7 +17,7 @@ from liftline.ingest.preview import Preview
 from liftline.ingest.table import Table
 from liftline.pipelines.off_policy import evaluate_policy, sum_log, survey_policy
 from liftline.recs.evaluate_settings import RecsEvaluateSettings
-from liftline.recs.non_clicks import advise_labels
+from liftline.recs.non_clicks import SHOWN_NAMES, advise_labels
 from liftline.recs.off_policy.checks import check_policy
 from liftline.recs.off_policy.log import BanditLog, LogProfile
 from liftline.recs.off_policy.policies import GIVEN_POLICY, Policy, PolicySurvey, PolicyTable
@@ -28,7 +28,7 @@ from liftline.stats.ranking.interactions import LAST
 
 USER_NAMES = tuple(name + suffix for name in ("user", "visitor", "customer", "member") for suffix in ("", "_id"))
 ITEM_NAMES, EVENT_NAMES = ("item", "item_id"), ("event", "event_type", "event_name", "action", "type")
-POSITION_LIKE_NAMES, SHOWN_NAMES = ("slot", "rank", "pos"), ("shown", "was_shown", "is_shown")
+POSITION_LIKE_NAMES = ("slot", "rank", "pos")
 
 
 def evaluate_off_policy(options: RecsEvaluateSettings) -> Result:

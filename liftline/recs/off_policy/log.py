@@ -178,7 +178,7 @@ class BanditLog:
 
 
 @dataclasses.dataclass(frozen=True)
-class CellSums:
+class RewardSums:
     """The `rows` and the `reward` of each `item` and `place`, which is position * FOLDS + fold. They add up.
 
     A cell may be in the table several times, until `merged`. `merged_rows` is the length of its largest merged part.
@@ -187,18 +187,18 @@ class CellSums:
     table: pa.Table
     merged_rows: int = 0
 
-    def merged(self) -> "CellSums":
+    def merged(self) -> "RewardSums":
         """Return the same sums, with one row for each cell."""
         sums = self.table.group_by(["item", "place"], use_threads=False).aggregate([("rows", "sum"), ("reward", "sum")])
-        return CellSums(sums.rename_columns(self.table.schema.names), len(sums))
+        return RewardSums(sums.rename_columns(self.table.schema.names), len(sums))
 
-    def __add__(self, other: "CellSums") -> "CellSums":
-        both = CellSums(pa.concat_tables([self.table, other.table]), max(self.merged_rows, other.merged_rows))
+    def __add__(self, other: "RewardSums") -> "RewardSums":
+        both = RewardSums(pa.concat_tables([self.table, other.table]), max(self.merged_rows, other.merged_rows))
         return both.merged() if len(both.table) > MAX_UNMERGED_GROWTH * both.merged_rows else both
 
 
 @dataclasses.dataclass(frozen=True)
-class LogSums(Mergeable):
+class BanditLogSums(Mergeable):
     """What the first pass sums of a log.
 
     Attributes:
@@ -210,7 +210,7 @@ class LogSums(Mergeable):
     """
 
     read: int
-    cells: CellSums
+    cells: RewardSums
     squared_rewards: float
     amounts: int
     label_rows: dict[str, int]
@@ -223,7 +223,7 @@ class LogSums(Mergeable):
         cells = pa.table({"item": rows.item, "place": place, "rows": np.ones(len(rows), int), "reward": rows.reward})
         labels = find_clicks(batch, log.clicked)[1] if log.clicked and log.clicked.labels else {}
         squares, amounts = float(np.square(rewards).sum()), int((rewards != 1).sum())
-        return cls(len(batch), CellSums(cells).merged(), squares, amounts, labels)
+        return cls(len(batch), RewardSums(cells).merged(), squares, amounts, labels)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -253,7 +253,7 @@ class LogProfile:
     rewards: RewardModel
 
     @classmethod
-    def from_sums(cls, sums: LogSums | None, log: BanditLog) -> Self:
+    def from_sums(cls, sums: BanditLogSums | None, log: BanditLog) -> Self:
         """Fit the reward model to a whole log's sums, or stop if its rows cannot tell policies apart."""
         if sums is None:
             raise log.table.no_rows

@@ -1,6 +1,6 @@
 """The rows of metrics.csv and curve.csv for a log of impressions.
 
-`ImpressionSums` holds everything that is summed over the held-out pairs, and turns it into four kinds of metric: the
+`HeldOutSums` holds everything that is summed over the held-out pairs, and turns it into four kinds of metric: the
 effect of each ranking's lists, the effect of the logged impressions, the uplift curves over those impressions, and
 the balance statistics that `liftline.incremental.checks` tests. An effect that rests on too little overlap or too few
 users is NaN, which the outputs show as not estimable.
@@ -89,7 +89,7 @@ class DrawSums:
 
 
 @dataclasses.dataclass(frozen=True)
-class ImpressionSums:
+class HeldOutSums:
     """All sums over the held-out pairs of some users. They add up.
 
     Attributes:
@@ -109,8 +109,8 @@ class ImpressionSums:
     n_impressions: int
     draws: DrawSums | None = None
 
-    def __add__(self, other: "ImpressionSums") -> "ImpressionSums":
-        return ImpressionSums(
+    def __add__(self, other: "HeldOutSums") -> "HeldOutSums":
+        return HeldOutSums(
             {name: sums + other.lists[name] for name, sums in self.lists.items()},
             {name: sums + other.curves[name] for name, sums in self.curves.items()},
             self.impressions + other.impressions,
@@ -183,7 +183,7 @@ class ImpressionSums:
         )
 
 
-def evaluate_clusterings(sums: Mapping[int, ImpressionSums]) -> CurveEvaluation:
+def evaluate_clusterings(sums: Mapping[int, HeldOutSums]) -> CurveEvaluation:
     """Return the `most_cautious` metrics and the first curves, given the sums under each numbered clustering."""
     evaluations = [sums[clustering].evaluate() for clustering in sorted(sums)]
     return CurveEvaluation(most_cautious([each.metrics for each in evaluations]), evaluations[0].curves)
