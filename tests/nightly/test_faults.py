@@ -97,6 +97,7 @@ def test_several_runs_at_once_never_move_latest_back(rounds, finished, recommend
         nights.check_and_rerun()
 
 
+@pytest.mark.slow
 def test_a_cut_off_input_or_a_corrupt_model_stops_the_night(finished, recommender, tmp_path):
     shutil.copytree(finished.folder, tmp_path / "run")
     nights = Nights("uplift score", tmp_path, liftline.Result(tmp_path / "run"), recommender)

@@ -213,7 +213,7 @@ def test_workers_that_hold_much_memory_make_room_and_come_back(large_machine, st
 
 @pytest.mark.parametrize(("users", "count", "blocks"), [(100_000, 1, 2), (100_000, 16, 16), (3000, 16, 1)])
 def test_every_worker_gets_users_to_list_for(users, count, blocks):
-    cut = [ids for _, (ids, _) in _numbered_blocks(pa.array(np.arange(users)), 50_000, count)]
+    cut = [block.ids for _, (block, _) in _numbered_blocks(pa.array(np.arange(users)), 50_000, count)]
     assert len(cut) == blocks and np.array_equal(pa.concat_arrays(cut), np.arange(users))
 
 

@@ -180,6 +180,7 @@ def refused(run, service, data, **options):
     return re.search(r" train (\S+)`", str(error.value))[1]
 
 
+@pytest.mark.slow
 def test_a_refused_run_is_kept_for_train_and_replaces_no_trained_one(service, tmp_path):
     options = {"user": "user", "item": "item", "out": tmp_path}
     assert refused(liftline.recs.run, service, CLICKS, **options) == str(tmp_path)

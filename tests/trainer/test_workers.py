@@ -67,6 +67,7 @@ def trained(out):
     return json.loads(Path(out, "trained.json").read_text())
 
 
+@pytest.mark.slow
 def test_two_workers_with_three_devices_train_as_well_as_one(finished, trial, tmp_path):
     work = f"""
 with distribution.join_cluster():

@@ -48,6 +48,7 @@ def test_a_slice_without_control_rows_is_not_estimable():
     assert curve.gain()[0] == pytest.approx((3 * 3 / 2 + 2.5 - 4) / 16)  # straight to the third row
 
 
+@pytest.mark.slow
 def test_noise_gives_no_evidence():
     covered, no_evidence = [], []
     for seed in range(200):

@@ -71,6 +71,7 @@ def test_lists_equal_those_of_the_cpu(monkeypatch):
     np.testing.assert_allclose(*(index.top(users, 20, seen)[1] for index in uplift), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_small_work_and_work_without_room_stay_on_the_cpu(monkeypatch):
     monkeypatch.setattr(devices, "may_have_gpu", lambda: True)
     monkeypatch.setattr(devices, "available_devices", lambda: pytest.fail("It looked for a GPU."))

@@ -302,6 +302,7 @@ def test_two_spellings_of_one_truth_value_in_a_callers_own_batches_are_not_four_
         checks_of(sound.assign(arm=np.resize(["0", "1", "false", "true"], ROWS)), control="0")
 
 
+@pytest.mark.slow
 def test_sound_trials_of_every_design_are_not_stopped(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
     benchmark = importlib.import_module("uplift_false_stops")

@@ -57,6 +57,7 @@ def test_a_small_trial_trains_on_all_rows_and_is_evaluated_by_their_out_of_fold_
         assert ((widened.high - widened.low) / (plain.high - plain.low)) ** 2 == pytest.approx(variance_ratio, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_warm_start_keeps_the_test_quarter_and_learns_from_the_member_that_left_it_out(finished, trial, tmp_path):
     from liftline.uplift.scorer import Scorer
 
@@ -136,6 +137,7 @@ def test_a_second_scoring_leaves_no_stale_shard_and_a_failed_one_loses_nothing(f
     assert sorted(path.name for path in out.iterdir()) == ["notes.txt", "run.json", "scores"]
 
 
+@pytest.mark.slow
 def test_unequal_arms_with_equal_rates_give_no_uplift(tmp_path):
     frame = pd.DataFrame({"arm": ["T"] * 900 + ["C"] * 100, "y": [1] * 90 + [0] * 810 + [1] * 10 + [0] * 90, "x": 1})
     result = uplift.run(frame, treatment="arm", control="C", outcome="y", features=["x"], out=tmp_path)
@@ -144,6 +146,7 @@ def test_unequal_arms_with_equal_rates_give_no_uplift(tmp_path):
     assert result.verdict.count("No evidence") == 2
 
 
+@pytest.mark.slow
 def test_several_arms_amounts_lists_odd_names_and_a_test_set(tmp_path):
     random, rows = np.random.default_rng(0), 16_000
     arm, (likes_tea, heavy) = np.sort(random.integers(3, size=rows)), random.random((2, rows)) < 0.5

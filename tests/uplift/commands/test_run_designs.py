@@ -49,6 +49,7 @@ def test_training_honours_weights_and_strata_that_are_no_feature(model, random, 
         assert abs(adjusted.value - 3) < 4 * standard_error(adjusted) < 4.4 * standard_error(plain)
 
 
+@pytest.mark.slow
 def test_an_observational_log_of_three_arms_gives_the_true_effects(random, tmp_path):
     rows = 6000
     x = random.uniform(-1.5, 1.5, rows)
@@ -140,6 +141,7 @@ def test_a_trial_of_few_large_clusters_is_scaled_on_all_of_them(random, tmp_path
     assert "each 'store' was randomised" in result.verdict
 
 
+@pytest.mark.slow
 def test_an_arm_that_ended_early_is_not_credited_with_the_drift(random, tmp_path):
     rows = 6000
     quarter = random.integers(4, size=rows)
