@@ -52,11 +52,12 @@ def main() -> None:
     """Serve the model that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", help="a run's folder, or the out of a nightly job")
-    parser.add_argument("--cap", nargs=2, action="append", default=[], metavar=("COLUMN", "N"))
+    parser.add_argument("--cap", action="append", default=[], metavar="COL=N")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
     options = parser.parse_args()
-    create_app(options.run, {column: int(limit) for column, limit in options.cap}).run(options.host, options.port)
+    caps = {column: int(most) for column, _, most in (cap.rpartition("=") for cap in options.cap)}
+    create_app(options.run, caps).run(options.host, options.port)
 
 
 if __name__ == "__main__":

@@ -242,7 +242,7 @@ class IdList:
             names: What the column may be called, the likeliest first.
             is_id: Says whether the first line of a file of one column is an id rather than a header.
         """
-        table = table.with_plan(rejects=None)  # to skip a row of a suppression list is to contact somebody
+        table = table.without_rejects()  # to skip a row of a suppression list is to contact somebody
         column = table.column(*names)
         header = table.header(column)
         if len(header) == 1 and normalize_column_name(header[0]) != normalize_column_name(column):

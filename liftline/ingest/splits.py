@@ -43,12 +43,14 @@ class ReadPlan:
         named: The normalized names of columns, by which to know the header below a title.
         rejects: Where malformed rows go. Without it, the first one stops the run.
         schema: The types and formats of the columns.
+        needs_every_row: Whether no option may allow rejects.
     """
 
     options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
     named: frozenset[str] = frozenset()
     rejects: RejectLog | None = None
     schema: TableSchema = dataclasses.field(default_factory=TableSchema)
+    needs_every_row: bool = False
 
     def naming(self, columns: Iterable[str]) -> "ReadPlan":
         """Return the plan for a table that is known to have these columns too."""
@@ -185,10 +187,14 @@ class FileSplit:
                 log.record(self.file, rejects)
                 batch = batch.select([*dict.fromkeys(columns), FILE, FILE_NUMBER, ROW])
             elif rejects:
+                advice = (
+                    "Correct it, since no row of this table may be left out."
+                    if self.plan.needs_every_row
+                    else "Correct or remove it, or allow a share of such rows with --max-rejects."
+                )
                 raise UsageError(
                     f"A row is malformed: {describe_row(self.file.name, rejects[0].row)} {rejects[0].problem}: "
-                    f"{rejects[0].text[:200]!r}. Correct or remove it, or allow a share of such rows with "
-                    "--max-rejects."
+                    f"{rejects[0].text[:200]!r}. {advice}"
                 )
             yield SplitBatch(batch, len(rejects))
         if log and self.span.stop is None:

@@ -69,6 +69,10 @@ class Table:
         rejects = RejectLog(rejects_folder) if options.max_rejects else None
         return self.with_plan(options=options, named=self.plan.naming(named).named, rejects=rejects)
 
+    def without_rejects(self) -> "Table":
+        """Return the table for a use in which any malformed row stops the run, whatever the options allow."""
+        return self.with_plan(rejects=None, needs_every_row=True)
+
     def with_types(
         self,
         features: Iterable[Feature] = (),

@@ -61,7 +61,7 @@ def test_workers_leave_their_rejects_on_an_object_store(bucket):
 
 def test_a_list_of_ids_allows_no_rejects(tmp_path):
     table, _ = with_malformed_rows(tmp_path, "csv", 0)
-    with pytest.raises(UsageError, match="malformed"):
+    with pytest.raises(UsageError, match=r"malformed.*no row of this table may be left out"):
         IdList.from_table(table, ["n"], lambda _: True)
 
 

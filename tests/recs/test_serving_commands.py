@@ -165,6 +165,12 @@ def test_a_mistake_is_named(model, options, message, tmp_path):
         recs.recommend(model, **options, out=tmp_path / "out")
 
 
+def test_no_option_sets_a_malformed_exclusion_aside(model, tmp_path):
+    (tmp_path / "returned.csv").write_text("user,item\n1,2\n3,4,5\n6,7\n")
+    with pytest.raises(UsageError, match="no row of this table may be left out"):
+        recs.recommend(model, exclude=tmp_path / "returned.csv", max_rejects=0.5, out=tmp_path / "out")
+
+
 @pytest.mark.parametrize("option", ["--exclude", "--items", "--config"])
 def test_a_second_file_does_not_replace_the_first(option, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):

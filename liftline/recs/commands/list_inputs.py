@@ -66,7 +66,7 @@ def open_pair_files(job: Job, card: RecsModelCard, has_queries: bool, of_items: 
             continue
         table = job.tables.open(data, role.option, columns=[own[0] for own in names])
         if role is Role.EXCLUDE:  # to set a malformed row aside would be to break a rule
-            table = table.with_plan(rejects=None)
+            table = table.without_rejects()
         columns = [table.column(*own) for own in names]
         tables[role] = _with_click_columns(table, columns, card) if role is Role.HISTORY else (table, columns)
     id_type = None

@@ -230,7 +230,7 @@ def test_a_folder_without_a_published_recommender_is_refused(released, name):
 def test_the_example_service_answers_on_loopback(folder, model, monkeypatch):
     started = []
     monkeypatch.setattr(flask.Flask, "run", lambda app, host, port: started.extend([app, host]))
-    monkeypatch.setattr(sys, "argv", ["web_service.py", str(folder), "--cap", "genre", "1"])
+    monkeypatch.setattr(sys, "argv", ["web_service.py", str(folder), "--cap", "genre=1"])
     runpy.run_path(str(ROOT / "examples/web_service.py"), run_name="__main__")
     app, host = started
     assert host == "127.0.0.1"
