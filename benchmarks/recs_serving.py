@@ -1,11 +1,10 @@
-"""Measure serving: the speed of one call and of re-ranking, and the quality of sessions, margins and similar items.
+"""Measure serving: the speed of one call, and the quality of sessions, margins and similar items.
 
 Runs are trained once, and kept in `--runs`. `click_splits` has the real logs.
 """
 
 import argparse
 import json
-import resource
 import subprocess
 import tempfile
 import time
@@ -23,13 +22,11 @@ from packages import packaged_file
 
 import liftline
 from liftline.recs.recommender import ModelFolder
-from liftline.recs.serving.lists import ListMaker, ListRequest, Pairs
 from liftline.recs.serving.loaded import LoadedModel
 
 K, ITEMS, ROUNDS = 10, 50_000, 3
 DISCOUNTS = 1 / np.log2(np.arange(K) + 2)
 TIMED_USERS, TESTED_USERS = 1000, 2000
-CANDIDATES_PER_USER, PAIRS_PER_BLOCK = 100, 2_000_000
 MARGIN_DRAWS, MARGIN_SPREAD = 4, 0.7  # Margins are drawn from a log-normal distribution.
 MOVIELENS, GROCERY = "MovieLens, later likes", "Complete Journey, later first purchases"
 LOGS = (MOVIELENS, GROCERY, "Jester, held-out likes", "KuaiRec, held-out likes")
@@ -116,33 +113,6 @@ def calls(options: argparse.Namespace) -> None:
                 theirs = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
                 cells = [f"{own:.0f} | {peer:.0f} ({peer / own:.1f}x)" for own, peer in zip(ours, theirs, strict=True)]
                 print(f"| {log} | {model} | {factors} | {' | '.join(cells)} |", flush=True)
-
-
-def rerank(run: Path, pairs: int) -> tuple[float, float]:
-    """Rank random candidates in a batch job's blocks. Return the CPU seconds, and the peak memory in GB."""
-    maker, folder = ListMaker(ListRequest(str(run / "model"), K)), ModelFolder(str(run / "model"))
-    rng, seconds, item_keys = np.random.default_rng(0), 0.0, folder.items.keys.to_numpy()
-    block_users = min(PAIRS_PER_BLOCK // CANDIDATES_PER_USER, folder.card.users)
-    for done in range(0, pairs, block_users * CANDIDATES_PER_USER):
-        users = rng.permutation(folder.card.users)[: min(block_users, (pairs - done) // CANDIDATES_PER_USER)]
-        user_keys = folder.users.keys.to_numpy()[users].repeat(CANDIDATES_PER_USER)
-        candidates = Pairs(user_keys, rng.choice(item_keys, len(user_keys)))
-        started = time.process_time()
-        maker.make_lists(folder.users.ids.take(users), candidates=candidates)
-        seconds += time.process_time() - started
-    status = Path("/proc/self/status")  # A child's `ru_maxrss` starts at its parent's.
-    peak = (
-        status.read_text().split("VmHWM:")[1].split()[0] if status.exists() else resource.getrusage(0).ru_maxrss / 1024
-    )
-    return seconds, int(peak) / 1e6
-
-
-def candidates(options: argparse.Namespace) -> None:
-    """Time the ranking function on a tenth of `--pairs` and on all. The join in Beam is not part of it."""
-    for log, model, run in timed_runs(options):
-        for pairs in (options.pairs // 10, options.pairs):
-            seconds, peak = apart(rerank, run, pairs)
-            print(f"{log}, {model}: {pairs:,} candidates in {seconds:.1f} CPU seconds and {peak:.2f} GB", flush=True)
 
 
 # Quality
@@ -243,7 +213,7 @@ def similar(options: argparse.Namespace) -> None:
         print(f"{cells} {' | '.join(f'{share:.3f}' for share in np.mean(shares, axis=0))} |", flush=True)
 
 
-PARTS = {part.__name__: part for part in (calls, candidates, sessions, margins, similar)}
+PARTS = {part.__name__: part for part in (calls, sessions, margins, similar)}
 
 
 def main() -> None:
@@ -254,7 +224,6 @@ def main() -> None:
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="the peers' interpreter")
     parser.add_argument("--runs", type=Path, default=DATA / "serving-runs", help="where runs are kept")
     parser.add_argument("--clicks", type=int, default=5_000_000, help="in the simulated log")
-    parser.add_argument("--pairs", type=int, default=100_000_000, help="how many candidates to rank")
     parser.add_argument("--models", nargs="*", default=["wmf", "exposure-mf", "ease"], help="besides the default")
     parser.add_argument("--split", type=int, default=1, choices=range(3))
     options = parser.parse_args()
