@@ -29,6 +29,9 @@ PROMOTION_ALPHA = 0.2  # two-sided, so one bound is passed by chance one time in
 STRICT_ALPHA = 0.02  # where a new model is likely to be noisier than the current one
 SHIFT_ALPHA = 0.002  # the probability of shifting a level that has not changed
 NON_INFERIORITY_MARGIN = 0.1  # how much worse a promoted model might be, relative to the size of the uplifts
+# A loss in the area under the uplift curve that does not matter, in standard deviations of the current uplifts. A
+# calibrated model's whole area is about 0.28 of those. Without it, chance would refuse one equal model in ten.
+NEGLIGIBLE_AREA = 0.003
 MAX_STRAY = 0.5  # of the typical uplift: how far a model may move where no row bears it out
 
 
@@ -199,11 +202,12 @@ class ModelComparison:
         error_is_non_inferior = self.error_gain.bounds(PROMOTION_ALPHA)[0] >= -NON_INFERIORITY_MARGIN * self.mean_square
         least_shape_gain = self.shape_gain.bounds(STRICT_ALPHA if self.strict else PROMOTION_ALPHA)[0]
         shape_is_non_inferior = least_shape_gain >= -NON_INFERIORITY_MARGIN * self.variance
+        ranks_worse = self.ranking_gain.bounds(PROMOTION_ALPHA)[1] < -NEGLIGIBLE_AREA * np.sqrt(self.variance)
         objections = {
             "its scores are not all finite": not np.isfinite([self.error_gain.value, self.stray]).all(),
             "its uplifts are further from the held-out outcomes": self.error_gain.value < 0,
             "it gives every row the same score": self.flattened,
-            "it ranks the held-out rows worse": self.ranking_gain.bounds(PROMOTION_ALPHA)[1] < 0,
+            "it ranks the held-out rows worse": ranks_worse,
             "the held-out rows are too few to show that it is no worse": not error_is_non_inferior,
             "the held-out rows do not show that it tells the units apart as well": (
                 self.variance > 0 and not shape_is_non_inferior

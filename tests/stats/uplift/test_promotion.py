@@ -56,6 +56,14 @@ def test_only_a_model_that_is_no_worse_is_promoted(current, new, objection):
     assert reason is None if objection is None else objection in reason
 
 
+def test_a_model_that_ranks_all_but_alike_is_not_refused_by_chance():
+    def stale(uplift, _):
+        return uplift - 0.15
+
+    comparisons = [compared(seed, stale, lambda uplift, noise: uplift + noise / 100)[0] for seed in range(100)]
+    assert not any(comparison.objection for comparison in comparisons)
+
+
 def test_a_better_level_does_not_buy_a_worse_ranking():
     def stale(uplift, _):
         return uplift - 0.15
