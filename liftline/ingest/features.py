@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 ID_NAME = re.compile(r"(?i:(^|[\s_.-])(id|uid|uuid|key))$|[a-z]I[dD]$")  # the name of a column of ids
+MAX_EXACT_NUMBER = 1 << 24  # Models take single precision, in which larger whole numbers are merged with neighbours.
 
 
 class Kind(enum.StrEnum):

@@ -25,7 +25,7 @@ import pyarrow.compute as pc
 from liftline.aggregates import HashSample, Mergeable
 from liftline.artifacts.checks import Checks, Levels
 from liftline.ingest import values
-from liftline.ingest.features import Feature, Kind, model_inputs
+from liftline.ingest.features import MAX_EXACT_NUMBER, Feature, Kind, model_inputs
 from liftline.report.formatting import format_number
 from liftline.stats.common import disclosure
 from liftline.stats.common.hashing import Salt, hash_uniform, pair_keys
@@ -126,8 +126,7 @@ class UpliftGroupSums(Mergeable):
                 metrics.append(Metric("importance", Estimate(spread), arm, name, feature.name))
             ranked = [at for at in np.argsort(-importance) if importance[at] > 0 and not features[at].is_list]
             for number in ranked[:MAIN_FEATURES]:
-                column = inputs[f"x{number}"].flatten()
-                column = column.cast(pa.string()) if features[number].kind is Kind.CATEGORY else column
+                column = _plotted_values(inputs[f"x{number}"].flatten(), features[number])
                 levels = find_levels(features[number], column, units, PLOTTED_LABELS, PLOTTED_RANGES)
                 main_features.setdefault(arm, []).append(levels)
                 by_level = _uplift_by_level(levels, assign_levels(levels, column), sample, arm, degrees[arm], checks)
@@ -191,6 +190,17 @@ def _sample_inputs(fitted: CrossFittedBatch, checks: Checks) -> HashSample:
             by_name = zip((_GROUP, _PREDICTED, _OBSERVED, _WEIGHT), (group, uplift, *measured[:, chosen]), strict=True)
             columns |= {name.format(arm): pa.array(column) for name, column in by_name}
     return drawn.with_columns(columns | {_UNIT: pa.array(units.keys[rows])})
+
+
+def _plotted_values(column: pa.Array, feature: Feature) -> pa.Array:
+    """Return a model's input as `find_levels` takes it."""
+    if feature.kind is Kind.CATEGORY:
+        return column.cast(pa.string())
+    # Many units seem to share a number that single precision has merged, and it would be shown in full like a code.
+    numbers = column.to_numpy(zero_copy_only=False).astype(np.float64)
+    is_merged = np.abs(numbers) >= MAX_EXACT_NUMBER
+    numbers[is_merged] = [disclosure.round_significant(number) for number in numbers[is_merged]]
+    return pa.array(numbers)
 
 
 def _uplift_by_level(

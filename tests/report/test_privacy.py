@@ -13,6 +13,7 @@ import liftline
 from liftline import recs, uplift
 from liftline.ingest.features import Feature, Kind
 from liftline.uplift import explanation
+from liftline.uplift.levels import find_levels
 from nights import Shop
 
 EXTREME = 87_654_321.0
@@ -115,6 +116,12 @@ def test_a_groups_traits_name_no_rare_label_and_no_extreme():
     assert explanation._traits(features, inputs, units, (units > 19) & (units % 2 == 0))[0].startswith(
         "country is Spain"
     )
+
+
+def test_a_plotted_feature_spells_no_number_that_single_precision_has_merged():
+    feature, units = Feature("phone", Kind.NUMBER), np.arange(3000)
+    column = explanation._plotted_values(pa.array(people(units).phone.astype(np.float32)), feature)
+    assert not re.search(PRIVATE["a phone number"], " ".join(find_levels(feature, column, units).names))
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from liftline.ingest import casts, parsing, values
-from liftline.ingest.features import Feature, Kind
+from liftline.ingest.features import MAX_EXACT_NUMBER, Feature, Kind
 from liftline.stats.common import disclosure
 from liftline.stats.uplift.policy_tree import BinnedFeature
 
@@ -162,11 +162,17 @@ def bin_feature(feature: Feature, column: pa.Array, units: np.ndarray, reward: n
     grid = np.unique(list(disclosure.safe_quantiles(numbers, units, PERCENTILES.tolist()).values()))
     yield _ranges(name, numbers, distinct, grid, is_time)
     codes = grid[np.isin(grid, distinct)]
-    if not is_time and 2 < len(codes) <= len(distinct) <= MAX_SUBSET_LEVELS and not (distinct % 1).any():
+    are_codes = not is_time and _are_exact(distinct) and not (distinct % 1).any()
+    if are_codes and 2 < len(codes) <= len(distinct) <= MAX_SUBSET_LEVELS:
         bins, labels = np.where(np.isin(numbers, codes), np.searchsorted(codes, numbers), len(codes)), _written(codes)
         # As two thresholds could, at the most. So of equal splits, the threshold wins.
         levels = _levels(name, bins, sql_name(name), labels, labels, reward)
         yield dataclasses.replace(levels, complexity=levels.complexity * 1.01)
+
+
+def _are_exact(numbers: np.ndarray) -> bool:
+    """Return whether single precision has kept the last digit of any whole numbers among these."""
+    return bool((np.abs(numbers) < MAX_EXACT_NUMBER).all())
 
 
 def _written(numbers: Sequence[float] | np.ndarray) -> list[str]:
@@ -176,14 +182,15 @@ def _written(numbers: Sequence[float] | np.ndarray) -> list[str]:
 def _ranges(name: str, numbers: np.ndarray, distinct: np.ndarray, grid: np.ndarray, is_time: bool) -> Ranges:
     """Cut numbers once between each two neighbours in a `grid` of their quantiles."""
     most = int(np.clip(math.sqrt(len(numbers)) / 8, MIN_BINS, MAX_BINS))
-    is_binary = len(distinct) == 2 and np.array_equal(grid, distinct) and not is_time
+    is_binary = len(distinct) == 2 and np.array_equal(grid, distinct) and not is_time and _are_exact(distinct)
     if len(grid) > most:
         grid = grid[np.linspace(0, len(grid) - 1, most).round().astype(int)]
     if is_time:
         cuts = np.unique(np.floor(grid[1:]))
         thresholds = [str(datetime.date(1970, 1, 1) + datetime.timedelta(day)) for day in cuts]
     else:
-        cuts = np.unique([_roundest(low, high, distinct) for low, high in itertools.pairwise(grid)])
+        roundest = (_roundest(low, high, distinct) for low, high in itertools.pairwise(grid))
+        cuts = np.unique([_past_merged(cut, distinct) for cut in roundest])
         thresholds = _written(cuts)
     is_blank = np.isnan(numbers)
     bins = np.searchsorted(cuts.astype(numbers.dtype), numbers, "right" if is_time else "left")
@@ -213,6 +220,15 @@ def _roundest(low: float, high: float, distinct: np.ndarray) -> float:
             if low <= candidate and single < high and not (single > candidate and single in distinct):
                 return candidate
     return float(low)
+
+
+def _past_merged(threshold: float, distinct: np.ndarray) -> float:
+    """Return a threshold, raised past any whole numbers of the rows that single precision has merged with it."""
+    single = np.float32(threshold)
+    if abs(threshold) < MAX_EXACT_NUMBER or single not in distinct:
+        return threshold
+    halfway = (float(single) + float(np.nextafter(single, np.inf))) // 2
+    return halfway if np.float32(halfway) == single else min(halfway - 1, math.nextafter(halfway, -math.inf))
 
 
 def _flag(name: str, bins: np.ndarray, words: Sequence[str], reward: np.ndarray) -> Levels:

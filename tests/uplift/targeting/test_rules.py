@@ -37,6 +37,10 @@ def with_blanks(random, values):
 RAW_COLUMNS = {
     "amounts": (Kind.NUMBER, lambda random: with_blanks(random, random.lognormal(3, 2, 2000).round(2) - 20)),
     "tenths": (Kind.NUMBER, lambda random: random.integers(-30, 30, 2000) / 10),
+    "codes past single precision": (Kind.NUMBER, lambda random: random.choice([20260131, 20260215, 20260301], 2000)),
+    "days past single precision": (Kind.NUMBER, lambda random: 20260101 + random.integers(31, size=2000)),
+    "seconds past single precision": (Kind.NUMBER, lambda random: 1_767_225_600 + random.integers(9000, size=2000)),
+    "debts past single precision": (Kind.NUMBER, lambda random: random.integers(60, size=2000) - 20 - 2**25),
     "single precision": (Kind.NUMBER, lambda random: (random.integers(0, 90, 2000) / 10).astype(np.float32)),
     "tiny": (Kind.NUMBER, lambda random: random.normal(0, 1e-9, 2000)),
     "codes": (Kind.NUMBER, lambda random: with_blanks(random, random.choice([1, 2, 5, 9], 2000))),
