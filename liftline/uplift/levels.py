@@ -4,6 +4,8 @@ The levels are found on a sample of rows, and their names keep to the disclosure
 hold is never named. It joins `OTHER`.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -38,7 +40,7 @@ def find_levels(
         labels = [label for _, label in by_size if label not in ("", OTHER, BLANK)][:max_labels]
         return Levels(feature, (*sorted(labels), OTHER, BLANK))
 
-    numbers = _to_numbers(feature, column)
+    numbers = to_numbers(feature, column)
     numbers, units = numbers[~np.isnan(numbers)], units[~np.isnan(numbers)]
     distinct, codes = np.unique(numbers, return_inverse=True)
     edges = _quantile_edges(feature, numbers, units, ranges) if len(distinct) > MAX_VALUES else []
@@ -58,7 +60,7 @@ def assign_levels(levels: Levels, column: pa.Array) -> np.ndarray:
     if levels.feature.kind is Kind.CATEGORY:
         labels = pa.array([*levels.names[:-1], ""], column.type)
         return np.asarray(pc.index_in(column, labels).fill_null(other).to_numpy().astype(np.int8))
-    numbers = _to_numbers(levels.feature, column)
+    numbers = to_numbers(levels.feature, column)
     level = np.full(len(numbers), 0 if levels.edges else other, np.int8)
     for edge in levels.edges:  # for so few, much faster than a binary search
         level += numbers > edge
@@ -68,9 +70,19 @@ def assign_levels(levels: Levels, column: pa.Array) -> np.ndarray:
     return level
 
 
-def _to_numbers(feature: Feature, column: pa.Array) -> np.ndarray:
+def to_numbers(feature: Feature, column: pa.Array) -> np.ndarray:
+    """Return a number's or a time's `feature_values` as they are compared with cuts. A time is its day."""
     numbers = column.to_numpy(zero_copy_only=False).astype(np.float64)
     return np.floor(numbers) if feature.kind is Kind.TIME else _round(numbers)
+
+
+def safe_cuts(feature: Feature, numbers: np.ndarray, units: np.ndarray, shares: Sequence[float]) -> np.ndarray:
+    """Return the distinct quantiles of `to_numbers` that may be shown. Those of whole numbers or days are whole."""
+    distinct = np.unique(numbers[~np.isnan(numbers)])
+    # Days are counted from the middle one, so that rounding keeps single days, even if most rows hold 9999-12-31.
+    origin = distinct[len(distinct) // 2] if feature.kind is Kind.TIME and len(distinct) else 0
+    cuts = np.array(list(disclosure.safe_quantiles(numbers - origin, units, shares).values())) + origin
+    return np.unique(_round(cuts) if (distinct % 1).any() else np.floor(cuts))
 
 
 def _round(numbers: np.ndarray) -> np.ndarray:
@@ -79,18 +91,20 @@ def _round(numbers: np.ndarray) -> np.ndarray:
 
 
 def _quantile_edges(feature: Feature, numbers: np.ndarray, units: np.ndarray, ranges: int) -> list[float]:
-    origin = np.floor(np.median(numbers)) if feature.kind is Kind.TIME else 0  # so that rounding keeps single days
     for rows in (slice(None), numbers < numbers.max()):  # if most rows hold the largest value, the others are cut
-        quantiles = disclosure.safe_quantiles(numbers[rows] - origin, units[rows], list(np.arange(1, ranges) / ranges))
-        edges = np.array(list(quantiles.values())) + origin
-        edges = np.unique(np.floor(edges) if (numbers == np.floor(numbers)).all() else _round(edges))
+        edges = safe_cuts(feature, numbers[rows], units[rows], list(np.arange(1, ranges) / ranges))
         below, first = np.unique(np.searchsorted(np.sort(numbers), edges, "right"), return_index=True)
         if len(edges := edges[first][(below > 0) & (below < len(numbers))]):  # so that no range is empty
             break
     return list(map(float, edges))
 
 
+def write_day(day: float) -> str:
+    """Return the date of a day since 1970."""
+    return str(np.datetime64(int(day), "D"))
+
+
 def _write(feature: Feature, number: float) -> str:
     if feature.kind is Kind.TIME:
-        return str(np.datetime64(int(number), "D"))
+        return write_day(number)
     return f"{number:z.0f}" if number.is_integer() else np.format_float_positional(np.float32(number), trim="-")

@@ -137,6 +137,12 @@ def test_times_are_cut_at_whole_days():
     assert levels.slices[0] == "day=up to 2026-01-11"
 
 
+def test_days_are_cut_finely_though_most_rows_hold_a_far_off_one(random):
+    days = np.append(20454.0 + random.integers(400, size=1000), np.full(5000, 2_932_896))  # 9999-12-31
+    levels = find_levels(Feature("ends", Kind.TIME), pa.array(days), np.arange(len(days)))
+    assert levels.edges == pytest.approx([20554, 20654, 20754], abs=25)
+
+
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=8))
 def test_holms_adjustment_skips_what_is_not_estimable(p_values):
     order = np.argsort(p_values)

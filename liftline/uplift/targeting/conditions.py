@@ -6,7 +6,6 @@ disclosure rule.
 """
 
 import dataclasses
-import datetime
 import itertools
 import math
 import re
@@ -20,6 +19,7 @@ from liftline.ingest import casts, parsing, values
 from liftline.ingest.features import MAX_EXACT_NUMBER, Feature, Kind
 from liftline.stats.common import disclosure
 from liftline.stats.uplift.policy_tree import BinnedFeature
+from liftline.uplift.levels import safe_cuts, to_numbers, write_day
 
 MIN_BINS, MAX_BINS = 16, 64  # of a number. Between these, there are more with more rows
 MAX_LEVELS = 30  # of a category. Rarer ones go with the blanks
@@ -66,7 +66,7 @@ class Ranges(BinnedFeature):
     name: str
     thresholds: list[str]
     is_time: bool
-    only_values: list[str]
+    only_values: Sequence[str]
 
     def condition(self, allowed: np.ndarray) -> Condition:
         """Return the condition for a run of adjacent bins, with or without the blanks."""
@@ -152,17 +152,24 @@ def bin_feature(feature: Feature, column: pa.Array, units: np.ndarray, reward: n
         yield _levels(name, bins[codes], expression, labels, list(map(sql_text, labels)), reward)
         return
 
-    is_time = feature.kind is Kind.TIME
-    parsed = values.to_days(values.parse_feature(column, feature)) if is_time else values.to_number(column)
-    numbers = parsed.to_numpy(zero_copy_only=False)
+    if feature.kind is Kind.TIME:
+        days = to_numbers(feature, values.to_days(values.parse_feature(column, feature)))
+        cuts = _thinned(safe_cuts(feature, days, units, PERCENTILES.tolist()), len(days))[1:]
+        yield _ranges(name, days, cuts, is_time=True)
+        return
+
+    numbers = values.to_number(column).to_numpy(zero_copy_only=False)
     distinct = np.unique(numbers[~np.isnan(numbers)])
     if feature.flag_words and np.isin(distinct, (0, 1)).all():
         yield _flag(name, np.nan_to_num(numbers, nan=2).astype(np.intp), feature.flag_words, reward)
         return
     grid = np.unique(list(disclosure.safe_quantiles(numbers, units, PERCENTILES.tolist()).values()))
-    yield _ranges(name, numbers, distinct, grid, is_time)
+    roundest = (_roundest(low, high, distinct) for low, high in itertools.pairwise(_thinned(grid, len(numbers))))
+    cuts = np.unique([_past_merged(cut, distinct) for cut in roundest])
+    is_binary = len(distinct) == 2 and np.array_equal(grid, distinct) and _are_exact(distinct)
+    yield _ranges(name, numbers, cuts, only_values=_written(distinct) if is_binary else ())
     codes = grid[np.isin(grid, distinct)]
-    are_codes = not is_time and _are_exact(distinct) and not (distinct % 1).any()
+    are_codes = _are_exact(distinct) and not (distinct % 1).any()
     if are_codes and 2 < len(codes) <= len(distinct) <= MAX_SUBSET_LEVELS:
         bins, labels = np.where(np.isin(numbers, codes), np.searchsorted(codes, numbers), len(codes)), _written(codes)
         # As two thresholds could, at the most. So of equal splits, the threshold wins.
@@ -179,19 +186,16 @@ def _written(numbers: Sequence[float] | np.ndarray) -> list[str]:
     return [np.format_float_positional(number + 0, trim="-") for number in numbers]
 
 
-def _ranges(name: str, numbers: np.ndarray, distinct: np.ndarray, grid: np.ndarray, is_time: bool) -> Ranges:
-    """Cut numbers once between each two neighbours in a `grid` of their quantiles."""
-    most = int(np.clip(math.sqrt(len(numbers)) / 8, MIN_BINS, MAX_BINS))
-    is_binary = len(distinct) == 2 and np.array_equal(grid, distinct) and not is_time and _are_exact(distinct)
-    if len(grid) > most:
-        grid = grid[np.linspace(0, len(grid) - 1, most).round().astype(int)]
-    if is_time:
-        cuts = np.unique(np.floor(grid[1:]))
-        thresholds = [str(datetime.date(1970, 1, 1) + datetime.timedelta(day)) for day in cuts]
-    else:
-        roundest = (_roundest(low, high, distinct) for low, high in itertools.pairwise(grid))
-        cuts = np.unique([_past_merged(cut, distinct) for cut in roundest])
-        thresholds = _written(cuts)
+def _thinned(grid: np.ndarray, rows: int) -> np.ndarray:
+    """Return as many of a `grid` of quantiles as so many rows get bins. One cut goes between each two of them."""
+    most = int(np.clip(math.sqrt(rows) / 8, MIN_BINS, MAX_BINS))
+    return grid[np.linspace(0, len(grid) - 1, most).round().astype(int)] if len(grid) > most else grid
+
+
+def _ranges(
+    name: str, numbers: np.ndarray, cuts: np.ndarray, is_time: bool = False, only_values: Sequence[str] = ()
+) -> Ranges:
+    """Return a number or a time with its splits: one at each of the `cuts`, and those that place the blanks."""
     is_blank = np.isnan(numbers)
     bins = np.searchsorted(cuts.astype(numbers.dtype), numbers, "right" if is_time else "left")
     bins[is_blank] = len(cuts) + 1
@@ -203,7 +207,7 @@ def _ranges(name: str, numbers: np.ndarray, distinct: np.ndarray, grid: np.ndarr
     else:  # any blanks to come go with the majority
         is_larger = splits[:-1] @ np.bincount(bins, minlength=len(cuts) + 2) > len(bins) / 2
         splits = np.where(is_larger[:, np.newaxis], with_blanks, splits[:-1])
-    only_values = _written(distinct) if is_binary else []
+    thresholds = list(map(write_day, cuts)) if is_time else _written(cuts)
     return Ranges(bins.astype(np.int8), splits, np.ones(len(splits)), name, thresholds, is_time, only_values)
 
 

@@ -50,6 +50,10 @@ RAW_COLUMNS = {
         Kind.TIME,
         lambda random: with_blanks(random, pd.to_datetime(random.integers(0, 900, 2000) * 12, unit="h")),
     ),
+    "times within a week": (
+        Kind.TIME,
+        lambda random: pd.to_datetime(20456 * 86400 + random.integers(7 * 86400, size=2000), unit="s"),
+    ),
     "labels": (
         Kind.CATEGORY,
         lambda random: with_blanks(random, random.choice(["O'Neil", " é\n?", '"%s\\', ""], 2000)),
