@@ -5,7 +5,6 @@ unit's key, and the second is at least as dense, so a sampled row that it lacks 
 """
 
 import dataclasses
-import datetime
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,6 +17,7 @@ from liftline.report.formatting import format_number
 from liftline.stats.common import disclosure
 from liftline.stats.uplift.budget import NO_ARM
 from liftline.uplift.batches import unit_keys
+from liftline.uplift.levels import safe_cuts, to_numbers, write_day
 from liftline.uplift.scores import ScoredBatch
 from liftline.uplift.targeting.offers import UNIT, AllocatedUnits
 
@@ -110,11 +110,11 @@ def _statements(feature: Feature, column: pa.Array, units: np.ndarray) -> dict[s
 
     def write(number: float) -> str:
         if feature.kind is Kind.TIME:
-            return str(datetime.date(1970, 1, 1) + datetime.timedelta(number))
-        return f"{number:,.0f}" if number.is_integer() else format_number(number)
+            return write_day(number)
+        return f"{number:z,.0f}" if number.is_integer() else format_number(number, _digits(number))
 
-    numbers = column.to_numpy()
-    cuts = disclosure.safe_quantiles(numbers, units, CUTS).values()
+    numbers = to_numbers(feature, column)
+    cuts = safe_cuts(feature, numbers, units, CUTS).tolist()
     few = np.unique(numbers[~np.isnan(numbers)])
     statements = {}
     if len(few) <= len(CUTS):
@@ -127,6 +127,12 @@ def _statements(feature: Feature, column: pa.Array, units: np.ndarray) -> dict[s
             f"{name} is {up_to} {write(cut)}": numbers <= cut,
         }
     return statements | {f"{name} is blank": np.isnan(numbers)}
+
+
+def _digits(fraction: float) -> int:
+    """Return how many significant digits spell a fraction in single precision, from 3 up to 7."""
+    exact = (digits for digits in range(3, 7) if np.float32(f"{fraction:.{digits}g}") == np.float32(fraction))
+    return next(exact, 7)
 
 
 def _safe_share(holds: np.ndarray, members: np.ndarray, units: np.ndarray) -> float:

@@ -229,3 +229,14 @@ def test_a_list_is_described_by_what_sets_it_apart_and_by_no_rare_value(random, 
     assert [trait.text.split()[0] for trait in described.traits] == ["age", "plan"] and "ann@" not in str(described)
     cut = float(described.traits[0].text.removeprefix("age is over "))
     assert described.traits[0].shares == pytest.approx([(age[g] > cut).mean() for g in (listed, ~listed)], abs=0.03)
+
+
+@pytest.mark.parametrize(("kind", "low", "high"), [(Kind.NUMBER, 51.46, 51.54), (Kind.TIME, 20456, 20464)])
+def test_a_statement_about_a_list_holds_for_the_rows_that_it_is_written_of(random, kind, low, high):
+    numbers = random.uniform(low, high, ROWS)
+    statements = composition._statements(Feature("x", kind), pa.array(numbers), np.arange(ROWS))
+    above = {text.split()[-1]: holds for text, holds in statements.items() if " over " in text or " after " in text}
+    assert len(above) >= 3
+    for cut, holds in above.items():
+        least = np.datetime64(cut).astype(int) + 1 if kind is Kind.TIME else float(cut)
+        assert (holds == (numbers > least)).mean() > 0.999
