@@ -42,6 +42,7 @@ MIN_MEASURED_ROWS = 200  # below this a group often has no outcome at all, and i
 MIN_REWEIGHTED_ROWS = 20  # a group may have many rows, and yet hardly any weight under the estimand
 MAX_TRAITS = 3
 MIN_TRAIT_GAP = 0.25  # in standard deviations, between a group and the other rows
+MEAN_DIGITS = range(3, 7)
 TOP, TOP_SHARE = "top", 0.3  # the rows with the highest scores, whose traits are described like a group's
 MAIN_FEATURES, PLOTTED_LABELS, PLOTTED_RANGES = 4, 6, 5
 SAMPLED_ROWS, SAMPLED_VALUES, MIN_SAMPLED_ROWS = 80_000, 1_200_000, 500
@@ -271,5 +272,8 @@ def _number_trait(name: str, column: pa.Array, units: np.ndarray, members: np.nd
     if np.isin(numbers[known], (0, 1)).all():
         yield gap, f"{name} is 1 for {group:.0%} (others: {others:.0%})"
     elif all(disclosure.may_show_moments(*side) for side in sides):
-        group, others = (format_number(disclosure.safe_mean(mean)) for mean in (group, others))
-        yield gap, f"{name} averages {group} (others: {others})"
+        for digits in MEAN_DIGITS:  # the fewest that tell the means apart. Large ones may be shown only as equal
+            own, other = (format_number(disclosure.safe_mean(mean), digits) for mean in (group, others))
+            if own != other:
+                yield gap, f"{name} averages {own} (others: {other})"
+                return

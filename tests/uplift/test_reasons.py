@@ -13,7 +13,7 @@ from stored_runs import unpack
 
 import liftline
 from liftline.ingest.features import Feature, Kind
-from liftline.uplift import reasons
+from liftline.uplift import explanation, reasons
 from liftline.uplift.scorer import Scorer
 
 
@@ -91,3 +91,13 @@ def test_a_model_of_format_1_is_explained(tmp_path):
         mean, deviation = held_out[f"uplift_{arm}"].agg(["mean", "std"])
         assert abs(rows.reference_uplift.iloc[0] - mean) < deviation / 2
     assert scores.similar_uplift_mail.isna().all() and "no values of 'joined', so" in result.verdict
+
+
+def test_a_groups_trait_never_sets_a_mean_against_the_same_figure():
+    units = np.arange(1000)
+
+    def traits(numbers):
+        return [text for _, text in explanation._number_trait("x", pa.array(numbers), units, units % 4 == 3)]
+
+    assert traits(2024 + units % 4 / 10) == ["x averages 2,024.3 (others: 2,024.1)"]
+    assert traits(20260101.0 + units % 4) == []
