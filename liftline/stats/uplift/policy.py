@@ -195,6 +195,10 @@ class HeldOutOffers:
         degrees = np.inf if (arms == NO_ARM).all() else self.degrees_of_freedom(self.upgrades_to(arms), slice(None))
         return PolicyValue(self.population * means, degrees)
 
+    def values_of_everybody(self, by_arm: np.ndarray | None = None) -> list["PolicyValue"]:
+        """Return for each arm the `value_of` giving it to everybody."""
+        return [self.value_of(np.full(len(self.weight), arm), by_arm) for arm in range(self.aipw_profit.shape[1])]
+
     def value_within(self, upgrades: Upgrades, budget: float) -> "PolicyValue":
         """Estimate the population's profit from taking `upgrades` in order of priority, within a budget."""
         taken = self.within_budget(upgrades, budget)

@@ -216,7 +216,7 @@ def measure_targeting(
     if (held_out := held_out_offers(rows, read_amounts(rows, campaign), labels, campaign, 1)) is None:
         return Goal([], alpha)
     profit, count = held_out.offers.profit, len(held_out.weight)
-    everybody = [held_out.value_of(np.full(count, arm)) for arm in range(profit.shape[1])]
+    everybody = held_out.values_of_everybody()
     if top_share is None:
         arms, alternatives = held_out.offers.arms_at(0), [held_out.value_of(np.full(count, NO_ARM)), *everybody]
     else:

@@ -16,7 +16,7 @@ from liftline.errors import UsageError, quote_names
 from liftline.ingest.features import Feature
 from liftline.stats.common.intervals import Estimate, Metric, safe_divide
 from liftline.stats.uplift.budget import NO_ARM
-from liftline.stats.uplift.policy import EVERYBODY, NOBODY, POLICY, HeldOutOffers, PolicyValue
+from liftline.stats.uplift.policy import EVERYBODY, NOBODY, POLICY, HeldOutOffers
 from liftline.stats.uplift.policy_tree import fit_policy_tree, rows_in_leaf
 from liftline.uplift import held_out
 from liftline.uplift.targeting.campaign import Campaign
@@ -109,7 +109,7 @@ def _choose_leaves(
     features = [binned for feature, column in columns.items() for binned in bin_feature(feature, column, units, reward)]
 
     choosing = dataclasses.replace(offers[chooses], population=float(weight[chooses].sum()))
-    errors = [Estimate.from_replicates(value.replicates).error for value in _values_of_everybody(choosing)]
+    errors = [Estimate.from_replicates(value.replicates).error for value in choosing.values_of_everybody()]
     budget = np.inf if search.campaign.budget is None else search.campaign.budget
     # A budget for a share of the units bounds what noise can seem to earn, by the root of that share.
     affordable = np.fmin(safe_divide(budget, offers.population_total(offers.offers.size)), 1)
@@ -135,11 +135,6 @@ def _choose_leaves(
     return sorted(leaves, key=lambda leaf: (leaf[0] == NO_ARM, -leaf[2].sum()))
 
 
-def _values_of_everybody(offers: HeldOutOffers, by_arm: np.ndarray | None = None) -> list[PolicyValue]:
-    """Return for each arm the profit, or the total of another amount, if everybody gets it."""
-    return [offers.value_of(np.full(len(offers.weight), arm), by_arm) for arm in range(offers.aipw_profit.shape[1])]
-
-
 def _effects(rows: pa.RecordBatch, offers: HeldOutOffers, search: RuleSearch) -> dict[str, Estimate]:
     """Return the mean effect of each arm on offer among some rows, as treated minus control."""
     arms: Sequence[str] = list(search.campaign.costs)
@@ -148,7 +143,7 @@ def _effects(rows: pa.RecordBatch, offers: HeldOutOffers, search: RuleSearch) ->
     scores = [
         rows[held_out.AIPW_SCORE.format(search.labels.index(arm))].to_numpy() for arm in (search.labels[0], *arms)
     ]
-    means = _values_of_everybody(dataclasses.replace(offers, population=1), (np.array(scores[1:]) - scores[0]).T)
+    means = dataclasses.replace(offers, population=1).values_of_everybody((np.array(scores[1:]) - scores[0]).T)
     return {arm: mean.estimate() for arm, mean in zip(arms, means, strict=True)}
 
 
@@ -157,7 +152,7 @@ def _compare_with_model(offers: HeldOutOffers, arms: np.ndarray, campaign: Campa
     rules, upgrades = offers.value_of(arms), offers.offers.upgrades()
     budget = np.inf if campaign.budget is None else campaign.budget
     others = {(POLICY, ""): offers.value_within(upgrades, budget)}
-    others |= {(EVERYBODY, arm): value for arm, value in zip(campaign.costs, _values_of_everybody(offers), strict=True)}
+    others |= {(EVERYBODY, arm): value for arm, value in zip(campaign.costs, offers.values_of_everybody(), strict=True)}
     others[NOBODY, ""] = offers.value_of(np.full(len(arms), NO_ARM))
     metrics = [Metric("profit", rules.estimate(), model=RULES)]
     for (name, arm), value in others.items():
