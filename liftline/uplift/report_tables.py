@@ -10,7 +10,7 @@ from liftline.report.formatting import MetricLookup, format_column, format_p_val
 from liftline.stats.common.intervals import Estimate
 from liftline.stats.uplift.curves import TOP_PERCENTS, ScoreRange
 from liftline.uplift.report_plots import effect_label
-from liftline.uplift.verdict import for_guardrail, name_arm, ranked_gains
+from liftline.uplift.verdict import control_mean, for_guardrail, name_arm, ranked_gains
 
 # For each predicted group: its customary name, what was predicted, and the sign that its measured uplift should have.
 GROUP_NAMES = {
@@ -93,7 +93,7 @@ def guardrail(checks: Checks, figures: MetricLookup, name: str) -> Table:
     arms, figures = checks.trial.arms, for_guardrail(checks, figures, name)
     changes = [figures.get(f"effect_{name}", arm) for arm in arms]
     treated = [figures.get("guardrail_mean", arm, slice=name) for arm in arms]
-    control = [Estimate(round(mean.value - change.value, 12)) for mean, change in zip(treated, changes, strict=True)]
+    control = list(map(control_mean, treated, changes))
     means = figures.levels([*control, *treated])
     columns = {
         f"Mean {name} without it": means[: len(arms)],
@@ -116,7 +116,7 @@ def segment(trial: Trial, figures: MetricLookup, levels: Levels) -> Table:
         return [figures.get(metric, label or arm, slice=part) for arm, _, part in rows]
 
     changes, treated = column("effect"), column("mean_outcome")
-    control = [Estimate(round(mean.value - change.value, 12)) for mean, change in zip(treated, changes, strict=True)]
+    control = list(map(control_mean, treated, changes))
     sizes = zip(column("rows"), column("rows", trial.control), strict=True)
     alike = _alike(figures, {"effect": changes, "difference": column("segment_difference")})
 

@@ -77,6 +77,11 @@ def for_guardrail(checks: Checks, figures: MetricLookup, name: str) -> MetricLoo
     return dataclasses.replace(figures, binary=name in checks.binary_guardrails)
 
 
+def control_mean(treated: Estimate, effect: Estimate) -> Estimate:
+    """Return the control's mean in the strata of one arm's comparison, which need not be all."""
+    return Estimate(round(treated.value - effect.value, 12))
+
+
 def _descending(value: float) -> float:
     return math.inf if math.isnan(value) else -value
 
@@ -101,8 +106,7 @@ def _size(figures: MetricLookup, change: Estimate) -> str:
 
 def _before_and_after(figures: MetricLookup, arm: str) -> list[str]:
     treated = figures.get("mean_outcome", arm)
-    # The control's mean in this comparison's strata, which need not be all.
-    return figures.levels([Estimate(round(treated.value - figures.get("effect", arm).value, 12)), treated])
+    return figures.levels([control_mean(treated, figures.get("effect", arm)), treated])
 
 
 def _describe_change(figures: MetricLookup, arm: str) -> str:
