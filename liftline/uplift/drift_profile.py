@@ -173,9 +173,13 @@ def _stored_profile(model: str) -> DataProfile:
     path, run = storage.join(model, TRAINING_PROFILE), run_of(model)
     if storage.exists(path):
         return from_json(DataProfile, storage.read(path), path)
-    if all(storage.exists(storage.join(run, name)) for name in (CHECKS_FILE, HELD_OUT, RECORD)):
+    if _is_finished_run(run):
         return _rebuild_from_run(run, read_model_card(model))
     return _rebuild_from_graph(model)
+
+
+def _is_finished_run(folder: str) -> bool:
+    return all(storage.exists(storage.join(folder, name)) for name in (CHECKS_FILE, HELD_OUT, RECORD))
 
 
 def _rebuild_from_run(run: str, card: ModelCard) -> DataProfile:
@@ -196,7 +200,7 @@ def sample_held_out(run: str, names: Sequence[str], rows: int, pattern: str = he
 
     It has no columns if there are none such, or the folder is no run.
     """
-    if not all(storage.exists(storage.join(run, name)) for name in (CHECKS_FILE, HELD_OUT, RECORD)):
+    if not _is_finished_run(run):
         return pa.record_batch({})
     table = Table.from_path(storage.join(run, HELD_OUT))
     header = table.header()
