@@ -6,8 +6,8 @@
     uplift prepare  x        x       x
     uplift train                               x       x       x
 
-`check` and `train` pass over the table only once, so they need no typed copy of it. `run` and `prepare` take over the
-results of a `check` of the same files with the same options.
+`check` and `train` read the features only once, so they make no typed copy of the table. `run` and `prepare` take over
+the results of a `check` of the same files with the same options.
 """
 
 import dataclasses
