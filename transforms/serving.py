@@ -14,6 +14,7 @@ from apache_beam.pvalue import AsSingleton
 from apache_beam.utils.shared import Shared
 
 from liftline import devices, progress, storage, threads
+from liftline.aggregates import add
 from liftline.artifacts.click_files import read_recs_card
 from liftline.artifacts.parking import fetch, park
 from liftline.artifacts.vocabulary import id_pieces, narrow_ids
@@ -231,13 +232,7 @@ class _BlockLister:
         else:
             lists = maker.make_lists(block.ids, all_queries, share, **block.pairs)
         progress.advance(len(block.ids))
-        # The join's counts of the tables stand, since the maker never sees the rows that it merged or dropped.
-        counts = lists.counts | block.counts
-        if self._of_items:
-            counts["unknown_queries"] = counts.pop("unknown_items")
-        if "candidates" in block.pairs:  # The model may have an item's id, and yet have learned nothing of it.
-            counts["candidates_unknown_items"] += lists.counts["candidates_unknown_items"]
-        return ListBatch(lists.rows, counts)
+        return ListBatch(lists.rows, add(lists.counts, block.counts))
 
 
 class ExportVectors(beam.PTransform):

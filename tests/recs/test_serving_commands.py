@@ -119,6 +119,13 @@ def test_a_history_places_a_new_user_and_explains_her_list(model, log, ranking, 
     assert lists.reason_1.isin(history.sku).all() and (lists.contribution_1 > 0).all()
 
 
+def test_a_history_counts_the_items_that_the_model_has_only_the_ids_of(tmp_path):
+    served_models.write_model(tmp_path / "model", "popularity")
+    history = pd.DataFrame({"user": 1000, "item": ["sku1", "gone", served_models.ITEMS[-1]]})
+    result = recs.recommend(tmp_path / "model", history=history, out=tmp_path / "out")
+    assert result.record.rows["history_unknown_items"] == 2
+
+
 def test_the_transform_joins_a_pipelines_own_batches(model, log, ranking, tmp_path):
     candidates = random_pairs(log, 600, 2)
     served = [int(log.who.iloc[0]), NEW_USER, NEW_USER + 1]

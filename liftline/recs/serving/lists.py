@@ -77,7 +77,7 @@ class ListBatch:
         rows: As `ListMaker.make_lists` or `ListMaker.similar_items` describes them.
         counts: These add up over batches. They include `listed`, the rows; `short_lists` and `empty_lists`;
             `capped_lists`, which a cap made short; with candidates, `empty_candidate_sets`, of which none was
-            eligible; and for each kind of pairs its `_rows`, `_unknown_items`, `_repeated` and `_other_users`.
+            eligible; and in a job, the `QueryBlock.counts` of each table of pairs.
     """
 
     rows: pa.RecordBatch
@@ -188,13 +188,13 @@ class ListMaker:
             exclude: Items that each may not get.
 
         Returns:
-            The rows `item`, `rank`, `similar` and `score`. The counts include `items_served`, and `unknown_items`,
+            The rows `item`, `rank`, `similar` and `score`. The counts include `items_served`, and `unknown_queries`,
             which get no rows.
         """
         items, ranker = self._items.indices(values.to_keys(item_ids)), self._model.item_ranker
         is_known = (items >= 0) & ranker.model.known[items]
         item_ids, counts = item_ids.filter(is_known), {"items_served": int(is_known.sum())}
-        keys, counts["unknown_items"] = values.to_keys(item_ids), int((~is_known).sum())
+        keys, counts["unknown_queries"] = values.to_keys(item_ids), int((~is_known).sum())
         among, excluded = (
             self._join(keys, *named, counts) for named in (("candidates", candidates), ("exclude", exclude))
         )
@@ -206,7 +206,11 @@ class ListMaker:
         return ListBatch(rows, counts | self._list_counts(ranked, candidates is not None))
 
     def _join(self, keys: pa.Array, name: str, pairs: Pairs | None, counts: dict[str, int]) -> Interactions | None:
-        """Return the pairs with a row for each of the `keys`, and add what was left out to `counts`."""
+        """Return the pairs with a row for each of the `keys`, and count those whose item the model cannot list.
+
+        `pairs.to_blocks` counts all else. It has only the model's ids, and the model may have an item's id and yet
+        have learned nothing of it. To exclude such an item is no fault, so that is not counted.
+        """
         if pairs is None:
             return None
         rows = {
@@ -220,14 +224,9 @@ class ListMaker:
             rows |= {column: array for column, array in columns.items() if array is not None}
         is_ours = rows[USER] >= 0
         is_kept = is_ours & (rows[ITEM] >= 0) & self._ranker.model.known[rows[ITEM]]
-        joined = Interactions.from_rows([select(rows, is_kept)], (len(keys), len(self._items)))
-        counts |= {
-            f"{name}_rows": len(is_ours),
-            f"{name}_other_users": int((~is_ours).sum()),
-            f"{name}_unknown_items": int(is_ours.sum() - is_kept.sum()),
-            f"{name}_repeated": int(is_kept.sum() - joined.pairs.nnz),
-        }
-        return joined
+        if name != "exclude":
+            counts[f"{name}_unknown_items"] = int(is_ours.sum() - is_kept.sum())
+        return Interactions.from_rows([select(rows, is_kept)], (len(keys), len(self._items)))
 
     def _columns(self, ids: pa.Array, ranked: Ranked, asked: str, listed: str) -> dict[str, object]:
         """Return the columns that all lists have, with these names for the two of ids."""

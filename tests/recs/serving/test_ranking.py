@@ -122,7 +122,8 @@ def test_a_batch_gives_the_lists_of_a_loaded_model(models, kind, case, tmp_path)
     np.testing.assert_allclose(rows["score"], [score for single in singles for score in single.scores], 1e-4, 1e-6)
     if explain:
         assert rows["reason_1"] == [reasons[0][0] if reasons else None for one in singles for reasons in one.reasons]
-    for name in {name for single in singles for name in single.counts} | {"capped_lists", "short_lists"}:
+    left_to_the_join = {"exclude_unknown_items", *(f"{name}_repeated" for name in own)}
+    for name in {"capped_lists", "short_lists"}.union(*(single.counts for single in singles)) - left_to_the_join:
         assert batch.counts.get(name, 0) == sum(single.counts.get(name, 0) for single in singles), name
 
 
@@ -131,8 +132,7 @@ def test_a_batch_counts_what_it_leaves_out(models):
     candidates = pairs_of({1000: ["sku0", "sku0", "sku5", "gone"], 1001: ["gone"], 7: ["sku1"], 8: ["sku1"]})
     batch = maker.make_lists(pa.array([1000, 1001, 1002, 7]), candidates=candidates)
     assert batch.rows["user"].to_pylist() == [1000, 7]
-    expected = {"candidates_rows": 7, "candidates_repeated": 1, "candidates_unknown_items": 2}
-    expected |= {"candidates_other_users": 1, "empty_candidate_sets": 2, "capped_lists": 1, "short_lists": 4}
+    expected = {"candidates_unknown_items": 2, "empty_candidate_sets": 2, "capped_lists": 1, "short_lists": 4}
     assert expected.items() <= batch.counts.items()
 
 
@@ -302,7 +302,7 @@ def test_similar_items_share_their_genre_and_obey_the_rules(models, kind):
     assert batch.rows["similar"].to_pylist() == [
         one for item in asked for one in ruled.similar(item, 5, exclude=["sku5"]).items
     ]
-    assert (batch.counts["items_served"], batch.counts["unknown_items"]) == (20, 1)
+    assert (batch.counts["items_served"], batch.counts["unknown_queries"]) == (20, 1)
     everything = numbers(model.similar("sku0", N_ITEMS).items)
     assert sorted(everything) == list(range(1, N_ITEMS - 1))
     assert numbers(ruled.similar("sku0", 5).items) == greedy_list([i for i in everything if i < 100], 5, {"genre": 2})
