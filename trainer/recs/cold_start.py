@@ -35,6 +35,7 @@ from liftline.stats.ranking.interactions import ITEM, USER, Interactions
 from liftline.stats.ranking.topk import TopKIndex, top_scored
 from liftline.trainer.recs.blend import TOP_ITEMS
 from liftline.trainer.recs.cpu import in_parallel, one_blas_thread, thread_count
+from liftline.trainer.recs.item_to_item import history_weighting
 
 NEIGHBOURS = 50
 MAX_POSTINGS = 1000  # the items that are found through one feature, which keeps the search linear in the catalogue
@@ -124,12 +125,11 @@ class ColdItems:
         if not len(items) or len(fitted) < 2:
             return None
         density = clicks.nnz / np.count_nonzero(clickers) / np.count_nonzero(csr.row_counts(clicks))
-        has_history = any("recency" in part.parameters for part in settings.parts or [settings])
         # SciPy would divide in float64.
         rates = _neighbour_rates(features, clicks, clickers, items) * np.float32(1 / density)
         targets = factors.items[fitted]
         regression = targets.mean(axis=0) + regress_with_interactions(features, fitted, targets, items)
-        return cls(factors, items, regression, rates, clicks, has_history)
+        return cls(factors, items, regression, rates, clicks, bool(history_weighting(settings)))
 
     @functools.cached_property
     def spread(self) -> np.float32:

@@ -18,6 +18,7 @@ from scipy.linalg import lapack
 from scipy.sparse import csr_array, csr_matrix, vstack
 from sparse_dot_topn import sp_matmul_topn
 
+from liftline.artifacts.click_files import ModelSettings
 from liftline.stats.common.hashing import run_starts
 from liftline.stats.ranking import csr, spool
 from liftline.stats.ranking.factorization import SparseFactors
@@ -92,6 +93,15 @@ class ItemToItemModel(RelevanceModel):
             values *= np.exp(self.strength * log_ratios.clip(-limit, limit))
         mean_squares = np.bincount(user, np.square(values)) / counts
         return np.asarray(values / np.sqrt(mean_squares.astype(np.float32))[user])
+
+
+def history_weighting(settings: ModelSettings) -> dict[str, float]:
+    """Return the `recency` and the `strength` of a stored model's item-to-item parts, or nothing if it has none."""
+    names = "recency", "strength"  # The first alone is also a coefficient of `Repurchase`.
+    for part in settings.parts or [settings]:
+        if all(name in part.parameters for name in names):
+            return {name: part.parameters[name] for name in names}
+    return {}
 
 
 def later_clicks(user: np.ndarray, times: np.ndarray) -> np.ndarray:

@@ -34,7 +34,7 @@ from liftline.stats.ranking.interactions import (
     merge_runs,
     select,
 )
-from liftline.trainer.recs.item_to_item import EASE
+from liftline.trainer.recs.item_to_item import EASE, history_weighting
 from liftline.trainer.recs.repeats import RepeatHabits, Repurchase
 
 PRIOR_CLICKS = 2  # how many clicks a new user's prior counts as
@@ -193,9 +193,8 @@ class Sessions:
 
 def _sparse_parts(settings: ModelSettings | None) -> tuple[EASE, Repurchase | None]:
     """Return an item-to-item model that weights histories as the stored one does, and any model of repeats."""
-    parts = (settings.parts or (settings,)) if settings else ()
-    weighting = next(
-        (part.parameters for part in parts if "recency" in part.parameters and "strength" in part.parameters), {}
-    )
+    if settings is None:
+        return EASE(), None
+    parts = settings.parts or (settings,)
     repurchase = next((Repurchase(**part.parameters) for part in parts if part.name == Repurchase.name), None)
-    return EASE(recency=weighting.get("recency", 0), strength=weighting.get("strength", 0)), repurchase
+    return EASE().with_parameters(**history_weighting(settings)), repurchase

@@ -21,14 +21,11 @@ from liftline.trainer.recs.item_to_item import EASE
 from liftline.trainer.recs.model import Popularity
 from liftline.trainer.recs.order import TrainingOrder
 from liftline.trainer.recs.registry import model_from_settings
-from liftline.trainer.recs.repeats import OwnCounts
+from liftline.trainer.recs.repeats import OwnCounts, Repurchase
 from liftline.trainer.recs.selection import Holdout
 
 QUICK = ("wmf", "ease", "rp3beta", "popularity")
-MIXED = {
-    "blend": Blend((WMF(factors=8), EASE()), (0.5, 0.5)),
-    "own items": Blend((WMF(factors=8), OwnCounts()), (1, 0.01)),
-}
+MIXED = {"blend": Blend((WMF(factors=8), EASE()), (0.5, 0.5))}
 WARM_USERS, COLD_USERS = np.arange(NEW_USERS), np.arange(NEW_USERS, USERS)
 IS_COLD = np.arange(ITEMS) >= NEW_ITEMS
 
@@ -84,13 +81,15 @@ def test_cold_items_that_score_badly_get_only_their_least_share(exposure, share)
     assert IS_COLD[top_items(placed, WARM_USERS, 10, None, LOG.clicks)[0]].mean() == pytest.approx(share, abs=3e-4)
 
 
-def test_a_block_of_own_items_stays_first_and_the_histories_follow():
-    own = Interactions(LOG.pairs, {"count": np.ones(LOG.pairs.nnz, np.int32)})
-    model = MIXED["own items"]
+@pytest.mark.parametrize("part", [OwnCounts(), Repurchase()])
+def test_a_block_of_own_items_stays_first_and_the_histories_follow(part):
+    own = Interactions(LOG.pairs, dict.fromkeys(("count", "first", "last"), np.ones(LOG.pairs.nnz, np.int32)))
+    model = Blend((WMF(factors=8), part), (1, 0.01))
     before = fit(model, own)
     after = place(before, model.to_settings(), own, BY_GENRE, Placement())
     assert after.sparse.items.shape == (2 * ITEMS, ITEMS)
     assert (after.sparse.items[:ITEMS] != before.sparse.items).nnz == 0
+    assert (after.sparse.users[:, ITEMS:] != LOG.clicks).nnz == 0
 
 
 def choose(attributes, validation, placement=None):
