@@ -19,8 +19,7 @@ from scipy.sparse import csr_array
 
 from liftline import storage
 from liftline.aggregates import KEY, Mergeable
-from liftline.artifacts.click_files import CARD, OTHER_LISTS, read_sample_half
-from liftline.artifacts.click_files import RANDOM as RANDOM
+from liftline.artifacts.click_files import CARD, OTHER_LISTS, RANDOM, read_sample_half
 from liftline.artifacts.click_log import ClickColumns, ClickFilter
 from liftline.artifacts.trial import Split
 from liftline.ingest import values

@@ -7,7 +7,15 @@ import numpy as np
 
 from liftline import progress, storage
 from liftline.artifacts import click_files
-from liftline.artifacts.click_files import OTHER_LISTS, PUBLISHED, SEARCH, UNCORRECTED, RecsModelCard, SearchRecord
+from liftline.artifacts.click_files import (
+    OTHER_LISTS,
+    PUBLISHED,
+    RANDOM,
+    SEARCH,
+    UNCORRECTED,
+    RecsModelCard,
+    SearchRecord,
+)
 from liftline.artifacts.click_log import ClickColumns, ClickFilter
 from liftline.artifacts.record import HELD_OUT, MODEL, PREPARED, REPORT_FILES
 from liftline.artifacts.serialization import from_json
@@ -22,7 +30,6 @@ from liftline.recs.evaluate_settings import RecsEvaluateSettings
 from liftline.recs.evaluation import (
     MAX_MISMATCH_SHARE,
     MIN_RANKED_USERS,
-    RANDOM,
     Evidence,
     ListEvaluationSums,
     MetricSettings,

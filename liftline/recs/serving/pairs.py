@@ -27,7 +27,7 @@ import pyarrow.compute as pc
 from liftline.aggregates import KEY, Columns
 from liftline.artifacts.click_files import RecsModelCard
 from liftline.artifacts.click_log import ClickColumns
-from liftline.artifacts.vocabulary import COUNT, ID, DistinctKeys, narrow_ids
+from liftline.artifacts.vocabulary import ID, DistinctKeys, narrow_ids
 from liftline.errors import UsageError
 from liftline.ingest import values
 from liftline.recs.click_counts import required_times
@@ -37,10 +37,9 @@ from liftline.recs.serving.lists import Pairs
 from liftline.recs.serving.spellings import Spellings, first_unknown
 from liftline.recs.weights import weigh_clicks
 from liftline.stats.common.hashing import argsort_keys, run_starts
-from liftline.stats.ranking.interactions import FIRST, ITEM, LAST, WEIGHT
+from liftline.stats.ranking.interactions import COUNT, FIRST, ITEM, LAST, MERGES, WEIGHT
 
 ROLE = "role"
-MERGED_BY = {COUNT: np.add, WEIGHT: np.add, FIRST: np.fmin, LAST: np.fmax}
 MAX_BLOCK_ROWS = 1_000_000  # but for those of its last query
 SIMILAR = "similar"  # the column of listed items, where the queries are items too
 
@@ -199,10 +198,10 @@ def merge_rows(rows: pa.RecordBatch) -> pa.RecordBatch:
     order = argsort_keys(places)
     starts = run_starts(places[order])
     merged = rows.take(order[starts])
-    for name, merge in MERGED_BY.items():
+    for name in (COUNT, WEIGHT, FIRST, LAST):
         if len(merged) < len(rows) and rows[name].type != pa.null():
             column = rows[name].to_numpy(zero_copy_only=False)[order]
-            column = merge.reduceat(column, starts, dtype=column.dtype)
+            column = MERGES[name].reduceat(column, starts, dtype=column.dtype)
             merged = merged.set_column(rows.schema.get_field_index(name), name, pa.array(column))
     return merged
 
