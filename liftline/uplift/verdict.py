@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from liftline.artifacts.checks import Checks, Levels
 from liftline.artifacts.trial import Trial
 from liftline.errors import quote_names
+from liftline.ingest.features import Kind
 from liftline.report.formatting import MetricLookup, format_interval, format_number, format_p_value, significant_sign
 from liftline.stats.common.intervals import ALPHA, Estimate, Metric
 from liftline.stats.uplift.observational import OVERLAP, TREATED
@@ -351,10 +352,13 @@ def _describe_segments(checks: Checks, figures: MetricLookup) -> Iterator[str]:
     differing = []
     alike: list[str] = []
     untested: list[str] = []
+    uncut: list[str] = []
     for levels in checks.segments:
         strongest = next((test for test in tests if test.slice in levels.slices), None)
         if strongest and strongest.estimate.value < ALPHA:
             differing.append((strongest, levels))
+        elif levels.feature.kind is Kind.NUMBER and not (levels.edges or levels.values):
+            uncut.append(levels.feature.name)
         else:
             (alike if strongest else untested).append(levels.feature.name)
     differing.sort(key=lambda pair: pair[0].estimate.value)
@@ -367,6 +371,11 @@ def _describe_segments(checks: Checks, figures: MetricLookup) -> Iterator[str]:
     if untested:
         reason = f"fewer than two levels have enough {'clusters' if trial.cluster else 'rows'}"
         yield f"A difference by {_join(untested, 'or')} is not estimable, since {reason}."
+    if uncut:
+        yield (
+            f"A difference by {_join(uncut, 'or')} is not estimable, since its values are too few, or differ only in "
+            "last digits that a report may not show. In that case, subtract a constant from them."
+        )
 
 
 def _describe_difference(trial: Trial, figures: MetricLookup, test: Metric, levels: Levels) -> str:

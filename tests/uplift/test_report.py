@@ -46,6 +46,13 @@ def test_several_arms_lead_with_one_sentence_and_a_ranked_plot():
     assert "<b>" not in report.html and "<i>" not in report.html and "per row" not in report.html
 
 
+def test_a_segment_that_differs_only_in_withheld_digits_says_so():
+    random = np.random.default_rng(0)
+    log = pd.DataFrame({"arm": ["C", "T"] * 1000, "y": random.normal(size=2000), "x": random.normal(size=2000)})
+    checks = checks_of(log.assign(seconds=1_767_225_600 + random.permutation(2000)), segments=("seconds",))
+    assert "subtract a constant" in " ".join(verdict(checks, MetricLookup([*checks.metrics, *checks.segment_metrics])))
+
+
 @given(st.integers(1, 3), st.lists(st.floats(-4, 4), min_size=9, max_size=9))
 def test_no_evidence_is_never_said_of_an_interval_that_excludes_zero(count, values):
     trial = dataclasses.replace(four_arms().trial, arms=("a", "b", "c")[:count], guardrails=())

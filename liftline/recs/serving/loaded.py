@@ -180,7 +180,7 @@ class LoadedModel:
             exclude: Items that may not be.
         """
         if not self._is_known[index := self._items.index(item)]:
-            return Ranking([], [], "unknown", None, {"unknown_items": 1})
+            return Ranking([], [], "unknown", None, {"unknown_queries": 1})
         counts: dict[str, int] = {}
         query = Query(index, self._own("candidates", candidates, counts), self._own("exclude", exclude, counts))
         rules = Rules(1, self._rules.allowed, caps=self._rules.caps)

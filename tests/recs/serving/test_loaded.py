@@ -148,7 +148,8 @@ def test_what_cannot_be_listed_is_reported(model):
     assert model.rank(1000, []).counts["empty_candidate_sets"] == 1
     assert model.recommend(history=["gone"]).source == "fallback"
     assert model.recommend(history=[], times=[], weights=[]).source == "fallback"
-    assert (model.similar("gone").items, model.similar("gone").source) == ([], "unknown")
+    gone = model.similar("gone")
+    assert (gone.items, gone.source, gone.counts) == ([], "unknown", {"unknown_queries": 1})
     assert model.with_rules(items=[]).recommend(1000).items == []
     assert len(model.recommend(1000, 10**12).items) == len(ITEMS) - 1
 
