@@ -259,6 +259,7 @@ class PairingPlan:
         covered_starts: The earliest and the latest start of a window that the log of outcomes covers.
         convention: What any logged propensities mean.
         counts: Numbers of rows, users and items, by their names in run.json.
+        is_one_period: Whether periods were asked for, and the log fits into one.
     """
 
     user_keys: np.ndarray
@@ -270,6 +271,7 @@ class PairingPlan:
     covered_starts: tuple[float, float]
     convention: PropensityConvention
     counts: dict[str, int]
+    is_one_period: bool = False
 
     def round_times(self, day: np.ndarray) -> np.ndarray:
         """Return times at the resolution that both logs have."""
@@ -324,12 +326,15 @@ def plan_pairing(
 
     by_day = occasions.window is not None and not all(sums.times_of_day.values())
     days = sums.candidate_hours.rows()[KEY].to_numpy() / 24
-    occasions = _fit_window_into_period(occasions, by_day, days)
+    asked, occasions = occasions, _fit_window_into_period(occasions, by_day, days)
+    is_one_period = occasions.period != asked.period
     covered_starts = (-np.inf, np.inf) if occasions.window is None else _covered_starts(sums, occasions.window, by_day)
     span, first_period = _candidate_span(days, covered_starts), 0.0
     if occasions.period:
         first_period, counts["periods"] = _cut_into_periods(days, span, occasions.period)
-    return PairingPlan(user_keys, item_keys, occasions, first_period, by_day, span, covered_starts, convention, counts)
+    return PairingPlan(
+        user_keys, item_keys, occasions, first_period, by_day, span, covered_starts, convention, counts, is_one_period
+    )
 
 
 def _fit_window_into_period(occasions: Occasions, by_day: bool, days: np.ndarray) -> Occasions:
@@ -402,9 +407,18 @@ def _candidate_span(days: np.ndarray, covered_starts: tuple[float, float]) -> tu
     return float(days[0]), float(days[-1]) + HOUR
 
 
+def _read_events(path: str, plan: PairingPlan) -> dict[str, np.ndarray]:
+    """Read a file of `store_events`, without any repeats that were kept for periods which the log does not have."""
+    events = from_npz(storage.read(path))
+    if not plan.is_one_period:
+        return events
+    distinct = drop_repeats(pa.record_batch(events), plan.occasions)
+    return {name: distinct[name].to_numpy() for name in events}
+
+
 def count_impressions(path: str, plan: PairingPlan) -> ImpressionCalendar:
     """Return the calendar of those impressions in a file of events whose windows are covered."""
-    events = from_npz(storage.read(path))
+    events = _read_events(path, plan)
     day = plan.round_times(events[TIME])
     kept = (events[EVENT] == Event.SHOWN) & plan.covers(day)
     item = np.searchsorted(plan.item_keys, events[ITEM][kept])
@@ -422,7 +436,7 @@ class ShardSums(Mergeable):
 
 def write_pairs(path: str, plan: PairingPlan, calendar: ImpressionCalendar, folder: str) -> ShardSums:
     """Pair a file of events, and write the pairs as a shard of the prepared `folder`."""
-    events = from_npz(storage.read(path))
+    events = _read_events(path, plan)
     pairs, counts = pair_events(events, plan, calendar)
     if len(pairs):
         name = f"{pairs.user[0]:010}.npz"  # a retry writes the same file
