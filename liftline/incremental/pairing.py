@@ -460,7 +460,8 @@ def pair_events(
     """Return the units of some users, given all their events, and counts of what became of the candidates.
 
     A candidate's arm is that of its first draw on the occasion, and its window opens then. A pair with only outcomes
-    is unshown, and gets matched windows. Outcomes of items that were never a candidate are dropped.
+    is unshown, and gets matched windows. Outcomes of items that were never a candidate are dropped, or only mark their
+    pairs as bought if attributes put those items into the vocabulary.
     """
     is_logged = not np.isnan(events[LOGGED]).all()
     order, keys, occasion = _sort_by_unit(events, plan, is_logged)
@@ -490,7 +491,9 @@ def pair_events(
     if is_logged:  # in a log of candidates, only those that chance decided can be compared
         pairs.arm[~((pairs.logged > 0) & (pairs.logged < 1))] = LEFT_OUT
     pairs.season[:] = np.where(pairs.arm == SHOWN, calendar.season(start), 0)
-    pairs.outcome[:] = pairs.bought[:] = np.bincount(unit, is_outcome, len(first)) > 0
+    pairs.bought[:] = np.bincount(unit, is_outcome, len(first)) > 0
+    # The unshown pairs of an item without impressions have no weight, so a model could never fit their outcomes.
+    pairs.outcome[:] = pairs.bought & (is_candidate | calendar.counts.any(axis=1)[item])
 
     # A pair's draws compete for its purchases. Without draws, each purchase already has its user's period.
     owner = np.cumsum(np.diff(keys[first], prepend=-1) != 0) if is_logged else np.arange(len(first))

@@ -82,6 +82,15 @@ def test_a_purchase_belongs_to_the_period_of_the_last_mailer_before_it():
     assert rows == [(0, 1, SHOWN, 1), (0, 2, UNSHOWN, 1), (1, 1, UNSHOWN, 1), (1, 2, SHOWN, 0)]
 
 
+def test_an_item_that_only_attributes_name_is_bought_but_has_no_outcome_to_fit():
+    events = {KEY: [0, 1, 1], ITEM: [0, 0, 1], EVENT: [Event.SHOWN, Event.OUTCOME, Event.OUTCOME]}
+    events = {name: np.array(column) for name, column in (events | {TIME: [0.0] * 3, LOGGED: [np.nan] * 3}).items()}
+    ids, span = np.arange(2), (0.0, 1.0)
+    plan = PairingPlan(ids, ids, Occasions(), 0.0, False, span, span, PropensityConvention.OF_IMPRESSION, {})
+    pairs, _ = pair_events(events, plan, ImpressionCalendar(*span, np.array([[1], [0]])))
+    assert (pairs.bought.tolist(), pairs.outcome.tolist()) == ([False, True, True], [0, 1, 0])
+
+
 def test_every_draw_counts_and_a_purchase_is_credited_to_the_last_one_alone():
     shown = pd.DataFrame({"user": 0, "item": 0, "visit": [9, 5, 7], "day": [1.0, 2, 20], "shown": [1, 0, 1], "p": 0.5})
     pairs = units(shown, pd.DataFrame({"user": 0, "item": 0, "day": [3.0, 4.0]}), Occasions(7, are_named=True))

@@ -115,7 +115,9 @@ class Panel:
         def matrix(rows: np.ndarray, values: np.ndarray) -> csr_array:
             return _to_matrix(row_index, n_items, pairs.user[rows], pairs.item[rows], pairs.period[rows], values[rows])
 
-        has_units = np.ones((n_items, pairs.n_periods), bool) if on_sale is None else on_sale
+        # An item that only attributes name has no units, since the number of unshown ones sets the horizon.
+        in_logs = np.bincount(pairs.item[shown | (pairs.outcome > 0)], minlength=n_items) > 0
+        has_units = in_logs[:, None] & (np.ones(pairs.n_periods, bool) if on_sale is None else on_sale)
         is_unit = has_units[pairs.item, pairs.period]
         clusterings = [(ROWS, jackknife_buckets(user_keys)[row_user])]
         if spells is not None:

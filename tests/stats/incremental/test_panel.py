@@ -105,6 +105,16 @@ def test_without_noise_every_design_gives_the_true_effect(design):
     assert evidence.get("placebo").value == pytest.approx(0, abs=1e-3)
 
 
+def test_items_that_are_in_neither_log_change_no_figure():
+    rng = np.random.default_rng(0)
+    shown = rotation(rng, share=0.4)
+    outcome = rng.random(SHAPE) < baseline(rng) + 0.05 * shown
+    padded = evidence_of(np.pad(shown, [(0, 100), (0, 0)]), np.pad(outcome, [(0, 0), (0, 100), (0, 0)]))
+    plain = evidence_of(shown, outcome)
+    for name in ("effect", "later_effect", "placebo"):
+        assert padded.get(name).bounds() == pytest.approx(plain.get(name).bounds())
+
+
 def test_two_sets_of_items_that_alternate_stop_the_run():
     """Outcomes that were only pulled forward would count twice, and no placebo could tell."""
     shown = np.add.outer(range(ITEMS), range(PERIODS)) % 2 == 0
