@@ -21,6 +21,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from matplotlib.transforms import Bbox
+from numpy.typing import ArrayLike
 
 COLOURS = ["#1f6feb", "#d9620f", "#1a7f37", "#8250df", "#bf3989", "#7d6608"]
 GREY = "#6e7781"
@@ -98,8 +99,11 @@ def draw_profit_curves(axes: Axes, curves: Curves) -> None:
     axes.axhline(0, color=GREY, linewidth=0.8)
 
 
-def draw_bars(axes: Axes, names: Sequence[str], values: Sequence[float], margins: Sequence[float]) -> None:
-    """Draw horizontal bars with error bars. The first is at the top, and highlighted."""
+def draw_bars(axes: Axes, names: Sequence[str], values: Sequence[float], margins: ArrayLike) -> None:
+    """Draw horizontal bars with error bars. The first is at the top, and highlighted.
+
+    The `margins` are one for each bar, or two rows with those below and above.
+    """
     axes.barh(names, values, xerr=margins, color=[colour(0)] + [GREY] * (len(names) - 1), alpha=0.6)
     axes.invert_yaxis()
     axes.set_xlim(left=min(0, *values))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib import pyplot, rc_context
 from matplotlib.axes import Axes
@@ -55,7 +56,8 @@ def _draw_metrics(axes: Axes, metrics: pd.DataFrame, record: RunRecord) -> None:
         metric, label, title = "mean_outcome", "arm", "Mean outcome"
         title += " (lower is better)" if record.settings.get("minimize") else ""
     rows = metrics[(metrics["metric"] == metric) & (metrics["slice"] == "all")]
-    plots.draw_bars(axes, list(rows[label]), list(rows["value"]), list(rows["high"] - rows["value"]))
+    margins = np.maximum([rows["value"] - rows["low"], rows["high"] - rows["value"]], 0)
+    plots.draw_bars(axes, list(rows[label]), list(rows["value"]), margins)
     axes.set(xlabel=title)
 
 

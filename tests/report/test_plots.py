@@ -35,11 +35,17 @@ def test_the_profit_of_the_list_itself_is_drawn_though_it_has_no_arm(tmp_path):
 
 def test_arms_keep_names_that_pandas_takes_for_blanks(tmp_path):
     metrics = {"metric": "mean_outcome", "arm": ["None", "NA", "=1"], "model": "", "slice": "all"}
-    result = result_with(
-        tmp_path, "uplift check", {"metrics.csv": metrics | {"value": [1, 2, 3], "high": [2, 3, None]}}
-    )
+    metrics |= {"value": [1, 2, 3], "low": [0, 1, None], "high": [2, 3, None]}
+    result = result_with(tmp_path, "uplift check", {"metrics.csv": metrics})
     assert [(row["arm"], row["high"]) for row in result.to_dict()["metrics"]] == [("None", 2), ("NA", 3), ("=1", None)]
     assert [bar.get_width() for bar in drawn(result).patches] == [1, 2, 3]
+
+
+def test_an_uneven_interval_is_drawn_from_its_low_to_its_high(tmp_path):
+    metrics = {"metric": "mean_outcome", "arm": ["a", "b"], "model": "", "slice": "all"}
+    metrics |= {"value": [2, 3], "low": [1, 2], "high": [7, 9]}
+    axes = drawn(result_with(tmp_path, "uplift check", {"metrics.csv": metrics}))
+    assert [list(line[:, 0]) for line in axes.collections[0].get_segments()] == [[1, 7], [2, 9]]
 
 
 @pytest.mark.parametrize(
