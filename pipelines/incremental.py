@@ -9,7 +9,7 @@ from liftline import progress, storage
 from liftline.artifacts import click_files
 from liftline.artifacts.click_files import RecsModelCard
 from liftline.artifacts.impression_files import ImpressionColumns
-from liftline.artifacts.serialization import FORMAT_VERSION, to_json
+from liftline.artifacts.serialization import FORMAT_VERSION
 from liftline.incremental.checks import estimate_earlier_purchases, sample_events
 from liftline.incremental.inputs import ImpressionLogs
 from liftline.incremental.pairing import Event, PackedImpressions
@@ -92,7 +92,7 @@ def _write_card(folder: str, columns: ImpressionColumns, packed: PackedImpressio
         candidates=bool(columns.propensity),
         repeats=packed.occasions.repeat,
     )
-    storage.write(storage.join(folder, click_files.CARD), to_json(card))
+    click_files.write_card(folder, card, models=())
 
 
 def evaluate_and_recommend(

@@ -80,11 +80,9 @@ class ReadTable(beam.PTransform):
         return splits | "Read" >> read.with_output_types(LargeElement())
 
 
-def read_passes(
-    job: beam.Pipeline, table: Table, columns: Sequence[str], times: int = 2
-) -> tuple[beam.PCollection, ...]:
-    """Read a table once for each pass of a transform, which is cheaper than having the runner keep the rows."""
-    return tuple(job | f"Read {number + 1}" >> ReadTable(table, columns) for number in range(times))
+def read_passes(job: beam.Pipeline, table: Table, columns: Sequence[str]) -> tuple[beam.PCollection, ...]:
+    """Read a table once for each of a transform's two passes, which is cheaper than having the runner keep the rows."""
+    return tuple(job | f"Read {number}" >> ReadTable(table, columns) for number in (1, 2))
 
 
 class ReadIds(beam.PTransform):

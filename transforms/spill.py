@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from liftline import storage
 from liftline.aggregates import KEY
+from liftline.artifacts.codec import ipc_stream
 from liftline.stats.common.hashing import argsort_keys
 from liftline.transforms.parallel import LargeElement, MapBatches, is_local
 
@@ -95,7 +96,7 @@ def _spill(
     with contextlib.ExitStack() as stack:
         file, written = None, 0
         for partition in np.flatnonzero(np.diff(cuts)).tolist():
-            encoded = _encode(rows[cuts[partition] : cuts[partition + 1]])
+            encoded = ipc_stream(rows[cuts[partition] : cuts[partition + 1]])
             if len(encoded) <= shuffled_bytes:
                 pieces.append((partition, encoded.to_pybytes()))
                 continue
@@ -104,13 +105,6 @@ def _spill(
             pieces.append((partition, (path, written, written + len(encoded))))
             written += len(encoded)
     return pieces
-
-
-def _encode(rows: pa.RecordBatch) -> pa.Buffer:
-    stream = pa.BufferOutputStream()
-    with pa.ipc.new_stream(stream, rows.schema) as writer:
-        writer.write_batch(rows)
-    return stream.getvalue()
 
 
 def _gather(pieces: list[Piece], reduce: Reduce | None) -> pa.RecordBatch:

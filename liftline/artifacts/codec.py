@@ -90,7 +90,8 @@ def _array(parts: list[Any]) -> np.ndarray:
     return flat.reshape(shape)
 
 
-def _ipc_stream(rows: pa.Table | pa.RecordBatch) -> pa.Buffer:
+def ipc_stream(rows: pa.Table | pa.RecordBatch) -> pa.Buffer:
+    """Return the rows as an Arrow IPC stream."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, rows.schema) as writer:
         writer.write(rows)
@@ -179,8 +180,8 @@ _EXTENSIONS = (
     _Extension(_instance_of(int), str, int),  # one of more than 64 bits
     _Extension(_instance_of(datetime.datetime), datetime.datetime.isoformat, datetime.datetime.fromisoformat),
     _Extension(_instance_of(datetime.date), datetime.date.isoformat, datetime.date.fromisoformat),
-    _Extension(_instance_of(pa.Table), _ipc_stream, _table),
-    _Extension(_instance_of(pa.RecordBatch), _ipc_stream, _batch),
+    _Extension(_instance_of(pa.Table), ipc_stream, _table),
+    _Extension(_instance_of(pa.RecordBatch), ipc_stream, _batch),
     _Extension(_instance_of(pa.Array), lambda array: pa.record_batch({"": array}), lambda batch: batch[0]),
     _Extension(_instance_of(pa.ChunkedArray), lambda array: pa.table({"": array}), lambda table: table[0]),
     _Extension(_instance_of(pa.Schema), pa.Schema.serialize, _schema),

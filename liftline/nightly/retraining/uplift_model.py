@@ -21,7 +21,7 @@ from liftline import progress, storage
 from liftline.artifacts.checks import Checks
 from liftline.artifacts.prepared import MODEL_CARD, ModelCard, read_model_card
 from liftline.artifacts.publishing import RECORD
-from liftline.artifacts.record import HELD_OUT, MODEL, REPORT_FILES, RunRecord, read_record, run_of
+from liftline.artifacts.record import CHECKS_FILE, HELD_OUT, MODEL, REPORT_FILES, RunRecord, read_record, run_of
 from liftline.artifacts.serialization import from_json, to_json
 from liftline.artifacts.trial import Trial
 from liftline.config.options import build_settings, option_names
@@ -41,7 +41,7 @@ from liftline.runtime.job import Job
 from liftline.stats.common.corruption import UNIT_CHANGE_FACTOR
 from liftline.stats.uplift.promotion import MIN_UNITS_PER_ARM, LevelShift, ModelComparison
 from liftline.uplift import held_out, retraining_window
-from liftline.uplift.commands.run import CHECKS_FILE, run_stages
+from liftline.uplift.commands.run import run_stages
 from liftline.uplift.commands.score import row_identity
 from liftline.uplift.commands.trial_inputs import declare_trial_types
 from liftline.uplift.drift_gates import STOP_SIGMAS
