@@ -8,7 +8,7 @@ as a whole.
 Pairing one file's events needs facts about both logs as a whole, so it takes three steps:
 
 1. `plan_pairing` turns the sums of the first pass into a `PairingPlan`, and writes the vocabularies.
-2. `count_impressions` tallies when each item was shown, for the matched windows of unshown pairs.
+2. `count_impressions` tallies when each item was shown, for the outcomes of unshown pairs.
 3. `write_pairs` pairs each file's events, and writes them as a shard for the trainer.
 """
 

@@ -87,7 +87,7 @@ class WeightedArmSums:
 
     @property
     def effective_users(self) -> float:
-        """Kish's effective number of buckets in the thinner arm, which is about its users while they are few."""
+        """Kish's effective number of buckets in the thinner arm, which is about its clusters while they are few."""
         weight = self.sums["weight"]
         return float(np.nan_to_num(safe_divide(weight.sum(axis=0) ** 2, (weight**2).sum(axis=0))).min())
 
@@ -113,7 +113,7 @@ def aipw_means(sums: WeightedArmSums, predicted: np.ndarray, used: np.ndarray) -
     Args:
         sums: They must have the column "residual", which is Y - m_a.
         predicted: mean(m_a) over that population, indexed by [replicate, arm].
-        used: The buckets that hold any user.
+        used: The buckets that hold any cluster.
     """
     return np.asarray(predicted + sums.means("residual", used))
 
@@ -189,7 +189,7 @@ def impression_outcomes(sums: WeightedArmSums, used: np.ndarray) -> PotentialOut
 
     Args:
         sums: With those weights, and the columns "baseline", which is m_0, and "residual", which is Y - m_0.
-        used: The buckets that hold any user.
+        used: The buckets that hold any cluster.
     """
     baseline_of_shown = sums.means("baseline", used)[:, [SHOWN]]
     return PotentialOutcomes(aipw_means(sums, baseline_of_shown, used), sums.effective_sizes, degrees=sums.degrees)
@@ -233,7 +233,7 @@ class ListEffectSums:
         """Sum over the held-out pairs that are in lists.
 
         Args:
-            bucket: The jackknife bucket of each pair's user.
+            bucket: The jackknife bucket of each pair's cluster.
             arm: Each pair's A.
             outcome: Its Y.
             propensity: Its e.

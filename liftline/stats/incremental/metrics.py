@@ -26,7 +26,7 @@ from liftline.stats.uplift.curves import CurveEvaluation, CurveSums, evaluate_cu
 
 SHOWN_LABEL = "shown"  # the `arm` of every row
 MIN_OVERLAP = 0.5  # a metric must describe most of the pairs that it speaks of
-MIN_EFFECTIVE_USERS = 10  # in each arm of the held-out pairs
+MIN_EFFECTIVE_USERS = 10  # or other clusters, in each arm of the held-out pairs
 REPORTED_CURVE_METRICS = ("gain", "gain_difference")
 CURVE_HEIGHTS = ("incremental", "low", "high", "qini")
 REPEAT_LABELS = ("0", "1", "2", "3+")  # how often a pair had been shown before a draw

@@ -15,7 +15,8 @@ from scipy.sparse import csr_array
 from liftline.stats.common.hashing import Salt, pair_keys, splitmix64
 from liftline.stats.ranking import csr
 
-# The arms. A pair is left out if the log of outcomes does not cover its window, or its logged propensity is 0 or 1.
+# The arms. A pair is left out if the log of outcomes does not cover its window, or if chance did not decide it: in a
+# log of candidates it is none or has a propensity of 0 or 1, and in any other its user was shown nothing just then.
 UNSHOWN, SHOWN, LEFT_OUT = 0, 1, 2
 HELD_OUT_SHARE = 0.25
 MAX_PERIODS, MAX_IDS = 400, 2**27  # so that a unit's key fits into 63 bits
