@@ -493,7 +493,7 @@ def pair_events(
     pairs.season[:] = np.where(pairs.arm == SHOWN, calendar.season(start), 0)
     pairs.bought[:] = np.bincount(unit, is_outcome, len(first)) > 0
     # The unshown pairs of an item without impressions have no weight, so a model could never fit their outcomes.
-    pairs.outcome[:] = pairs.bought & (is_candidate | calendar.counts.any(axis=1)[item])
+    pairs.outcome[:] = pairs.bought & (is_candidate | (calendar.counts.sum(axis=1) > 0)[item])
 
     # A pair's draws compete for its purchases. Without draws, each purchase already has its user's period.
     owner = np.cumsum(np.diff(keys[first], prepend=-1) != 0) if is_logged else np.arange(len(first))
