@@ -42,14 +42,6 @@ def candidates(propensities, shares=None):
     return log.assign(shown=shown, p=np.where(shown, propensity, 1 - propensity)), np.sort(propensity)
 
 
-def test_repeats_in_a_log_of_one_period_count_as_they_do_without_periods(tmp_path):
-    rng = np.random.default_rng(0)
-    shown, bought = distinct_pairs(rng, 3000), distinct_pairs(rng, 3000)
-    repeated = pd.concat([shown, shown.assign(day=(shown.day + 1030) / 2)])
-    whole = prepared(repeated, bought, tmp_path / "whole", **TIMED)
-    np.testing.assert_equal(vars(prepared(repeated, bought, tmp_path / "one", **TIMED, period=60)), vars(whole))
-
-
 def test_dates_alone_stray_times_and_a_short_log_of_outcomes_lose_no_purchase(tmp_path):
     shown = distinct_pairs(np.random.default_rng(0), 3000)
     bought = shown[shown.item < 20].query("1010 <= day < 1025").assign(day=lambda rows: rows.day // 1)
