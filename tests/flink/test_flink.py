@@ -3,6 +3,7 @@ import glob
 import shutil
 import time
 
+import bandit_logs
 import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
@@ -11,6 +12,7 @@ import served_models
 
 import liftline
 from liftline.errors import Failure
+from liftline.recs.off_policy import policies
 from nights import Shop, customers
 from support import has_only_loopback
 
@@ -38,6 +40,14 @@ def same(ours, theirs, *key, **tolerance):
 
 def same_metrics(ours, theirs, **tolerance):
     same(ours.metrics, theirs.metrics, "metric", "arm", "model", "slice", **tolerance)
+
+
+def on_both(cluster, folder, command, *inputs, **options):
+    """Return a command's result on Flink and its local one, which must count the same rows."""
+    where = {"flink": cluster.options, "local": {}}
+    remote, local = (command(*inputs, **options, out=folder / command.__name__ / on, **where[on]) for on in where)
+    assert remote.record.rows == local.record.rows
+    return remote, local
 
 
 @pytest.mark.slow
@@ -94,17 +104,11 @@ def test_joined_lists_similar_items_and_vectors_equal_the_local_ones(cluster, tm
     }
     barred = pd.DataFrame({name: rng.choice(served_models.ITEMS, 3000) for name in ("item", "similar")})
 
-    def both(command, **options):
-        where = {"flink": cluster.options, "local": {}}
-        remote, local = (command(model, **options, out=tmp_path / command.__name__ / on, **where[on]) for on in where)
-        assert remote.record.rows == local.record.rows
-        return remote, local
-
-    remote, local = both(liftline.recs.recommend, **tables, cap="genre=2", explain=True)
+    remote, local = on_both(cluster, tmp_path, liftline.recs.recommend, model, **tables, cap="genre=2", explain=True)
     same(remote.lists, local.lists, "user", "rank", atol=1e-5)
-    remote, local = both(liftline.recs.similar, exclude=barred, cap="brand=2")
+    remote, local = on_both(cluster, tmp_path, liftline.recs.similar, model, exclude=barred, cap="brand=2")
     same(remote.similar, local.similar, "item", "rank", atol=1e-5)
-    remote, local = both(liftline.recs.export)
+    remote, local = on_both(cluster, tmp_path, liftline.recs.export, model)
     ours, theirs = (
         np.stack(run.user_vectors.sort_values("user").vector) @ np.stack(run.item_vectors.sort_values("item").vector).T
         for run in (remote, local)
@@ -140,13 +144,41 @@ def test_targeting_equals_the_local_one(cluster, trial, parts, finished, tmp_pat
 @pytest.mark.slow
 def test_an_incremental_run_equals_the_local_one(cluster, tmp_path):
     shop = liftline.simulate.shop("hits", users=300, items=40, showings=5000, hits=5, browsed=6.0, tastes=3)
-    remote, local = (
-        liftline.recs.incremental(shop.shown, shop.outcomes, **shop.options, factors=2, k=3, out=tmp_path / name, **on)
-        for name, on in (("flink", cluster.options), ("local", {}))
-    )
-    assert remote.record.rows == local.record.rows
+    options = shop.options | {"factors": 2, "k": 3}
+    remote, local = on_both(cluster, tmp_path, liftline.recs.incremental, shop.shown, shop.outcomes, **options)
     same(remote.lists, local.lists, "user", "rank", atol=1e-5)
     same_metrics(remote, local, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_rotation_with_attributes_equals_the_local_one(cluster, tmp_path):
+    rng, shape = np.random.default_rng(0), (100, 24, 20)  # users, items and weeks
+    shown = np.broadcast_to(rng.random(shape[1:]) < 0.2, shape)
+    logs = [
+        pd.DataFrame(np.argwhere(rows) * (1, 1, 7), columns=["user", "item", "day"])
+        for rows in (shown, rng.random(shape) < 0.05 + 0.05 * shown)
+    ]
+    products = pd.DataFrame({"item": range(30), "brand": rng.choice(list("abc"), 30)})
+    options = {"user": "user", "item": "item", "time": "day", "period": 7, "item_features": products, "factors": 2}
+    remote, local = on_both(cluster, tmp_path, liftline.recs.incremental, *logs, **options)
+    same(remote.lists, local.lists, "user", "rank", atol=1e-4)
+    same_metrics(remote, local, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_off_policy_estimates_of_a_held_table_and_of_joined_lists_equal_the_local_ones(cluster, tmp_path):
+    bandit = bandit_logs.simulate(0, rows=50_000, items=10, rows_per_user=5)
+    user, rank = np.indices((policies.MAX_HELD_ROWS // 2, 3)).reshape(2, -1)
+    lists = pd.DataFrame({"user": user, "rank": rank + 1, "item": (user + rank) % 10})
+    options = {"log": bandit.log, "policy": bandit.policy, "context": "segment", "lists": lists, "clicked": "reward"}
+    same_metrics(*on_both(cluster, tmp_path, liftline.recs.evaluate, **options))
+
+
+@pytest.mark.slow
+def test_segments_rules_and_plans_equal_the_local_ones(cluster, trial, parts, finished, tmp_path):
+    same_metrics(*on_both(cluster, tmp_path, liftline.uplift.check, parts, **trial.options, segments="region,age"))
+    same_metrics(*on_both(cluster, tmp_path, liftline.uplift.rules, finished.folder, value=20, cost=1))
+    same_metrics(*on_both(cluster, tmp_path, liftline.uplift.plan, finished.folder, lift=0.1))
 
 
 @pytest.mark.slow
