@@ -10,7 +10,7 @@ import liftline
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 
 
-@pytest.mark.parametrize("name", ["uplift", "recommendation"])
+@pytest.mark.parametrize("name", [pytest.param("uplift", marks=pytest.mark.slow), "recommendation"])
 def test_a_notebook_shows_progress_its_report_and_a_plot_and_no_library_log(name, tmp_path):
     shown = []
 

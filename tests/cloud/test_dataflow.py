@@ -55,6 +55,7 @@ def test_the_wheel_asks_for_the_versions_that_are_here(tmp_path):
     assert "liftline/report/templates/base.html" in wheel.namelist()
 
 
+@pytest.mark.slow
 def test_an_uplift_run_and_what_follows_it_submit_the_planned_jobs(dataflow, tmp_path):
     trial, run = liftline.simulate.trial(4000), tmp_path / "run"
     result = liftline.uplift.run(trial.table, **trial.options, model="plain", epochs=1, out=run, **dataflow.options)

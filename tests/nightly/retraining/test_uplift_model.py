@@ -113,6 +113,7 @@ def test_a_recalibrated_model_gives_the_shifted_scores_each_time(finished, tmp_p
     np.testing.assert_allclose(predicted_outcomes(Scorer(source)(batch), card), wanted, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_holdback_renews_the_targeted_and_spares_the_others(finished, tmp_path):
     untouched = fingerprints.model_digest(finished.folder)
     shop = Mailer(tmp_path, finished.folder, "uplift target", value=20, count=12_000, holdback=0.3)

@@ -103,7 +103,8 @@ def test_a_run_on_the_treated_claims_no_profit_from_units_unlike_them(random, tm
         assert ("lacks overlap" in listed.verdict) == (name == "unlike")
 
 
-@pytest.mark.parametrize("outcome", ["revenue", pytest.param("count", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("outcome", ["revenue", "count"])
 def test_skewed_outcomes_are_predicted_by_their_mean(outcome, tmp_path):
     trial = simulate.campaign(20_000, effect="linear", outcome=outcome, numbers=8, seed=SEED + 1)
     result = uplift.run(trial.table, **trial.options, out=tmp_path)
