@@ -143,13 +143,15 @@ def bin_feature(feature: Feature, column: pa.Array, units: np.ndarray, reward: n
         shown = sorted(sorted(shown, key=lambda code: (-counts[code], texts[code]))[:MAX_LEVELS], key=texts.__getitem__)
         bins, labels = np.full(len(texts), len(shown)), [texts[code] for code in shown]
         bins[shown] = np.arange(len(shown))
-        if set(labels) == {"false", "true"}:  # a database may hold these as 0 and 1
-            yield _flag(name, bins[codes], labels, reward)
+        words = casts.FLAGS[:2]
+        if labels and {label.lower() for label in labels} <= set(words):  # a database may hold these as 0 and 1
+            flags = np.array([words.index(text.lower()) if text.lower() in words else 2 for text in texts])
+            yield _flag(name, flags[codes], words, reward)
             return
         # Labels were read without the spaces around them. Codes may be stored as numbers, which cannot be trimmed.
-        are_numbers = all(re.fullmatch(r"-?[\d.]+", label) for label in labels)
+        are_numbers = all(re.fullmatch(r"-?[\d.]+(e[-+]\d+)?", label) for label in labels)
         expression = sql_name(name) if are_numbers else f"TRIM({sql_name(name)})"
-        yield _levels(name, bins[codes], expression, labels, list(map(sql_text, labels)), reward)
+        yield _levels(name, bins[codes], expression, labels, _literals(labels), reward)
         return
 
     if feature.kind is Kind.TIME:
@@ -175,6 +177,13 @@ def bin_feature(feature: Feature, column: pa.Array, units: np.ndarray, reward: n
         # As two thresholds could, at the most. So of equal splits, the threshold wins.
         levels = _levels(name, bins, sql_name(name), labels, labels, reward)
         yield dataclasses.replace(levels, complexity=levels.complexity * 1.01)
+
+
+def _literals(labels: Sequence[str]) -> list[str]:
+    """Return the SQL of each label's spellings. "2.0" was read as 2, but a column of integers would refuse it."""
+    whole = {label for label in labels if re.fullmatch(r"-?\d+", label)}
+    twice = whole if len(whole) < len(labels) else set()
+    return [f"'{label}', '{label}.0'" if label in twice else sql_text(label) for label in labels]
 
 
 def _are_exact(numbers: np.ndarray) -> bool:

@@ -61,6 +61,10 @@ RAW_COLUMNS = {
     "many labels": (Kind.CATEGORY, lambda random: [f"shop {number}" for number in random.geometric(0.1, 2000)]),
     "numbered labels": (Kind.CATEGORY, lambda random: with_blanks(random, random.integers(3, size=2000))),
     "boolean labels": (Kind.CATEGORY, lambda random: random.random(2000) < 0.3),
+    "true or blank": (Kind.CATEGORY, lambda random: random.choice([True, None], 2000)),
+    "true in any case": (Kind.CATEGORY, lambda random: random.choice(["True", "TRUE", "False"], 2000)),
+    "versions": (Kind.CATEGORY, lambda random: random.choice(["2.0", "2.1", "3", "4.0-beta"], 2000)),
+    "labels with exponents": (Kind.CATEGORY, lambda random: random.choice([1e-7, 0.5, 2], 2000)),
 }
 
 
@@ -79,6 +83,13 @@ def test_sqlite_gives_every_condition_the_rows_that_the_search_gave_it(case):
         found = evaluate_sql(frame, [binned.condition(bins).sql for bins in allowed])
         for bins, rows in zip(allowed, found, strict=True):
             assert ((rows == 1) == np.append(bins[binned.bins], bins[-1])).all(), binned.condition(bins).sql
+
+
+def test_true_and_false_that_a_file_wrote_as_text_are_found_in_a_column_of_booleans():
+    flags = np.arange(100) < 40
+    (binned,) = bin_feature(Feature("x", Kind.CATEGORY), pa.array(map(str, flags)), np.arange(100), np.ones((100, 1)))
+    (found,) = evaluate_sql(pd.DataFrame({"x": flags}), [binned.condition(np.arange(3) == binned.bins[0]).sql])
+    assert (found == flags).all()
 
 
 def test_no_condition_names_a_label_that_few_units_have():
