@@ -19,9 +19,11 @@ from statsmodels.stats.proportion import confint_proportions_2indep
 from liftline.artifacts.trial import Trial
 from liftline.errors import UsageError
 from liftline.ingest.features import Feature, Kind
+from liftline.ingest.table import Table
 from liftline.stats.common.intervals import Estimate, fieller_interval, holm_adjusted
 from liftline.uplift.aipw import AipwSums, CrossFittedBatch
 from liftline.uplift.batches import TrialBatch
+from liftline.uplift.commands.trial_inputs import with_segment_columns
 from liftline.uplift.levels import assign_levels, find_levels
 from trials import batch_of, checks_of, estimate_of, levels_of, log_of, stratified_difference, tally_of
 
@@ -130,6 +132,13 @@ def test_ranges_of_a_number_hold_the_rows_that_their_names_say(seed, tied, at):
         low, _, high = name.removeprefix("over").partition("up to")
         inside = (numbers > float(low.strip() or "-inf")) & (numbers <= float(high or "inf"))
         assert inside.any() and (inside == (assigned == level)).all()
+
+
+@pytest.mark.parametrize("words", [("yes", "no"), ("Ja", "Nein"), ("vrai", "faux")])
+def test_yes_and_no_are_labels_in_every_language_that_is_read(words, tmp_path):
+    pd.DataFrame({"member": words * 20}).to_csv(path := tmp_path / "log.csv", index=False)
+    trial = with_segment_columns(Table.from_path(str(path)), Trial("arm", "C", "y", segments=("member",)), (), ())
+    assert trial.segment_features[0].kind is Kind.CATEGORY
 
 
 def test_times_are_cut_at_whole_days():

@@ -126,7 +126,7 @@ def with_segment_columns(table: Table, trial: Trial, features: Sequence[Feature]
 
 def _holds_truth_values(preview: Preview, name: str) -> bool:
     texts = casts.to_text(max(preview.stored_batches, key=len)[name]).unique()[:10].to_pylist()
-    return any(normalize_name(text) in ("true", "false", "yes", "no") for text in texts)
+    return any(normalize_name(text) in casts.FLAGS for text in texts)
 
 
 def declare_trial_types(
