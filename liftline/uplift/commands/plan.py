@@ -39,7 +39,9 @@ def _plan_from_run(job: Job, given: str, options: PlanSettings) -> planning.Tria
     checks.raise_if_stopped(" So the run is no basis for a plan. Give a --base-rate instead.")
 
     effects = dict.fromkeys(checks.trial.arms, Estimate(math.nan))
-    for row in Result(run).metrics.query("metric == 'effect' and slice == 'all'").to_dict("records"):
+    overall = Result(run).metrics.query("slice == 'all'")
+    means = {row["arm"]: row["value"] for row in overall.query("metric == 'mean_outcome'").to_dict("records")}
+    for row in overall.query("metric == 'effect'").to_dict("records"):
         effects[row["arm"]] = Estimate(row["value"], degrees=math.inf).with_margins(
             row["value"] - row["low"], row["high"] - row["value"]
         )
@@ -62,4 +64,4 @@ def _plan_from_run(job: Job, given: str, options: PlanSettings) -> planning.Tria
             )
             with progress.stage("plan"):
                 targeting = analyse_held_out(job.engine, held_out, planning.measure_targeting, *terms)
-    return planning.plan_from_run(options, checks, effects, targeting)
+    return planning.plan_from_run(options, checks, effects, means, targeting)

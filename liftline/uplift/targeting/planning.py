@@ -154,12 +154,17 @@ def _break_even(value: str, cost: Sequence[str]) -> float:
 
 
 def plan_from_run(
-    options: PlanSettings, checks: Checks, effects: Mapping[str, Estimate], targeting: Goal | None
+    options: PlanSettings,
+    checks: Checks,
+    effects: Mapping[str, Estimate],
+    means: Mapping[str, float],
+    targeting: Goal | None,
 ) -> TrialPlan:
-    """Return the plan for a trial like a run's, given its arms' measured `effects`.
+    """Return the plan for a trial like a run's, given its arms' measured `effects` and mean outcomes.
 
     The variances are those that the run found, so they hold whatever its strata, clusters and weights do. After an
-    observational study they are those of randomising the same units in the same shares.
+    observational study they are those of randomising the same units in the same shares, and the base rate is the
+    adjusted one, since the units that went untreated are unlike a randomised control.
     """
     trial, metrics, arms = checks.trial, MetricLookup(checks.metrics), {}
     mean, difference = ("raw_mean", "raw_difference") if trial.observational else ("mean_outcome", "effect")
@@ -170,11 +175,17 @@ def plan_from_run(
         shares = (metrics.get("rows", label).value / units for label in (trial.control, arm))
         design = Design(metrics.get(mean, trial.control).value, None if checks.binary else 1.0, *shares)
         measured = metrics.get(difference, arm)
-        if not (measured.error > 0 and (0 < design.mean < 1 or not checks.binary)):
+        base = means.get(arm, math.nan) - effects[arm].value if trial.observational else design.mean
+        if trial.observational and math.isnan(base):
+            raise UsageError(
+                f"The study has no adjusted base rate for {arm!r}, and its raw one may be confounded. "
+                "Give the folder of an `uplift run` that measured the effect, or a --base-rate instead of RUN."
+            )
+        if not (measured.error > 0 and ((0 < design.mean < 1 and 0 < base < 1) or not checks.binary)):
             raise UsageError(f"The run has too little data on {arm!r} to plan from. Give a --base-rate instead of RUN.")
         ratio = units * measured.error**2 / design.contrast(measured.value).variance
         scale = {"design_effect": 1 if is_plain else ratio} if checks.binary else {"deviation": math.sqrt(ratio)}
-        design = dataclasses.replace(design, cluster_size=checks.rows_a_unit, **scale)
+        design = dataclasses.replace(design, mean=base, cluster_size=checks.rows_a_unit, **scale)
         arms[arm] = _plan_arm(design, options, options.alpha / len(trial.arms), effects[arm])
     return TrialPlan(arms, trial.direction, targeting, outcome=trial.outcome)
 

@@ -8,11 +8,13 @@ from statsmodels.stats.power import TTestIndPower
 from statsmodels.stats.proportion import samplesize_proportions_2indep_onetail
 
 from liftline import UsageError, uplift
+from liftline.stats.common.intervals import Estimate
 from liftline.uplift.targeting import planning
 from liftline.uplift.targeting.campaign import Campaign
 from liftline.uplift.targeting.plan_report import verdict
 from liftline.uplift.targeting.settings import PlanSettings
 from support import figure
+from trials import checks_of, log_of
 
 TRIALS = 20_000
 
@@ -125,6 +127,19 @@ def test_a_trial_as_large_as_a_run_says_shows_that_targeting_pays(top_share):
 def test_a_mistake_is_named(options, message):
     with pytest.raises(UsageError, match=message):
         plan_of(**options)
+
+
+def test_a_plan_from_an_observational_study_starts_from_the_adjusted_base_rate():
+    random = np.random.default_rng(0)
+    keen = random.random(2000) < 0.5
+    treated = random.random(2000) < np.where(keen, 0.8, 0.2)
+    checks = checks_of(log_of(treated, random.random(2000) < 0.1 + 0.4 * keen, x=keen), observational=True)
+    options = PlanSettings(out="", run="run", lift=0.1)
+    plan = planning.plan_from_run(options, checks, {"T": Estimate(0.05)}, {"T": 0.35}, None)
+    expected = plan_of(base_rate=0.3, lift=0.1, control_share=1 - treated.mean())
+    assert plan.arms["T"].goal.units(0.8) == pytest.approx(expected.arms[""].goal.units(0.8), abs=1)
+    with pytest.raises(UsageError, match="no adjusted base rate"):  # as after `uplift check`
+        planning.plan_from_run(options, checks, {"T": Estimate(np.nan)}, {}, None)
 
 
 def test_the_command_plans_from_a_run_as_from_its_base_rate(finished, tmp_path):
