@@ -253,7 +253,7 @@ class SettledTally:
         metrics = []
         for arm, count in zip(trial.labels, rows, strict=True):
             metrics += [Metric("rows", Estimate(count), arm), Metric("share", Estimate(count / rows.sum()), arm)]
-        metrics += estimator.metrics(trial.labels)
+        metrics += estimator.metrics(trial.labels, trial.direction)
         effects = {arm: contrast.effect for arm, contrast in enumerate(estimator.contrasts, 1)}
         differences = arm_differences(estimator, effects, trial.labels, trial.direction)
         metrics += with_p_values(differences, math.comb(len(trial.arms), 2))

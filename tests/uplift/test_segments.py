@@ -184,6 +184,15 @@ def test_a_relative_lift_excludes_zero_just_when_its_effect_does(value, shift, m
         assert (lift.low > 0, lift.high < 0) == (effect.low > 0, effect.high < 0)
 
 
+def test_the_smallest_detectable_fall_mirrors_the_smallest_detectable_rise(random):
+    log = log_of(np.arange(2000) >= 200, (random.random(2000) < 0.1) * random.lognormal(3, 1, 2000))
+    rise, fall = (
+        estimate_of(tally_of(batch_of(rows), Trial("arm", "C", "y", minimize=lower)).metrics(), "smallest_detectable")
+        for rows, lower in ((log, False), (log.assign(y=-log.y), True))
+    )
+    assert fall.value == pytest.approx(rise.value, rel=0.01)
+
+
 def test_a_guardrail_has_the_effect_that_it_would_have_as_the_outcome(random):
     log = plans(random, day=random.integers(5, size=3000), left=1.0 * (random.random(3000) < 0.1))
     log.loc[log.day == 0, "arm"] = "T"  # a stratum that is left out

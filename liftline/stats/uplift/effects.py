@@ -251,18 +251,19 @@ class EffectEstimator:
         """Each treated arm against the control."""
         return [self.compare(arm) for arm in range(1, self.cells.arm_count)]
 
-    def metrics(self, labels: Sequence[str]) -> list[Metric]:
+    def metrics(self, labels: Sequence[str], direction: int = 1) -> list[Metric]:
         """Return each arm's `mean_outcome`, and each treated arm's `effect`, `smallest_detectable` and `relative_lift`.
 
         Args:
             labels: The arms' names, with the control first.
+            direction: The sign of a good effect.
         """
         means, effects = [Metric("mean_outcome", self.control_mean(), labels[0])], []
         for label, contrast in zip(labels[1:], self.contrasts, strict=True):
             means.append(Metric("mean_outcome", contrast.mean, label))
             effects += [
                 Metric("effect", contrast.effect, label),
-                Metric("smallest_detectable", Estimate(minimum_detectable_effect(contrast.effect)), label),
+                Metric("smallest_detectable", Estimate(minimum_detectable_effect(contrast.effect, direction)), label),
                 Metric("relative_lift", contrast.relative_lift, label),
             ]
         return means + effects
@@ -292,12 +293,13 @@ class EffectEstimator:
         return mean.clipped(0, 1) if self.binary else mean
 
 
-def minimum_detectable_effect(effect: Estimate) -> float:
+def minimum_detectable_effect(effect: Estimate, direction: int = 1) -> float:
     """Return the smallest true effect whose interval would exclude zero in a share `POWER` of such trials.
 
-    For a symmetric interval this is (t(0.975) + z(POWER)) * error, about 2.8 standard errors (Bloom 1995).
+    For a symmetric interval this is (t(0.975) + z(POWER)) * error, about 2.8 standard errors (Bloom 1995). For an
+    uneven one it depends on the effect's sign, which is `direction`.
     """
-    return float(effect.margin() - effect.shift + ndtri(POWER) * effect.error)
+    return float(effect.margin() - direction * effect.shift + ndtri(POWER) * effect.error)
 
 
 def _pooled_deviation(difference: Estimate, *arms: SampleMean) -> float:
