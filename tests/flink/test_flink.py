@@ -217,4 +217,5 @@ def test_killed_workers_lose_and_double_no_row(cluster, trial, parts, finished, 
             scoring.result()
         assert not out.exists()
     else:
-        same(scoring.result().scores, finished.scores, trial.options["id"], atol=1e-6)
+        local = liftline.uplift.score(finished.folder, parts, out=tmp_path / "local")
+        same(scoring.result().scores, local.scores, trial.options["id"], atol=1e-6)
