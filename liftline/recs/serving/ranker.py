@@ -100,7 +100,7 @@ class Ranker:
         seen: The pairs that lists leave out, unless `repeats`.
         sessions: Gives the model's `Sessions`. It is called only once they are needed.
         repeats: Whether users click items again.
-        logged: For a model of logged candidates, the pairs that the log covers.
+        logged: For a model of logged candidates, the pairs that the log covers. A user without any may get all items.
         link: For a model of relevance, the one that was fitted to held-out clicks.
     """
 
@@ -132,8 +132,9 @@ class Ranker:
         """Return one list."""
         profile = self.sessions.profile(query.user, query.history)
         listable, candidates = self._listable(rules, query, profile), query.candidates
-        if candidates is None and self._logged is not None and query.user >= 0 and not rules.any_item:
-            candidates = self._logged.indices[csr.row_of(self._logged, query.user)]
+        if candidates is None and self._logged is not None and not rules.any_item:
+            logged = self._logged.indices[csr.row_of(self._logged, query.user)]
+            candidates = logged if len(logged) else None
         lifts, ranked = self._sparse_scores(profile), None
         if candidates is None and self._factors.unshown is None:
             worth = None if rules.margins is None else functools.partial(self._expected_margins, rules.margins)
@@ -177,7 +178,8 @@ class Ranker:
             is_shared &= csr.row_counts(exclude) == 0
         among = candidates
         if candidates is None and self._logged is not None and not rules.any_item:
-            among, is_shared = csr.take_rows(self._logged, users), is_shared & (users >= 0)
+            among = csr.take_rows(self._logged, users)
+            is_shared &= csr.row_counts(among) > 0
         items, scores = empty_lists(len(users), _depth(rules))
         if len(rows := np.flatnonzero(is_shared)):
             own = (pairs if pairs is None or is_shared.all() else pairs[rows] for pairs in (among, exclude))

@@ -20,6 +20,7 @@ from served_models import (
 )
 
 from liftline import storage
+from liftline.artifacts import click_files
 from liftline.artifacts.serialization import to_npz
 from liftline.errors import UsageError
 from liftline.ingest.values import to_keys
@@ -27,7 +28,7 @@ from liftline.recs import recommender
 from liftline.recs.recommender import ModelFolder
 from liftline.recs.serving.lists import ListMaker, ListRequest, Pairs
 from liftline.recs.serving.loaded import LoadedModel
-from liftline.stats.ranking import single_search, topk
+from liftline.stats.ranking import csr, single_search, topk
 
 CAPS = [{}, {"genre": 1}, {"brand": 2, "tags": 2}, {"rare": 1}, {"genre": 3, "brand": 1}]
 MARGINS = np.where(np.arange(N_ITEMS) % 17, np.random.default_rng(1).normal(2, 1.5, N_ITEMS), np.nan)
@@ -125,6 +126,18 @@ def test_a_batch_gives_the_lists_of_a_loaded_model(models, kind, case, tmp_path)
     left_to_the_join = {"exclude_unknown_items", *(f"{name}_repeated" for name in own)}
     for name in {"capped_lists", "short_lists"}.union(*(single.counts for single in singles)) - left_to_the_join:
         assert batch.counts.get(name, 0) == sum(single.counts.get(name, 0) for single in singles), name
+
+
+def test_a_user_without_logged_candidates_may_get_any_item(tmp_path):
+    write_model(tmp_path, "logged")
+    logged = ModelFolder(str(tmp_path)).candidates
+    click_files.write_clicks(
+        str(tmp_path), click_files.CANDIDATES, csr.filter_pairs(logged, csr.row_indices(logged) > 0)
+    )
+    model = LoadedModel(tmp_path)
+    expected = model.with_rules(any_item=True).recommend(USERS[0], 5).items
+    batch = ListMaker(ListRequest(str(tmp_path), 5)).make_lists(pa.array(USERS[:1]))
+    assert len(expected) == 5 and model.recommend(USERS[0], 5).items == batch.rows["item"].to_pylist() == expected
 
 
 def test_a_batch_counts_what_it_leaves_out(models):
