@@ -62,6 +62,7 @@ class HeldOutEvaluator:
         self._is_logged = held_out.card.candidates
         self._propensity_model = ImpressionPropensity(**held_out.arrays(EXPOSURE))
         self._is_timed = self._propensity_model.is_timed and not self._is_logged
+        self._shown_users = shown_users(held_out)
         self._probes = held_out.arrays(PROBES)
         user_keys, item_keys = held_out.users.keys.to_numpy(), held_out.items.keys.to_numpy()
         has_spells = storage.exists(storage.join(held_out.folder, SPELLS))
@@ -131,7 +132,8 @@ class HeldOutEvaluator:
         """
         if self._is_logged:
             return pairs, np.ones(len(pairs))
-        draws, rng = DRAWS_PER_IMPRESSION * periods.candidates + MIN_DRAWS, np.random.default_rng(pairs.user[0])
+        draws = DRAWS_PER_IMPRESSION * periods.candidates + MIN_DRAWS
+        rng = np.random.default_rng(self._shown_users.searchsorted(pairs.user[0]))
         absent, weights = sample_absent_pairs(
             pairs, periods.user, periods.period, draws, self._propensity_model.showings, rng, self._is_held_out
         )
@@ -177,7 +179,7 @@ class HeldOutEvaluator:
         listed = self._divide_out_timing(listed[self._is_evaluated(listed) & is_unit])
         propensity = self._propensity(listed)
         # Where an arm's propensity is tiny, one lucky pair could decide the whole estimate.
-        floor = min(1 / (MAX_PAIR_SHARE * HELD_OUT_SHARE * self._models.card.users * self._k), MAX_PAIR_SHARE)
+        floor = min(1 / (MAX_PAIR_SHARE * HELD_OUT_SHARE * len(self._shown_users) * self._k), MAX_PAIR_SHARE)
         overlap = np.minimum(np.minimum(propensity, 1 - propensity) / floor, 1)
 
         list_sums = {
@@ -197,7 +199,8 @@ class HeldOutEvaluator:
         """Return the sums for `ListEffectSums.serving_adjustment`, over the first `COMPARED_USERS` of the log."""
         published = self._published.model(PUBLISHED)
         serving = published if ranking == UPLIFT else self._models.model(ranking)
-        users, is_compared = users[users < COMPARED_USERS], listed.user < COMPARED_USERS
+        users = users[self._shown_users.searchsorted(users) < COMPARED_USERS]
+        is_compared = self._shown_users.searchsorted(listed.user) < COMPARED_USERS
         evaluated, overlap = listed[is_compared], overlap[is_compared]
 
         def predicted_uplift(exclude: csr_array | None) -> np.ndarray:
@@ -247,7 +250,7 @@ class HeldOutEvaluator:
     def _curve_edges(self) -> dict[str, np.ndarray]:
         """The edges of each ranking's bins of scores. They come from one fixed sample, so all workers agree."""
         rng, impressions = np.random.default_rng(0), self._propensity_model.showings
-        users = rng.integers(self._models.card.users, size=SAMPLED_SCORES)
+        users = rng.choice(self._shown_users, SAMPLED_SCORES)
         items = rng.choice(len(impressions), SAMPLED_SCORES, p=impressions / impressions.sum())
         return {
             ranking: quantile_edges(self._models.model(ranking).scores(users, items), CURVE_BINS)
@@ -255,14 +258,19 @@ class HeldOutEvaluator:
         }
 
 
-def predict_item_effects(published: ModelFolder, impressions: np.ndarray) -> pa.Table:
+def shown_users(held_out: ModelFolder) -> np.ndarray:
+    """Return the indices of the users with an impression that counts. A model also has those that attributes name."""
+    return np.flatnonzero(held_out.arrays(EXPOSURE)["visits"].any(axis=1))
+
+
+def predict_item_effects(published: ModelFolder, users: np.ndarray, impressions: np.ndarray) -> pa.Table:
     """Return each `item` with the users it was `shown` to, and its predicted `baseline` and `uplift`.
 
-    The predictions are means over the first users, who are a random sample, since indices follow a hash. They are null
-    for an item without an estimable effect.
+    The predictions are means over the first `users`, who are a random sample, since indices follow a hash. They are
+    null for an item without an estimable effect.
     """
     model, n_items = published.model(PUBLISHED), published.card.items
-    users = np.arange(min(AVERAGED_USERS, published.card.users))
+    users = users[:AVERAGED_USERS]
     n_chunks = min(-(-len(users) * n_items // CHUNK_PAIRS), len(users))
 
     def sum_probabilities(chunk: np.ndarray) -> np.ndarray:

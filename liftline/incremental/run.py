@@ -11,7 +11,7 @@ import pyarrow as pa
 from liftline.artifacts.click_log import PROPENSITIES
 from liftline.artifacts.record import HELD_OUT, MODEL, PREPARED, REPORT_FILES
 from liftline.incremental import checks
-from liftline.incremental.evaluation import count_inestimable_items, predict_item_effects
+from liftline.incremental.evaluation import count_inestimable_items, predict_item_effects, shown_users
 from liftline.incremental.inputs import DEFAULT_FLAG, ImpressionLogs, check_options, describe_logs
 from liftline.incremental.report import IncrementalReport, build_report
 from liftline.incremental.settings import IncrementalSettings
@@ -66,7 +66,7 @@ def run_stages(job: Job, options: IncrementalSettings) -> IncrementalReport:
     job.record.rows |= list_counts | ({"item_periods_off_sale": design.off_sale} if design.off_sale else {})
 
     published, impressions = ModelFolder(job.path(MODEL)), packed.item_impressions
-    items = predict_item_effects(published, impressions)
+    items = predict_item_effects(published, shown_users(ModelFolder(job.path(HELD_OUT))), impressions)
     shares = pa.array(impressions / packed.counts["eligible_users"])
     write_item_table(job.path(ITEMS), items, largest_first="uplift")
     propensities = items.select(["item", "shown"]).append_column("propensity", shares)

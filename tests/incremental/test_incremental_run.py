@@ -177,3 +177,21 @@ def test_mistakes_name_their_cause(shown, bought, options, message, tmp_path):
     logs = (pd.DataFrame({"user": [1, 2], "item": [1, 2], "day": 1} | changes) for changes in (shown, bought))
     with pytest.raises(UsageError, match=message):
         recs.incremental(*logs, **COLUMNS | options, out=tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", ["hits", "holdback"])
+def test_ids_that_only_attributes_name_change_no_estimate_and_get_lists(scenario, tmp_path):
+    shop = liftline.simulate.shop(scenario, **SMALL)
+    people = pd.DataFrame({"user": range(8000), "region": np.arange(8000) % 3})
+    products = pd.DataFrame({"item": range(800), "kind": ["treat", "staple"] * 400})
+    plain = run(shop, tmp_path / "plain")
+    described = run(shop, tmp_path / "described", user_features=people, item_features=products)
+    for name, model in [("effect", ""), ("caused_per_held_out_list", "uplift"), ("gain", "uplift")]:
+        assert figure(described, name, model=model).value == pytest.approx(figure(plain, name, model=model).value)
+    items = [pd.read_parquet(tmp_path / name / "items").query("shown > 0") for name in ("plain", "described")]
+    pd.testing.assert_frame_equal(*(rows.set_index("item").sort_index() for rows in items), atol=1e-6)
+    for user in (3, "new"):
+        lists = [recs.load(result.folder).rank(user, range(80)) for result in (plain, described)]
+        assert lists[1].scores == pytest.approx(lists[0].scores, abs=1e-5)
+    assert described.lists["user"].nunique() == len(people)

@@ -1,5 +1,7 @@
 """Train the incremental model: from a prepared folder to the two model folders of a run."""
 
+import dataclasses
+
 import numpy as np
 
 from liftline import storage
@@ -32,6 +34,51 @@ SHARD_COPIES, FACTOR_COPIES = 3, 8  # that are held at the peak of a fit
 BYTES_PER_ID_PERIOD, PANEL_BYTES = 64, 100  # of the tables by id and period, and of each stored unit in a `Panel`
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class FittedIds:
+    """Masks of the users and items that the model is fitted to, which are those with candidates.
+
+    Attributes may name many more. In a fit, those would set the scales of the traits and the learned priors.
+    """
+
+    users: np.ndarray
+    items: np.ndarray
+
+    @classmethod
+    def from_pairs(cls, pairs: ImpressionPairs, shape: tuple[int, int]) -> "FittedIds":
+        """Find the ids of all impressions and logged candidates."""
+        rows = (pairs.arm == SHOWN) | ~np.isnan(pairs.logged)
+        return cls(
+            np.bincount(pairs.user[rows], minlength=shape[0]) > 0, np.bincount(pairs.item[rows], minlength=shape[1]) > 0
+        )
+
+    def renumber(self, pairs: ImpressionPairs) -> ImpressionPairs:
+        """Return the pairs of these ids, with their indices among them."""
+        if not (is_fitted := self.users[pairs.user] & self.items[pairs.item]).all():
+            pairs = pairs[is_fitted]
+        users, items = (np.cumsum(mask, dtype=np.int32) - 1 for mask in (self.users, self.items))
+        return dataclasses.replace(pairs, user=users[pairs.user], item=items[pairs.item])
+
+    def restrict(self, propensity: ImpressionPropensity) -> ImpressionPropensity:
+        """Return the propensity model of the renumbered pairs."""
+        by_user = {name: vars(propensity)[name][self.users] for name in ("user_class", "visits")}
+        by_item = {name: vars(propensity)[name][self.items] for name in ("item_class", "showings", "seasons")}
+        return dataclasses.replace(propensity, **by_user, **by_item)
+
+    def expand(self, fit: TowerFactors) -> TowerFactors:
+        """Return a fit with a row for every id."""
+        return TowerFactors(
+            _expand_rows(fit.users, self.users), *(_expand_rows(rows, self.items) for rows in (fit.unshown, fit.shown))
+        )
+
+
+def _expand_rows(rows: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Return the `rows` in the places of the `mask`, and their mean in the others."""
+    expanded = np.tile(rows.mean(axis=0), (len(mask), 1))
+    expanded[mask] = rows
+    return expanded
+
+
 def train(source: str, out: str, options: IncrementalModelSettings) -> DesignFindings:
     """Fit the model without the held-out quarter of the pairs, and then go on with all of them.
 
@@ -59,7 +106,6 @@ def train(source: str, out: str, options: IncrementalModelSettings) -> DesignFin
     spells = item_periods.spell_keys(keys["items"]) if assignment.by_item_period else None
     if spells is not None:
         storage.write(storage.join(folder, impression_files.SPELLS), to_npz(spells=spells))
-    held_out = HeldOutPairs.from_keys(keys["users"], keys["items"], spells)
     on_sale = item_periods.on_sale() if assignment.rotates else None
     propensity, rng = ImpressionPropensity.fit(pairs, shape, on_sale), np.random.default_rng(options.seed)
     known = _estimable_items(pairs, propensity, card)
@@ -69,15 +115,22 @@ def train(source: str, out: str, options: IncrementalModelSettings) -> DesignFin
         if propensity.has_periods:
             panel_metrics = estimate_panel(Panel.from_pairs(pairs, keys["users"], card.items, on_sale, spells))
 
-    training = pairs[~held_out(pairs.user, pairs.item, pairs.period)]
+    ids = FittedIds.from_pairs(pairs, shape)
+    held_out = HeldOutPairs.from_keys(
+        keys["users"][ids.users], keys["items"][ids.items], None if spells is None else spells[ids.items]
+    )
+    training, exposure = ids.renumber(pairs), ids.restrict(propensity)
+    training = training[~held_out(training.user, training.item, training.period)]
     # The counts are those that propensities rest on. Counts of training pairs alone would be one lower for a
     # held-out pair that was shown than for its match, and so tilt the predictions by which the two are compared.
-    model = IncrementalModel(training, by_period, propensity.showings, card.candidates, options.factors, rng)
-    likelihood = PairLikelihood(training, propensity, card.candidates, held_out)
+    model = IncrementalModel(training, by_period[ids.users], exposure.showings, card.candidates, options.factors, rng)
+    likelihood = PairLikelihood(training, exposure, card.candidates, held_out)
     steps, refit_steps = (LARGE_STEPS, LARGE_REFIT_STEPS) if likelihood.is_large else (STEPS, REFIT_STEPS)
     fit = model.fit(likelihood, steps, rng)
     del likelihood
-    sales = np.bincount(training.item[training.bought], minlength=card.items).astype(np.float32)
+    probes, fit = _probes(fit, training, ids, rng), ids.expand(fit)
+    sales = np.zeros(card.items, np.float32)
+    sales[ids.items] = np.bincount(training.item[training.bought], minlength=ids.items.sum())
     rankings = {
         UPLIFT: _to_stored(fit.users, fit.shown, known, fit.unshown),
         RELEVANCE: _to_stored(fit.users, fit.shown, known),
@@ -85,10 +138,10 @@ def train(source: str, out: str, options: IncrementalModelSettings) -> DesignFin
     }
     _write_model_folder(source, folder, card, rankings, pairs)
     storage.write(storage.join(folder, impression_files.EXPOSURE), to_npz(**vars(propensity)))
-    storage.write(storage.join(folder, impression_files.PROBES), to_npz(**_probes(fit, training, shape, rng)))
+    storage.write(storage.join(folder, impression_files.PROBES), to_npz(**probes))
 
     del training
-    fit = model.fit(PairLikelihood(pairs, propensity, card.candidates, None), refit_steps, rng)
+    fit = ids.expand(model.fit(PairLikelihood(ids.renumber(pairs), exposure, card.candidates, None), refit_steps, rng))
     has_candidates = np.bincount(pairs.user[pairs.arm != LEFT_OUT], minlength=card.users) > 0
     published = _place_by_attributes(source, fit, has_candidates, known, propensity.showings == 0)
     _write_model_folder(source, storage.join(out, MODEL), card, {click_files.PUBLISHED: published}, pairs)
@@ -148,20 +201,25 @@ def _place_by_attributes(
         towers, is_placed = impute_rows(features, towers, known)
         known = known | (is_placed & never_shown)
     shown, unshown = map(np.ascontiguousarray, np.hsplit(towers, 2))
-    return _to_stored(users, shown, known, unshown)
+    return StoredFactors(users, shown, fit.users.mean(axis=0), known, unshown)
 
 
 def _probes(
-    fit: TowerFactors, training: ImpressionPairs, shape: tuple[int, int], rng: np.random.Generator
+    fit: TowerFactors, training: ImpressionPairs, ids: FittedIds, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """Return factors for what the training pairs tell of a user's taste, and of what she tends to be shown.
 
     If either predicts which held-out pairs were shown, impressions were personalised and the comparison is confounded.
     """
     users, items = (side[:, TASTES] - side[:, TASTES].mean(axis=0) for side in (fit.users, fit.unshown))
-    impressions = training.to_matrix(training.arm == SHOWN, shape)
+    impressions = training.to_matrix(training.arm == SHOWN, (len(users), len(items)))
     pattern_users, pattern_items = correspondence_factors(impressions, AUDIENCE_FACTORS, rng)
-    return {"taste_users": users, "taste_items": items, "pattern_users": pattern_users, "pattern_items": pattern_items}
+    return {
+        "taste_users": _expand_rows(users, ids.users),
+        "taste_items": _expand_rows(items, ids.items),
+        "pattern_users": _expand_rows(pattern_users, ids.users),
+        "pattern_items": _expand_rows(pattern_items, ids.items),
+    }
 
 
 def _write_model_folder(

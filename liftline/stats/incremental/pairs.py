@@ -214,10 +214,10 @@ def sample_absent_pairs(
     Returns:
         The sampled units, and the weight 1 / (n_u q_i) of each.
     """
-    probability = importance / importance.sum()
+    probability, items = importance / importance.sum(), np.flatnonzero(importance)
     drawer = np.repeat(np.arange(len(users)), draws)
     # Shuffled multinomial counts are independent draws, and need no search for each.
-    item = rng.permutation(np.repeat(np.arange(len(probability)), rng.multinomial(len(drawer), probability)))
+    item = rng.permutation(np.repeat(items, rng.multinomial(len(drawer), probability[items])))
     kept = np.flatnonzero(held_out(users[drawer], item, periods[drawer]))
     kept = kept[pairs.find_rows(users[drawer[kept]], item[kept], periods[drawer[kept]]) < 0]
     drawer, item = drawer[kept], item[kept]
