@@ -17,8 +17,9 @@ from packages import packaged_file
 import liftline
 from liftline.aggregates import KEY
 from liftline.incremental import checks
+from liftline.incremental.events import EVENT, LOGGED, OCCASION, Event
 from liftline.incremental.inputs import Occasions
-from liftline.incremental.pairing import EVENT, LOGGED, OCCASION, Event, PairingPlan, pair_events
+from liftline.incremental.pairing import PairingPlan, pair_events
 from liftline.recs.events import TIME
 from liftline.stats.common.intervals import JACKKNIFE_BUCKETS, jackknife_buckets
 from liftline.stats.incremental.assignment import ItemPeriods

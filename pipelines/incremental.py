@@ -11,8 +11,9 @@ from liftline.artifacts.click_files import RecsModelCard
 from liftline.artifacts.impression_files import ImpressionColumns
 from liftline.artifacts.serialization import FORMAT_VERSION
 from liftline.incremental.checks import estimate_earlier_purchases, sample_events
+from liftline.incremental.events import Event
 from liftline.incremental.inputs import ImpressionLogs
-from liftline.incremental.pairing import Event, PackedImpressions
+from liftline.incremental.pairing import PackedImpressions
 from liftline.pipelines.attributes import write_attributes
 from liftline.recs.click_counts import ColumnSamples
 from liftline.recs.non_clicks import NonClickSign

@@ -14,19 +14,9 @@ from liftline import progress, storage
 from liftline.artifacts.impression_files import ImpressionColumns
 from liftline.artifacts.serialization import from_npz
 from liftline.incremental.evaluation import HeldOutEvaluator
+from liftline.incremental.events import Event, EventBatch, LogSums, drop_repeats, store_events
 from liftline.incremental.inputs import Occasions
-from liftline.incremental.pairing import (
-    Event,
-    EventBatch,
-    LogSums,
-    PackedImpressions,
-    PairingPlan,
-    count_impressions,
-    drop_repeats,
-    plan_pairing,
-    store_events,
-    write_pairs,
-)
+from liftline.incremental.pairing import PackedImpressions, PairingPlan, count_impressions, plan_pairing, write_pairs
 from liftline.recs.ids import IdTypes
 from liftline.recs.recommender import ModelFolder
 from liftline.stats.common.hashing import run_starts

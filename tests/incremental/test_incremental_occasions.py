@@ -11,8 +11,19 @@ from liftline import UsageError, recs
 from liftline.aggregates import KEY
 from liftline.artifacts.impression_files import ImpressionColumns
 from liftline.incremental import checks, pairing
+from liftline.incremental.events import (
+    EVENT,
+    LOGGED,
+    OCCASION,
+    ROW_COUNTS,
+    Event,
+    EventBatch,
+    LogSums,
+    drop_repeats,
+    store_events,
+)
 from liftline.incremental.inputs import Occasions
-from liftline.incremental.pairing import EVENT, LOGGED, OCCASION, Event, PairingPlan, pair_events
+from liftline.incremental.pairing import PairingPlan, pair_events
 from liftline.ingest.features import Feature, Kind
 from liftline.recs.events import TIME
 from liftline.stats.common.intervals import JACKKNIFE_BUCKETS, jackknife_buckets
@@ -88,11 +99,11 @@ def test_a_purchase_belongs_to_the_period_of_the_last_mailer_before_it():
 def test_repeats_in_a_log_that_fits_into_one_period_count_once(tmp_path):
     columns, occasions = ImpressionColumns("user", "item", Feature("day", Kind.NUMBER)), Occasions(1, 30)
     rows = pa.record_batch({"user": [1] * 9, "item": [1] * 9, "day": np.arange(9.0)})
-    logs = {event: pairing.EventBatch.from_batch(rows, columns, event, occasions) for event in pairing.ROW_COUNTS}
-    events = pairing.drop_repeats(pa.concat_batches([log.events for log in logs.values()]), occasions)
-    path, sums = pairing.store_events(events, str(tmp_path), has_user_list=True)
+    logs = {event: EventBatch.from_batch(rows, columns, event, occasions) for event in ROW_COUNTS}
+    events = drop_repeats(pa.concat_batches([log.events for log in logs.values()]), occasions)
+    path, sums = store_events(events, str(tmp_path), has_user_list=True)
     for event, log in logs.items():
-        sums += pairing.LogSums.from_batch(log, columns, event, (pa.int64(), pa.int64()))
+        sums += LogSums.from_batch(log, columns, event, (pa.int64(), pa.int64()))
     plan = pairing.plan_pairing(sums, occasions, None, str(tmp_path), {})
     calendar = pairing.count_impressions(path, plan)
     assert pairing.write_pairs(path, plan, calendar, str(tmp_path)).item_impressions.tolist() == [1]
