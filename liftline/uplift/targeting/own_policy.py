@@ -12,11 +12,14 @@ from liftline.artifacts.prepared import ModelCard
 from liftline.artifacts.trial import Trial
 from liftline.errors import UsageError, quote_names
 from liftline.ingest import values
+from liftline.ingest.features import MAX_EXACT_NUMBER
 from liftline.ingest.formats.names import normalize_column_name, normalize_name
 from liftline.stats.uplift.budget import NO_ARM
 from liftline.stats.uplift.policy import EVERYBODY, LIKELIEST, NOBODY, POLICY, RANDOM, GivenPolicy
 from liftline.uplift import held_out
 from liftline.uplift.targeting.held_out_sample import HeldOutTable, stored_name
+
+MIN_SCORE_STEPS = 100  # of single precision, between the least and the greatest score
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +55,17 @@ def _arms_by_amount(texts: pa.Array, labels: Sequence[str]) -> dict[str, str]:
     return {}
 
 
+def _refuse_merged_scores(stored: pa.Array, column: str) -> None:
+    """Raise if a feature's values are so large and so close that single precision has lost their order."""
+    if not pa.types.is_float32(stored.type) or not len(scores := stored.drop_null().to_numpy()):
+        return
+    if (size := np.abs(scores).max()) >= MAX_EXACT_NUMBER and np.ptp(scores) < MIN_SCORE_STEPS * np.spacing(size):
+        raise UsageError(
+            f"--compare names {column!r}, whose values differ only in last digits that the run did not store. "
+            "Subtract a constant from them, and train again."
+        )
+
+
 def read_own_policy(
     rows: pa.RecordBatch, column: str, labels: Sequence[str], offered: Sequence[str]
 ) -> tuple[OwnPolicy, list[GivenPolicy]]:
@@ -59,7 +73,9 @@ def read_own_policy(
 
     Labels of arms make one policy. Flags and scores name no arm, so they make one for each arm that is `offered`.
     """
-    cells = values.to_label(rows[stored_name(rows.schema.names, column)]).dictionary_encode()
+    stored = rows[stored_name(rows.schema.names, column)]
+    _refuse_merged_scores(stored, column)
+    cells = values.to_label(stored).dictionary_encode()
     texts, codes = cells.dictionary.to_pylist(), cells.indices.to_numpy()
     known = {normalize_name(label): label for label in labels} | {"": labels[0]}
     known = _arms_by_amount(cells.dictionary, labels) | known

@@ -240,3 +240,13 @@ def test_a_statement_about_a_list_holds_for_the_rows_that_it_is_written_of(rando
     for cut, holds in above.items():
         least = np.datetime64(cut).astype(int) + 1 if kind is Kind.TIME else float(cut)
         assert (holds == (numbers > least)).mean() > 0.999
+
+
+def test_scores_whose_order_single_precision_has_lost_are_refused():
+    def read(step):
+        rows = pa.record_batch({"column_mine": (1e12 + step * np.arange(500)).astype(np.float32)})
+        return read_own_policy(rows, "mine", ("none", "mail"), ["mail"])[0]
+
+    assert read(1e6).kind == "scores"
+    with pytest.raises(UsageError, match="last digits"):
+        read(1)
