@@ -58,6 +58,7 @@ class Feature:
         spelling: The format in the training files, which applies to new files that leave it open.
         may_be_code: Whether it was taken for a number but seen only as digits. A leading zero then stops the run.
         flag_words: The words, such as no and yes, in which the input wrote its 0 and 1.
+        is_converted: Whether the model's values differ from the stored ones, as the days of a duration do.
     """
 
     name: str
@@ -67,6 +68,7 @@ class Feature:
     spelling: ColumnFormat | None = None
     may_be_code: bool = False
     flag_words: tuple[str, ...] = ()
+    is_converted: bool = False
 
     @property
     def is_list(self) -> bool:

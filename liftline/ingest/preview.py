@@ -88,10 +88,13 @@ class Preview:
         if declared is not None and pa.types.is_nested(declared):
             raise UsageError(f"Feature {name!r} has the type {declared}. Split it into plain columns.")
         if categorical:
-            return Feature(name, Kind.CATEGORY)
+            is_converted = declared is not None and (pa.types.is_temporal(declared) or pa.types.is_float32(declared))
+            return Feature(name, Kind.CATEGORY, is_converted=is_converted)
         if declared is not None:
             flag_words = casts.FLAGS[:2] if pa.types.is_boolean(declared) else ()
-            return Feature(name, _declared_kind(declared), flag_words=flag_words)
+            return Feature(
+                name, _declared_kind(declared), flag_words=flag_words, is_converted=pa.types.is_duration(declared)
+            )
         texts = [casts.cast_exactly(column, pa.string()) for column, _ in columns]
         return _guess_feature(name, pa.chunked_array(texts, pa.string()), self.column_format(name))
 

@@ -55,7 +55,7 @@ EVALUATION_FILES = (*REPORT_FILES, "curve.csv", CHECKS_FILE, HELD_OUT)  # what `
 OUTPUTS = (MODEL, *EVALUATION_FILES)
 # The options that do not change what a window's files give.
 UNHASHED_OPTIONS = {"every"} | option_names(TrainerSettings)
-FORMAT_FIELDS = "spelling", "may_be_code", "flag_words"  # of a `Feature`
+FORMAT_FIELDS = "spelling", "may_be_code", "flag_words", "is_converted"  # of a `Feature`
 CURRENT_MODEL_SERVES = "The current model serves."
 
 WindowFiles = Mapping[storage.File, datetime.date]  # each with its day

@@ -121,8 +121,9 @@ class Levels(BinnedFeature):
 
 
 def is_usable(feature: Feature) -> bool:
-    """Return whether SQL can test a feature: it is no list, and no time that is stored as a number."""
-    return not (feature.is_list or (feature.spelling and feature.spelling.unit in parsing.TIME_UNITS))
+    """Return whether SQL can test a feature: it is no list, and is stored as the model takes it."""
+    is_numeric_time = feature.spelling and feature.spelling.unit in parsing.TIME_UNITS
+    return not (feature.is_list or feature.is_converted or is_numeric_time)
 
 
 def bin_feature(feature: Feature, column: pa.Array, units: np.ndarray, reward: np.ndarray) -> Iterator[Ranges | Levels]:

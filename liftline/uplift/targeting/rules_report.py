@@ -143,5 +143,8 @@ def describe_unused(missing: Sequence[str], untestable: Sequence[str]) -> list[s
             "can use them. Train again with `uplift run` to allow that."
         )
     if untestable:
-        notes.append(f"Rules cannot use lists, or times that are stored as numbers: {quote_names(untestable)}.")
+        notes.append(
+            "Rules cannot use lists, durations, labels that are stored as times or in single precision, or times that "
+            f"are stored as numbers: {quote_names(untestable)}."
+        )
     return notes

@@ -15,7 +15,7 @@ from liftline.ingest.table import Table
 from liftline.report.formatting import MetricLookup
 from liftline.uplift.commands.rules import _as_in_input
 from liftline.uplift.targeting.campaign import Campaign, parse_terms
-from liftline.uplift.targeting.conditions import bin_feature, sql_name
+from liftline.uplift.targeting.conditions import bin_feature, is_usable, sql_name
 from liftline.uplift.targeting.rules import RuleSearch, find_rules
 from liftline.uplift.targeting.rules_report import RulesReport
 from support import figure
@@ -204,3 +204,12 @@ def test_a_boolean_column_is_known_as_one_so_that_sql_compares_it_with_no_number
     pd.DataFrame({"vip": [True, False], "cars": [1, 0]}).to_parquet(path := str(tmp_path / "trial.parquet"))
     preview = Preview.from_table(Table.from_path(path), ["vip", "cars"])
     assert [preview.feature(name).flag_words for name in ("vip", "cars")] == [("false", "true"), ()]
+
+
+def test_no_rule_uses_a_column_whose_stored_values_its_sql_would_miss(tmp_path):
+    days = np.arange(3).astype("timedelta64[D]")
+    columns = {"wait": days, "at": pd.Timestamp("2026-01-01") + days, "rate": np.float32([0.1, 0.2, 0.3]), "code": 1}
+    pd.DataFrame(columns).to_parquet(path := tmp_path / "trial.parquet")
+    preview = Preview.from_table(Table.from_path(str(path)), list(columns))
+    assert [name for name in columns if is_usable(preview.feature(name))] == ["at", "rate", "code"]
+    assert [name for name in columns if is_usable(preview.feature(name, categorical=True))] == ["code"]
